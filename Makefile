@@ -1,0 +1,35 @@
+# `make run` and `make test` need only Python 3.11 or later. Everything else goes into $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# The CUDA extra follows the driver; without one, ranks run on the CPU.
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-9]*\).*/\1/p')
+EXTRA := $(if $(CUDA),$(if $(filter 11 12,$(CUDA)),cuda12,cuda13))
+comma := ,
+WITH_CUDA := $(if $(EXTRA),$(comma)$(EXTRA))
+# The tests compile every kernel, so without a CUDA extra they need NVRTC on its own.
+NVRTC := $(if $(EXTRA),,"cuda-bindings<13" "nvidia-cuda-nvrtc-cu12>=12.9")
+
+.PHONY: run test lint
+run: $(VENV)/.run-$(EXTRA)
+	$(BIN)/mpiexec -n 4 $(BIN)/dcp-cupy check
+
+test: $(VENV)/.test-$(EXTRA)
+	$(BIN)/python -m pytest
+
+lint: $(VENV)/.test-$(EXTRA)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.run-$(EXTRA): pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[mpich$(WITH_CUDA)]"
+	touch $@
+
+$(VENV)/.test-$(EXTRA): pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[mpich,examples,dev$(WITH_CUDA)]" $(NVRTC)
+	touch $@

@@ -1,0 +1,126 @@
+"""Element types, and the checks that arguments pass before anything is written."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+Array: TypeAlias = Any  # a NumPy or a CuPy array
+DType: TypeAlias = np.dtype[Any]
+Shape: TypeAlias = tuple[int, ...]
+
+FLOAT32 = np.dtype(np.float32)
+FLOAT16 = np.dtype(np.float16)
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+INT32 = np.dtype(np.int32)
+BYTE = np.dtype(np.uint8)
+DATA_TYPES = (BFLOAT16, FLOAT16, FLOAT32)
+SUM_TYPES = (*DATA_TYPES, *map(np.dtype, ("float64", "int8", "uint8", "int32", "uint32", "int64", "uint64")))
+INT32_MAX = 2**31 - 1
+
+
+def ceil_div(a: Any, b: Any) -> Any:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+def data_type(name: str, value: Any) -> DType:
+    """The attention element type that a string or a NumPy type names."""
+    try:
+        dtype = np.dtype(value)
+    except TypeError:
+        dtype = None
+    if dtype is None or dtype not in DATA_TYPES:
+        raise TypeError(f"{name} must be bfloat16, float16 or float32, got {value!r}")
+    return dtype
+
+
+def integer(name: str, value: Any, least: int = 1, most: int = INT32_MAX) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if not least <= int(value) <= most:
+        raise ValueError(f"{name} must be from {least} to {most}, got {value}")
+    return int(value)
+
+
+def real(name: str, value: Any, *, positive: bool = False) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not math.isfinite(value) or (positive and value <= 0):
+        raise ValueError(f"{name} must be finite{' and above 0' * positive}, got {value}")
+    return float(value)
+
+
+def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+    return value
+
+
+def host_integers(name: str, values: Any, ndim: int) -> Array:
+    """A NumPy array of some integer type, from a list, a tuple or an array. It may be the caller's own."""
+    if hasattr(values, "__cuda_array_interface__"):
+        raise TypeError(f"{name} must be on the host, got a device array")
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise ValueError(f"{name} must be rectangular, got rows of different lengths") from error
+    if array.size == 0:
+        array = np.zeros(array.shape + (0,) * (ndim - array.ndim), np.int64)
+    if array.dtype.kind not in "iu":
+        raise TypeError(f"{name} must hold integers, got {array.dtype}")
+    if array.ndim != ndim:
+        raise ValueError(f"{name} must have {ndim} {'axes' if ndim > 1 else 'axis'}, got shape {array.shape}")
+    return array
+
+
+def host_lengths(name: str, values: Any) -> Array:
+    """A new int64 vector of lengths, each of which fits an int32."""
+    array = host_integers(name, values, 1)
+    if array.size and not 0 <= array.min() <= array.max() <= INT32_MAX:
+        at = int(np.argmax((array < 0) | (array > INT32_MAX)))
+        raise ValueError(f"{name}[{at}] must be from 0 to {INT32_MAX}, got {array[at]}")
+    return array.astype(np.int64)
+
+
+def check_array(
+    xp: Any, name: str, array: Any, shape: tuple[int | str, ...] | None, dtype: Any = None
+) -> None:
+    """Checks device, shape and type. A string in `shape` stands for any size; `dtype` may be a tuple."""
+    if not isinstance(array, xp.ndarray):
+        got = f"{type(array).__module__}.{type(array).__name__}".removeprefix("builtins.")
+        raise TypeError(f"{name} must be a {xp.__name__} array, got {got}")
+    actual = array.shape
+    if shape is not None and actual != shape and not _fits(actual, shape):
+        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(actual)}")
+    if dtype is not None and array.dtype is not dtype:
+        allowed = dtype if isinstance(dtype, tuple) else (dtype,)
+        if array.dtype not in allowed:
+            raise TypeError(f"{name} must be {' or '.join(map(str, allowed))}, got {array.dtype}")
+
+
+def _fits(actual: Shape, shape: tuple[int | str, ...]) -> bool:
+    if len(actual) != len(shape):
+        return False
+    for size, wanted in zip(actual, shape, strict=True):
+        if size != wanted and type(wanted) is not str:
+            return False
+    return True
+
+
+def check_writable(name: str, array: Array) -> None:
+    if isinstance(array, np.ndarray) and not array.flags.writeable:
+        raise ValueError(f"{name} must be writable, got a read-only array")
+    strides = array.strides
+    if (
+        0 in strides
+        and array.size
+        and any(n > 1 and not s for n, s in zip(array.shape, strides, strict=True))
+    ):
+        raise ValueError(f"{name} must be writable, got a broadcast view")

@@ -1,0 +1,80 @@
+"""A rank's view of its group's health, and the one bounded wait."""
+
+import os
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+import numpy as np
+
+from dcp_cupy._arrays import Array
+from dcp_cupy._errors import GroupError
+
+# The words that kernels and the host share; kernels/common/status.cuh has the same list.
+SILENT_RANK, GIVE_UP, TOO_FEW_ROWS, PAGE_OUTSIDE = range(4)
+STATUS_WORDS = 4
+_SPIN_SECONDS = 0.02
+
+
+def poll(done: Callable[[], object], seconds: float) -> bool:
+    """Calls `done` until it is true, or until `seconds` have passed. Returns whether it came true."""
+    if done():
+        return True
+    start = time.monotonic()
+    while not done():
+        waited = time.monotonic() - start
+        if waited > seconds:
+            return False
+        if waited < _SPIN_SECONDS:
+            os.sched_yield()
+        else:
+            time.sleep(2e-4)
+    return True
+
+
+class Watch:
+    """Once `failure` is set it stays, and every further call on the group raises it."""
+
+    def __init__(self, timeout: float, status: Array = None) -> None:
+        self.timeout = timeout
+        self.status: Array = np.zeros(STATUS_WORDS, np.int32) if status is None else status
+        self.failure: str | None = None
+        self.reported = False  # whether the failure has been raised
+        self._words = self.status.data
+
+    def look(self) -> None:
+        """Takes note of a kernel that gave up waiting."""
+        if silent := self._words[SILENT_RANK]:
+            self.mark_failed(f"a direct exchange heard nothing from rank {silent - 1} in {self.timeout:g} s")
+
+    def check(self) -> None:
+        self.look()
+        if self.failure is not None:
+            self.fail(self.failure)
+
+    def check_plan(self) -> None:
+        """Raises, once, what kernels found wrong with a plan that a graph replayed."""
+        too_few_rows, page_outside = self._words[TOO_FEW_ROWS], self._words[PAGE_OUTSIDE]
+        self._words[TOO_FEW_ROWS] = self._words[PAGE_OUTSIDE] = 0
+        if too_few_rows:
+            raise ValueError("a graph was replayed after a plan with more tokens than it has rows")
+        if page_outside:
+            raise ValueError("a graph was replayed after a plan with page ids that its cache does not have")
+
+    def mark_failed(self, reason: str) -> None:
+        """Records the first failure."""
+        self.failure = self.failure or reason
+        self.stop_kernels()
+
+    def stop_kernels(self) -> None:
+        """Tells kernels to give up waiting for peers."""
+        self._words[GIVE_UP] = 1
+
+    def fail(self, reason: str) -> NoReturn:
+        self.mark_failed(reason)
+        self.reported = True
+        raise GroupError(self.failure)
+
+    def wait(self, done: Callable[[], object], what: str) -> None:
+        if not poll(done, self.timeout):
+            self.fail(f"{what} did not finish in {self.timeout:g} s: a rank has failed, stalled or left")
