@@ -1,0 +1,36 @@
+"""The running softmax that CPU attention and every CPU merge share."""
+
+import numpy as np
+
+from dcp_cupy._arrays import Array, Shape
+from dcp_cupy._ops.interface import LOG2_E
+
+
+class Softmax:
+    """One softmax for each element of `shape`. Use it under `np.errstate(all="ignore")`.
+
+    A score of -inf has weight 0. A NaN score makes the sum NaN, and so the output and the LSE.
+    """
+
+    def __init__(self, shape: Shape, log2_base: float = LOG2_E) -> None:
+        self._ln_base = np.float32(log2_base / LOG2_E)
+        # Finite, so that -inf minus it is not NaN.
+        self._peak = np.full((*shape, 1), np.finfo(np.float32).min, np.float32)
+        self._sum = np.zeros((*shape, 1), np.float32)
+
+    def add(self, scores: Array) -> Array:
+        """Turns `scores` [*shape, n] into weights, in place. Returns what earlier weights shrink by."""
+        peak = np.maximum(self._peak, scores.max(axis=-1, keepdims=True))
+        factor = np.exp((self._peak - peak) * self._ln_base)
+        scores -= peak
+        if self._ln_base != 1:
+            scores *= self._ln_base
+        np.exp(scores, out=scores)
+        self._peak, self._sum = peak, self._sum * factor + scores.sum(axis=-1, keepdims=True)
+        return factor
+
+    def normalise(self, total: Array) -> Array:
+        return np.where(self._sum == 0, np.float32(0), total / self._sum)
+
+    def lse(self) -> Array:
+        return (self._peak + np.log(self._sum) / self._ln_base)[..., 0]

@@ -1,0 +1,99 @@
+"""Packing and merging of attention states. See `Ops` for what each function does."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dcp_cupy._arrays import FLOAT32, Array
+from dcp_cupy._mailbox import Mailbox
+from dcp_cupy._ops.cpu.softmax import Softmax
+from dcp_cupy._ops.interface import Cut, Partials
+
+
+def _incoming(lse: Array) -> Array:
+    """A caller's LSE, with every mark of an empty state turned into -inf."""
+    return np.where(np.isfinite(lse), lse, -np.float32(np.inf))
+
+
+def _lse_of(partials: Partials) -> Array:
+    if partials.splits is not None:
+        return partials.lse
+    lse = _incoming(partials.lse)
+    if partials.local_lens is not None:
+        lse[np.isnan(partials.lse)] = np.nan
+        lse[partials.local_lens <= 0] = -np.inf
+    return lse
+
+
+def _weighted(out: Array, lse: Array, weight: Array) -> Array:
+    """`out * weight` in float32, but 0 for an empty state whatever it holds."""
+    return np.where(
+        lse[..., None] == -np.inf, np.float32(0), out.astype(FLOAT32, copy=False) * weight[..., None]
+    )
+
+
+@np.errstate(all="ignore")
+def _blend(outs: Sequence[Array], lses: Sequence[Array], log2_base: float, out: Array, lse: Array) -> None:
+    weights = np.stack(lses, axis=-1)
+    softmax = Softmax(weights.shape[:-1], log2_base)
+    softmax.add(weights)
+    total = sum(_weighted(outs[i], lses[i], weights[..., i]) for i in range(len(outs)))
+    out[...] = softmax.normalise(total)
+    if lse is not None:
+        lse[...] = softmax.lse()
+
+
+def merge(
+    outs: Sequence[Array],
+    lses: Sequence[Array],
+    rebase: Sequence[float],
+    log2_base: float,
+    out: Array,
+    lse: Array,
+) -> None:
+    rebased = [_incoming(each) * np.float32(factor) for each, factor in zip(lses, rebase, strict=True)]
+    _blend(outs, rebased, log2_base, out, lse)
+
+
+def reduce(partials: Partials, out: Array, lse: Array) -> None:
+    if out is None:
+        lse[...] = _lse_of(partials)
+    else:
+        _blend([partials.out], [_lse_of(partials)], partials.log2_base, out, lse)
+
+
+def _message(slot: Array, partials: Partials, cut: Cut) -> tuple[Array, Array]:
+    """A mailbox slot as (output, LSE). The LSE's bits come first."""
+    rows, dim = cut.tokens * cut.heads, partials.out.shape[2]
+    out = slot[4 * rows :][: rows * dim * partials.out.itemsize].view(partials.out.dtype)
+    return out.reshape(cut.tokens, cut.heads, dim), slot[: 4 * rows].view(FLOAT32).reshape(
+        cut.tokens, cut.heads
+    )
+
+
+def post(partials: Partials, cut: Cut, mailbox: Mailbox) -> None:
+    rows, all_lse = slice(cut.first_token, cut.first_token + cut.tokens), _lse_of(partials)
+    for index, slot in enumerate(mailbox.outbox):
+        heads = slice(index * cut.heads, (index + 1) * cut.heads)
+        out, lse = _message(slot, partials, cut)
+        out[...], lse[...] = partials.out[rows, heads], all_lse[rows, heads]
+
+
+def collect(partials: Partials, cut: Cut, mailbox: Mailbox, out: Array, lse: Array) -> None:
+    rows = slice(cut.first_token, cut.first_token + cut.tokens)
+    outs, lses = zip(*(_message(slot, partials, cut) for slot in mailbox.inbox), strict=True)
+    _blend(outs, lses, partials.log2_base, out[rows], None if lse is None else lse[rows])
+
+
+@np.errstate(all="ignore")
+def rescale(
+    partial: Array, lses: Array, rank: int, log2_base: float, out: Array, lse: Array, lse_first: int
+) -> None:
+    weights = np.moveaxis(lses, 0, -1).copy()
+    softmax = Softmax(weights.shape[:-1], log2_base)
+    softmax.add(weights)
+    weighted = _weighted(partial, lses[rank], softmax.normalise(weights)[..., rank])
+    groups, tokens, heads, dim = out.shape
+    out[...] = weighted.reshape(tokens, groups, heads, dim).swapaxes(0, 1)
+    if lse is not None:
+        lse[...] = softmax.lse()[:, lse_first : lse_first + lse.shape[1]]

@@ -1,0 +1,161 @@
+"""Launches the kernels of kernels/exchange/. See `Ops` for what each function does."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import cupy
+
+from dcp_cupy._arrays import BYTE, Array, DType, ceil_div
+from dcp_cupy._mailbox import Mailbox
+from dcp_cupy._ops.cuda import launcher, programs
+from dcp_cupy._ops.cuda.abi import Record
+from dcp_cupy._ops.cuda.parcels import NOMINAL_BLOCKS, Parcels, cut_message
+from dcp_cupy._ops.cuda.programs import THREADS
+from dcp_cupy._ops.interface import Cut, Partials, Store
+
+_send = launcher.loader(programs.send)
+_combine = launcher.loader(programs.combine)
+_rows = launcher.loader(programs.rows)
+_pull = launcher.loader(programs.pull)
+
+_MOST_STATES = 32  # per launch, as in `States`
+_NO_SPLITS = None, None, None, 0
+_NO_STORE = None, None, 0, None, None
+
+
+def warm_up(dtype: DType) -> None:
+    _send(dtype), _combine(dtype, False), _rows(dtype)
+
+
+def _packed(mailbox: Mailbox) -> Record:
+    if mailbox.packed is None:
+        ranks, slot_bytes = mailbox.inbox.shape
+        peers = mailbox.peers
+        mailbox.packed = Record(
+            "Mailbox",
+            peers=peers and peers.destinations,
+            outbox=mailbox.outbox,
+            inbox=mailbox.inbox,
+            control=peers and peers.control,
+            status=peers and peers.status,
+            slot_bytes=slot_bytes,
+            patience_ns=min(int(peers.patience * 1e9), 2**61) if peers else 0,
+            ranks=ranks,
+            rank=mailbox.rank,
+            greedy=bool(peers and peers.greedy),
+        )
+    return mailbox.packed
+
+
+def _whole(array: Array, blocks: int = 1) -> Parcels:
+    """The parcels of an array's last three axes."""
+    tokens, heads, dim = array.shape[-3:]
+    return cut_message(Cut(0, tokens, heads, 1), dim, array.itemsize, blocks)
+
+
+def copy(source: Array, target: Array) -> None:
+    parcels = _whole(source)
+    _rows(source.dtype)["copy"](parcels.blocks, source, target, parcels.record, blocks_y=len(source))
+
+
+def send(parts: Sequence[Array], out: Array, mailbox: Mailbox | None, store: Store | None) -> None:
+    if mailbox and mailbox.peers:
+        parcels, box = _whole(out, mailbox.peers.channels), _packed(mailbox)
+        blocks = query_blocks = min(parcels.blocks, mailbox.peers.channels)
+    else:
+        parcels, box = _whole(out), None
+        blocks = query_blocks = parcels.blocks
+    storing: tuple[Any, ...] = _NO_STORE
+    if store:
+        attender, pages, k, v = store
+        rows, heads, k_dim = k.shape
+        vectors = ceil_div(k_dim * k.itemsize, 16) + ceil_div(v.shape[2] * k.itemsize, 16)
+        blocks += ceil_div(rows * heads * vectors, THREADS)
+        storing = k, v, rows, pages.cache, attender.plan_record
+    first, rest = parts[0], parts[1] if len(parts) > 1 else None
+    _send(out.dtype)["send"](
+        blocks, first, rest, first.shape[2], parcels.record, query_blocks, box, out, *storing
+    )
+
+
+def _cut(partials: Partials, cut: Cut, blocks: int = NOMINAL_BLOCKS) -> Parcels:
+    out = partials.out
+    return cut_message(cut, out.shape[2], out.itemsize, blocks, partials.splits is not None)
+
+
+def _launch(name: str, blocks: int, partials: Partials, *arguments: Any) -> None:
+    """Launches one of the kernels that start by reading partial results."""
+    out, lse, _, local_lens, splits = partials
+    kernel = _combine(out.dtype, splits is not None)[name]
+    kernel(blocks, out, lse, local_lens, *(splits or _NO_SPLITS), *arguments)
+
+
+def reduce(partials: Partials, out: Array, lse: Array) -> None:
+    tokens, heads, dim = partials.out.shape
+    cut, has_splits = Cut(0, tokens, heads, 1), partials.splits is not None
+    parcels = cut_message(cut, 0 if out is None else dim, partials.out.itemsize, NOMINAL_BLOCKS, has_splits)
+    _launch("reduce", parcels.blocks, partials, parcels.record, out, lse)
+
+
+def post(partials: Partials, cut: Cut, mailbox: Mailbox) -> None:
+    parcels = _cut(partials, cut)
+    _launch("post", parcels.blocks, partials, parcels.record, _packed(mailbox))
+
+
+def collect(partials: Partials, cut: Cut, mailbox: Mailbox, out: Array, lse: Array) -> None:
+    parcels = cut_message(cut, out.shape[2], out.itemsize, NOMINAL_BLOCKS)
+    kernel = _combine(out.dtype, partials.splits is not None)["collect"]
+    kernel(parcels.blocks, parcels.record, _packed(mailbox), partials.log2_base, out, lse)
+
+
+def post_and_collect(partials: Partials, cut: Cut, mailbox: Mailbox, out: Array, lse: Array) -> None:
+    channels = mailbox.peers.channels if mailbox.peers else 0
+    parcels = _cut(partials, cut, channels)
+    blocks = min(parcels.blocks, channels)
+    _launch("exchange", blocks, partials, parcels.record, _packed(mailbox), partials.log2_base, out, lse)
+
+
+def rescale(
+    partial: Array, lses: Array, rank: int, log2_base: float, out: Array, lse: Array, lse_first: int
+) -> None:
+    tokens, heads, dim = partial.shape
+    blocks = ceil_div(tokens * heads * ceil_div(dim * partial.itemsize, 64), THREADS)
+    weighting = partial, lses, len(lses), rank, log2_base, tokens, heads, dim
+    lse_heads = 0 if lse is None else lse.shape[1]
+    _rows(partial.dtype)["rescale"](blocks, *weighting, out, out.shape[2], lse, lse_first, lse_heads)
+
+
+def merge(
+    outs: Sequence[Array],
+    lses: Sequence[Array],
+    rebase: Sequence[float],
+    log2_base: float,
+    out: Array,
+    lse: Array,
+) -> None:
+    if len(outs) > _MOST_STATES:
+        batches = [slice(first, first + _MOST_STATES) for first in range(0, len(outs), _MOST_STATES)]
+        merged_outs = cupy.empty((len(batches), *out.shape), out.dtype)
+        merged_lses = cupy.empty((len(batches), *lse.shape), lse.dtype)
+        for i, batch in enumerate(batches):
+            merge(outs[batch], lses[batch], rebase[batch], log2_base, merged_outs[i], merged_lses[i])
+        outs, lses, rebase = list(merged_outs), list(merged_lses), [1.0] * len(batches)
+        return merge(outs, lses, rebase, log2_base, out, lse)
+    parcels, states = _whole(out), Record("States", out=outs, lse=lses, rebase=rebase, count=len(outs))
+    _rows(out.dtype)["merge"](parcels.blocks, states, parcels.record, log2_base, out, lse)
+
+
+def pull_sum(addresses: Sequence[int], out: Array) -> None:
+    """Sums arrays like the contiguous `out`, which lie at these addresses."""
+    sources = Record("Sources", address=addresses, count=len(addresses))
+    _pull(out.dtype)["sum"](ceil_div(out.size, THREADS), sources, out, out.size)
+
+
+def pull_concatenation(addresses: Sequence[int], out: Array) -> None:
+    """Fills the contiguous `out` with an equal part from each address."""
+    sources, nbytes = Record("Sources", address=addresses, count=len(addresses)), out.nbytes // len(addresses)
+    _pull(BYTE)["concatenate"](ceil_div(nbytes, 16 * THREADS), sources, out, nbytes, blocks_y=len(addresses))
+
+
+def warm_up_pulls(dtype: DType) -> None:
+    _pull(BYTE), _pull(dtype)

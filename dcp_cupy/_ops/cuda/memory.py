@@ -1,0 +1,70 @@
+"""Host memory that the GPU can reach, and questions about device memory."""
+
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import cupy
+import numpy as np
+
+from dcp_cupy._arrays import INT32, Array, round_up
+from dcp_cupy._watch import Watch
+
+_STEPS_AHEAD = 4  # how many uploads may be pending before the host has to wait
+
+
+def pinned_words(count: int) -> Array:
+    return np.frombuffer(cupy.cuda.alloc_pinned_memory(4 * count), INT32, count)
+
+
+def seen_from_device(pinned: Array) -> Array:
+    """Pinned host memory has the same address on the GPU."""
+    device = cupy.cuda.runtime.getDevice()
+    memory = cupy.cuda.UnownedMemory(pinned.ctypes.data, pinned.nbytes, pinned, device)
+    return cupy.ndarray(pinned.shape, pinned.dtype, cupy.cuda.MemoryPointer(memory, 0))
+
+
+def overlap(a: Array, b: Array) -> bool:
+    first, second = a.data.mem, b.data.mem
+    if first.size and second.size and not -second.size < second.ptr - first.ptr < first.size:
+        return False
+    return bool(a.size and b.size) and np.shares_memory(_shadow(a), _shadow(b))
+
+
+def _shadow(array: Array) -> Array:
+    """A NumPy array over the same addresses, for NumPy to reason about. It must never be read."""
+    interface: dict[str, Any] = {
+        "version": 3,
+        "data": (array.data.ptr, True),
+        "shape": array.shape,
+        "strides": array.strides,
+        "typestr": f"|V{array.itemsize}",
+    }
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface))
+
+
+class Uploader:
+    """Fixed int32 arrays on the GPU, rewritten from the host in stream order."""
+
+    def __init__(self, capacities: Sequence[int], watch: Watch) -> None:
+        self._watch = watch
+        self._starts = np.cumsum([0, *(round_up(words, 4) for words in capacities)]).tolist()
+        whole = cupy.zeros(self._starts[-1], INT32)
+        self.arrays = [
+            whole[start : start + words] for start, words in zip(self._starts, capacities, strict=False)
+        ]
+        self._stages = [
+            (pinned_words(len(whole)), cupy.cuda.Event(disable_timing=True)) for _ in range(_STEPS_AHEAD)
+        ]
+        self._turn = 0
+
+    def upload(self, sources: Sequence[Array]) -> None:
+        stage, copied = self._stages[self._turn]
+        self._watch.wait(lambda: copied.done, "an earlier step")
+        self._turn = (self._turn + 1) % _STEPS_AHEAD
+        stream, address = cupy.cuda.get_current_stream(), stage.ctypes.data
+        for source, target, start in zip(sources, self.arrays, self._starts, strict=False):
+            if source.size:
+                stage[start : start + source.size] = source.reshape(-1)
+                target.data.copy_from_host_async(address + 4 * start, source.nbytes, stream)
+        copied.record(stream)

@@ -1,0 +1,51 @@
+"""Local work on the current GPU and stream."""
+
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+
+from dcp_cupy._arrays import BYTE, Array
+from dcp_cupy._ops.cuda import exchange, memory
+from dcp_cupy._ops.cuda.attention import CudaAttender
+from dcp_cupy._ops.cuda.recording import CudaRecording
+from dcp_cupy._step import Geometry
+from dcp_cupy._watch import STATUS_WORDS, Watch
+
+
+class CudaOps:
+    device = "cuda"
+    xp: Any = cupy
+
+    overlap = staticmethod(memory.overlap)
+    warm_up = staticmethod(exchange.warm_up)
+    copy = staticmethod(exchange.copy)
+    send = staticmethod(exchange.send)
+    reduce = staticmethod(exchange.reduce)
+    post = staticmethod(exchange.post)
+    collect = staticmethod(exchange.collect)
+    post_and_collect = staticmethod(exchange.post_and_collect)
+    rescale = staticmethod(exchange.rescale)
+    merge = staticmethod(exchange.merge)
+
+    def new_watch(self, timeout: float) -> Watch:
+        status = memory.pinned_words(STATUS_WORDS)
+        status[:] = 0
+        return Watch(timeout, status)
+
+    def allocate(self, nbytes: int) -> Array:
+        # Not the current allocator: during a capture that is a pool which ends with its graph.
+        return cupy.ndarray(nbytes, BYTE, cupy.get_default_memory_pool().malloc(nbytes))
+
+    def idle(self) -> bool:
+        return cupy.cuda.get_current_stream().done
+
+    def capturing(self) -> bool:
+        stream = cupy.cuda.get_current_stream()
+        return bool(stream.ptr) and stream.is_capturing()
+
+    def record(self, fn: Callable[[], Any]) -> CudaRecording:
+        return CudaRecording(fn)
+
+    def attender(self, geometry: Geometry, watch: Watch) -> CudaAttender:
+        return CudaAttender(geometry, watch)

@@ -1,0 +1,43 @@
+"""How messages are cut into parcels. Every rank must cut alike, so only the shape has a say."""
+
+import functools
+from typing import NamedTuple
+
+from dcp_cupy._arrays import INT32_MAX, ceil_div
+from dcp_cupy._ops.cuda.abi import Record
+from dcp_cupy._ops.cuda.programs import THREADS
+from dcp_cupy._ops.interface import Cut
+
+BUFFER_BYTES = THREADS * (16 + 4)  # one parcel's room in peer memory, as in peer_wire.cuh
+NOMINAL_BLOCKS = 256  # enough to fill a GPU
+_MOST_SPLIT_LANES = 16  # leaves two vectors side by side: one 32-byte sector
+
+
+class Parcels(NamedTuple):
+    record: Record
+    blocks: int  # parcels per message
+
+
+def _power_of_two_from(n: int) -> int:
+    return 1 << max(0, n - 1).bit_length()
+
+
+@functools.lru_cache(maxsize=4096)
+def cut_message(cut: Cut, dim: int, itemsize: int, blocks: int = 1, splits: bool = False) -> Parcels:
+    """Cuts into about `blocks` parcels if the message is small, and into full ones otherwise.
+
+    With `splits`, the threads that a small message leaves idle share the splits of each vector.
+    """
+    per_row = max(1, ceil_div(dim * itemsize, 16))
+    total = cut.tokens * cut.heads * per_row
+    if (cut.first_token + cut.tokens) * cut.heads * cut.messages * per_row > INT32_MAX - THREADS:
+        raise ValueError(
+            f"one call can move at most 32 GiB, got {cut.tokens} tokens of {per_row * 16} bytes a head"
+        )
+    lanes = 1
+    while splits and lanes < _MOST_SPLIT_LANES and 2 * lanes * total * cut.messages <= blocks * THREADS:
+        lanes *= 2
+    vectors = min(max(_power_of_two_from(ceil_div(total, blocks)), 32 // lanes), THREADS // lanes)
+    count = ceil_div(total, vectors)
+    record = Record("Parcels", **cut._asdict(), dim=dim, count=count, vectors=vectors, split_lanes=lanes)
+    return Parcels(record, count)

@@ -1,0 +1,42 @@
+"""Stream capture that keeps what it allocates."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+
+from dcp_cupy._watch import poll
+
+
+class CudaRecording:
+    """A graph of `fn`, whose allocations come from a pool of its own.
+
+    In a shared pool a temporary would pass to its next owner, and every replay would write over it.
+    """
+
+    def __init__(self, fn: Callable[[], Any]) -> None:
+        self._fn = fn  # and so the arrays that it refers to
+        self._pool = cupy.cuda.MemoryPool()
+        self._stream = cupy.cuda.Stream(non_blocking=True)  # the default stream cannot capture
+        with self._stream, cupy.cuda.using_allocator(self._pool.malloc):
+            self._stream.begin_capture()
+            try:
+                self._result = fn()
+            except BaseException:
+                with contextlib.suppress(RuntimeError):  # the error may have voided the capture
+                    self._stream.end_capture()
+                raise
+            self._graph = self._stream.end_capture()
+        self._last_stream = cupy.cuda.get_current_stream()
+        self._graph.upload(self._last_stream)
+
+    def launch(self) -> Any:
+        self._last_stream = cupy.cuda.get_current_stream()
+        self._graph.launch(self._last_stream)
+        return self._result
+
+    def close(self, timeout: float) -> None:
+        poll(lambda: self._last_stream.done, timeout)  # or its memory would be reused under it
+        del self._graph
+        del self._result, self._fn, self._pool

@@ -1,0 +1,244 @@
+// Paged split-KV attention on tensor cores (mma.sync, sm_80 and later), for 16-bit types.
+//
+// Defines: QK_DIM and V_DIM (multiples of 8), WARPS, STAGES.
+//
+// A block streams tiles of 16 * WARPS keys through shared memory, each once for all the rows of its unit.
+// A warp holds 16 rows. When a unit has too few rows for all warps, the warps divide each tile's keys
+// instead, each with a softmax of its own, and merge at the end of the piece.
+#include "kv/paged.cuh"
+
+constexpr int THREADS = 32 * WARPS;
+constexpr int TILE_KEYS = 16 * WARPS;
+constexpr int QK_STEPS = ceil_div(QK_DIM, 16);
+constexpr int V_STEPS = ceil_div(V_DIM, 16);
+
+// TILE_KEYS rows in shared memory. Vectors are permuted within a row, so that ldmatrix meets no conflict.
+template <int DIM>
+struct Tile {
+  static constexpr int PITCH = round_up(DIM, 64) * sizeof(Elem);
+  static constexpr int BYTES = TILE_KEYS * PITCH;
+  unsigned base;
+
+  // Row `row` of the 16 from `first` on, which is a multiple of 16.
+  __device__ unsigned at(int first, unsigned row, unsigned vector) const {
+    return base + first * PITCH + (row * PITCH + (vector % 8 ^ row % 8) * 16) + vector / 8 * 128;
+  }
+
+  // Starts the copy of this warp's 16 rows. Lane `first_lane + i` knows where row i is; null gives zeros.
+  __device__ void fill(const char* known, int first_lane, const void* any_address) const {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int pass = 0; pass < 4; ++pass) {
+      const int row = 4 * pass + lane / 8;
+      const char* from = (const char*)__shfl_sync(WHOLE_WARP, (long long)known, first_lane + row);
+#pragma unroll
+      for (int line = 0; line < PITCH / 128; ++line) {
+        const int vector = 8 * line + lane % 8;
+        const bool wanted = from && vector < DIM / 8;
+        if (vector < round_up(DIM, 16) / 8)
+          copy_async(at(threadIdx.x / 32 * 16, row, vector), wanted ? from + 16 * vector : any_address, wanted);
+      }
+    }
+  }
+};
+
+struct Stage {
+  Tile<QK_DIM> k;
+  Tile<V_DIM> v;
+
+  __device__ Stage(const char* shared, int index)
+      : k{shared_address(shared) + index * (k.BYTES + v.BYTES)}, v{k.base + k.BYTES} {}
+};
+
+// What the warps leave for each other at the end of a piece, in the place of the stages.
+struct Handover {
+  float out[TILE_KEYS][16 * V_STEPS + 8];
+  float lse[TILE_KEYS];
+};
+static_assert(sizeof(Handover) <= STAGES * (Tile<QK_DIM>::BYTES + Tile<V_DIM>::BYTES), "must fit the stages");
+
+// A warp's 16 rows. A lane holds parts of rows lane / 4 and lane / 4 + 8: "half" 0 and 1.
+struct WarpRows {
+  unsigned q[QK_STEPS][4];
+  float out[2 * V_STEPS][4] = {};
+  Softmax softmax[2];
+  KeyRange visible[2];
+
+  // Attends to the 16 * N keys from row `at` of the stage on. The first of them is local key `key`.
+  template <int N>
+  __device__ void attend(const Stage& stage, int at, int key, const Scoring& scoring) {
+    const int lane = threadIdx.x % 32;
+    float scores[2 * N][4] = {};
+#pragma unroll
+    for (int step = 0; step < QK_STEPS; ++step) {
+#pragma unroll
+      for (int n = 0; n < N; ++n) {
+        unsigned k[4];
+        load_matrices(k, stage.k.at(at + 16 * n, lane % 8 + lane / 16 * 8, 2 * step + lane / 8 % 2));
+        mma_16x8x16(scores[2 * n], q[step], k[0], k[1]);
+        mma_16x8x16(scores[2 * n + 1], q[step], k[2], k[3]);
+      }
+    }
+
+    float factor[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float peak = NEGATIVE_INFINITY;
+#pragma unroll
+      for (int i = 0; i < 4 * N; ++i) {
+        float& score = scores[i / 2][2 * half + i % 2];
+        const bool seen = visible[half].holds(key + i / 2 * 8 + lane % 4 * 2 + i % 2);
+        score = seen ? score * scoring.scale : NEGATIVE_INFINITY;
+        peak = fmaxf(peak, score);
+      }
+      factor[half] = softmax[half].raise(max_over_lanes(peak, 1, 4));
+#pragma unroll
+      for (int i = 0; i < 4 * N; ++i) {
+        float& score = scores[i / 2][2 * half + i % 2];
+        score = softmax[half].add(score);
+      }
+    }
+    if (__any_sync(WHOLE_WARP, factor[0] != 1 || factor[1] != 1)) {
+#pragma unroll
+      for (int i = 0; i < 8 * V_STEPS; ++i) out[i / 4][i % 4] *= factor[i % 4 / 2];
+    }
+
+#pragma unroll
+    for (int n = 0; n < N; ++n) {
+      const unsigned weights[4] = {pack_word(scores[2 * n]), pack_word(scores[2 * n] + 2),
+                                   pack_word(scores[2 * n + 1]), pack_word(scores[2 * n + 1] + 2)};
+#pragma unroll
+      for (int step = 0; step < V_STEPS; ++step) {
+        unsigned v[4];
+        load_matrices_transposed(v, stage.v.at(at + 16 * n, lane % 16, 2 * step + lane / 16));
+        mma_16x8x16(out[2 * step], weights, v[0], v[1]);
+        mma_16x8x16(out[2 * step + 1], weights, v[2], v[3]);
+      }
+    }
+  }
+
+  __device__ void hand_over(Handover& to) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = threadIdx.x / 32 * 16 + 8 * half + lane / 4;
+      softmax[half].sum = sum_over_lanes(softmax[half].sum, 1, 4);
+      const float normaliser = softmax[half].normaliser();
+      if (lane % 4 == 0) to.lse[row] = softmax[half].lse();
+#pragma unroll
+      for (int n = 0; n < 2 * V_STEPS; ++n) {
+        *reinterpret_cast<float2*>(&to.out[row][8 * n + lane % 4 * 2]) = {out[n][2 * half] * normaliser,
+                                                                         out[n][2 * half + 1] * normaliser};
+      }
+    }
+  }
+};
+
+// Merges the warps that held the same rows, which lie `apart` rows apart, and writes the piece's result.
+__device__ void write_results(const Handover& from, int apart, const Plan& plan, const Piece& piece,
+                              const Results& results) {
+  for (int i = threadIdx.x; i < piece.rows * (V_DIM / VEC); i += THREADS) {
+    const int row = i / (V_DIM / VEC), column = i % (V_DIM / VEC) * VEC;
+    Blend blend;
+#pragma unroll 4
+    for (int source = row; source < TILE_KEYS; source += apart) {
+      const float4* vectors = reinterpret_cast<const float4*>(&from.out[source][column]);
+      const float4 a = vectors[0], b = vectors[1];
+      blend.add({a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}, from.lse[source]);
+    }
+    const State state = blend.result();
+    results.out_row(plan, piece, row).store(column, state.out);
+    if (column == 0) results.lse_of(plan, piece, row) = state.lse;
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    attend(View<Elem, 4> q, int heads_per_rank, int rows, Cache cache, Plan plan, Scoring scoring, Elem* out,
+           float* lse, Elem* extra_out, float* extra_lse) {
+  extern __shared__ __align__(128) char shared[];
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const Queries queries{q, heads_per_rank};
+  const Results results{out, lse, extra_out, extra_lse, V_DIM};
+
+  for_each_piece(plan, rows, [&](const Piece& piece, bool is_first) {
+    // Lanes 0 to 15 look up the K rows that the warp copies, lanes 16 to 31 the V rows.
+    const PagedRows paged{plan, cache, piece};
+    const View<Elem, 4> part = lane < 16 ? cache.k : cache.v;
+    const int tile_row = 16 * warp + lane % 16;
+    const auto key_in = [&](int tile) { return piece.begin + tile * TILE_KEYS + tile_row; };
+    const int tiles = ceil_div(piece.end - piece.begin, TILE_KEYS);
+    const auto start_tile = [&](int tile, int page) {
+      if (tile < tiles) {
+        const Stage stage(shared, tile % STAGES);
+        const char* row = paged.row(part, page, key_in(tile));
+        stage.k.fill(row, 0, q.data);
+        stage.v.fill(row, 16, q.data);
+      }
+      commit_copies();
+    };
+
+    int pages[STAGES];
+#pragma unroll
+    for (int tile = 0; tile < STAGES; ++tile) pages[tile] = paged.page(key_in(tile));
+
+    int row_warps = 1;
+    while (16 * row_warps < piece.rows) row_warps *= 2;
+    const int first_row = warp % row_warps * 16, first_key = warp / row_warps * row_warps * 16;
+    const char* query = tile_row < piece.rows ? queries.row(plan, piece, tile_row) : nullptr;
+    WarpRows mine;
+    mine.visible[0] = piece.visible(plan, first_row + lane / 4);
+    mine.visible[1] = piece.visible(plan, first_row + lane / 4 + 8);
+
+    if (is_first) {
+      // The kernel before may still be storing this step's tokens. L2 is coherent, so fetching into it
+      // is safe where reading would not be.
+#pragma unroll
+      for (int tile = 0; tile < STAGES; ++tile) {
+        const char* row = paged.row(part, pages[tile], key_in(tile));
+        for (int at = 0; row && at < (lane < 16 ? QK_DIM : V_DIM) * sizeof(Elem); at += 128)
+          prefetch_to_l2(row + at);
+      }
+      wait_for_prior_kernel();
+      admit_next_kernel();
+    }
+
+    // The queries pass through the stage that is filled last.
+    const Tile<QK_DIM> query_tile = Stage(shared, STAGES - 1).k;
+    if (warp < row_warps) query_tile.fill(query, 0, q.data);
+#pragma unroll
+    for (int tile = 0; tile < STAGES - 1; ++tile) start_tile(tile, pages[tile]);
+    wait_for_copies<STAGES - 2>();
+    __syncthreads();
+#pragma unroll
+    for (int step = 0; step < QK_STEPS; ++step)
+      load_matrices(mine.q[step], query_tile.at(first_row, lane % 16, 2 * step + lane / 16));
+
+    int page = pages[STAGES - 1];
+    for (int tile = 0; tile < tiles; ++tile) {
+      wait_for_copies<STAGES - 2>();
+      // With 16 rows or fewer a warp reads only what it copied, so the warps need not keep in step.
+      if (row_warps > 1 || tile == 0) __syncthreads();
+      __syncwarp();
+      start_tile(tile + STAGES - 1, page);
+      page = paged.page(key_in(tile + STAGES));
+
+      const Stage stage(shared, tile % STAGES);
+      const int tile_key = piece.begin + tile * TILE_KEYS;
+      const int stop = first_row < piece.rows ? min(first_key + 16 * row_warps, piece.end - tile_key) : 0;
+      if (row_warps == 1) {
+        if (first_key < stop) mine.attend<1>(stage, first_key, tile_key + first_key, scoring);
+      } else {
+#pragma unroll 1
+        for (int at = first_key; at < stop; at += 32) mine.attend<2>(stage, at, tile_key + at, scoring);
+      }
+    }
+
+    Handover& handover = *reinterpret_cast<Handover*>(shared);
+    __syncthreads();
+    mine.hand_over(handover);
+    __syncthreads();
+    write_results(handover, 16 * row_warps, plan, piece, results);
+    __syncthreads();
+  });
+  wait_for_prior_kernel();
+}

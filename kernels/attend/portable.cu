@@ -1,0 +1,111 @@
+// Attention in plain float arithmetic, for whatever no fast loop takes: any type, width, alignment and
+// size of unit, from sm_70 on.
+//
+// Defines: QK_DIM, V_DIM.
+//
+// A warp takes a few rows. For the scores a lane takes a key; for the output it takes columns.
+#include "kv/paged.cuh"
+
+constexpr int WARPS = 8;
+constexpr int WARP_ROWS = 4;
+constexpr int SIDE = 32;      // keys in a tile, and rows in a pass
+constexpr int COLUMNS = 128;  // columns in shared memory at a time
+constexpr int LANE_COLUMNS = ceil_div(V_DIM, 32);
+static_assert(WARPS * WARP_ROWS == SIDE, "the warps cover a pass");
+
+using Slab = float[SIDE][COLUMNS + 1];
+
+// Widens this warp's rows of a slab, from `column` on. Lane i knows where row i is; null gives zeros.
+__device__ void fill(Slab& slab, const char* known, int column, int dim) {
+#pragma unroll
+  for (int i = 0; i < WARP_ROWS; ++i) {
+    const int row = threadIdx.x / 32 * WARP_ROWS + i;
+    const Elem* from = (const Elem*)__shfl_sync(WHOLE_WARP, (long long)known, row);
+#pragma unroll
+    for (int at = threadIdx.x % 32; at < COLUMNS; at += 32)
+      slab[row][at] = from && column + at < dim ? float(from[column + at]) : 0.f;
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS)
+    attend(View<Elem, 4> q, int heads_per_rank, int rows, Cache cache, Plan plan, Scoring scoring, Elem* out,
+           float* lse, Elem* extra_out, float* extra_lse) {
+  __shared__ Slab query_slab, kv_slab;
+  const int lane = threadIdx.x % 32, warp_row = threadIdx.x / 32 * WARP_ROWS;
+  const Queries queries{q, heads_per_rank};
+  const Results results{out, lse, extra_out, extra_lse, V_DIM};
+  wait_for_prior_kernel();
+  admit_next_kernel();
+
+  for_each_piece(plan, rows, [&](const Piece& piece, bool) {
+    const PagedRows paged{plan, cache, piece};
+    for (int pass = 0; pass < piece.rows; pass += SIDE) {
+      const char* query = pass + lane < piece.rows ? queries.row(plan, piece, pass + lane) : nullptr;
+      const bool busy = pass + warp_row < piece.rows;
+      Softmax softmax[WARP_ROWS];
+      KeyRange visible[WARP_ROWS];
+      float total[WARP_ROWS][LANE_COLUMNS] = {};
+#pragma unroll
+      for (int i = 0; i < WARP_ROWS; ++i) visible[i] = piece.visible(plan, pass + warp_row + i);
+
+      for (int key = piece.begin + lane; key - lane < piece.end; key += SIDE) {
+        const int page = paged.page(key);
+        float scores[WARP_ROWS] = {};
+        for (int column = 0; column < QK_DIM; column += COLUMNS) {
+          __syncthreads();
+          fill(query_slab, query, column, QK_DIM);
+          fill(kv_slab, paged.row(cache.k, page, key), column, QK_DIM);
+          __syncthreads();
+          // Short sums, added up, keep float32 results within their limit at any width.
+          for (int from = 0; busy && from < min(COLUMNS, QK_DIM - column); from += 16) {
+#pragma unroll
+            for (int i = 0; i < WARP_ROWS; ++i) {
+              float dot = 0;
+#pragma unroll
+              for (int at = 0; at < 16; ++at) dot += query_slab[warp_row + i][from + at] * kv_slab[lane][from + at];
+              scores[i] += dot;
+            }
+          }
+        }
+
+#pragma unroll
+        for (int i = 0; i < WARP_ROWS; ++i) {
+          const float score = visible[i].holds(key) ? scores[i] * scoring.scale : NEGATIVE_INFINITY;
+          const float factor = softmax[i].raise(max_over_lanes(score, 1, 32));
+          scores[i] = softmax[i].add(score);
+#pragma unroll
+          for (int j = 0; j < LANE_COLUMNS; ++j) total[i][j] *= factor;
+        }
+
+#pragma unroll
+        for (int column = 0; column < V_DIM; column += COLUMNS) {
+          __syncthreads();
+          fill(kv_slab, paged.row(cache.v, page, key), column, V_DIM);
+          __syncthreads();
+#pragma unroll 2
+          for (int source = 0; busy && source < SIDE; ++source) {
+#pragma unroll
+            for (int i = 0; i < WARP_ROWS; ++i) {
+              const float weight = __shfl_sync(WHOLE_WARP, scores[i], source);
+#pragma unroll
+              for (int at = 0; at < COLUMNS && column + at < V_DIM; at += 32)
+                total[i][(column + at) / 32] += weight * kv_slab[source][at + lane];
+            }
+          }
+        }
+      }
+
+#pragma unroll
+      for (int i = 0; i < WARP_ROWS; ++i) {
+        const int row = pass + warp_row + i;
+        softmax[i].sum = sum_over_lanes(softmax[i].sum, 1, 32);
+        if (row >= piece.rows) continue;
+        if (lane == 0) results.lse_of(plan, piece, row) = softmax[i].lse();
+        Elem* to = reinterpret_cast<Elem*>(results.out_row(plan, piece, row).data);
+#pragma unroll
+        for (int j = 0; j < LANE_COLUMNS; ++j)
+          if (32 * j + lane < V_DIM) to[32 * j + lane] = Elem(total[i][j] * softmax[i].normaliser());
+      }
+    }
+  });
+}

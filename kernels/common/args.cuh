@@ -1,0 +1,103 @@
+// The structs that kernels take as arguments.
+//
+// The launcher (dcp_cupy/_ops/cuda/abi.py) reads this file to pack and check them, so keep to one
+// `type name;` or `type name[N];` a line. An argument given as None arrives as all zero bits.
+#pragma once
+
+#include "common/elem.cuh"
+
+// An array with any strides, in bytes. `data` is null if the array is absent.
+template <class T, int N>
+struct View {
+  char* data;
+  long long stride[N];
+
+  // The address of the element, or of the sub-array, with these leading indices.
+  template <class... Index>
+  __device__ char* at(Index... index) const {
+    char* address = data;
+    int axis = 0;
+    ((address += index * stride[axis++]), ...);
+    return address;
+  }
+
+  template <class... Index>
+  __device__ T& operator()(Index... index) const {
+    static_assert(sizeof...(Index) == N, "one index per axis");
+    return *reinterpret_cast<T*>(at(index...));
+  }
+};
+
+// Where messages go to and come from. Message p is for rank p; slot p of the inbox is from rank p.
+struct Mailbox {
+  const unsigned long long* peers;  // peer memory only: this rank's slot in each rank's inbox
+  unsigned char* outbox;            // otherwise: a send buffer with one slot per message
+  unsigned char* inbox;
+  unsigned* control;  // peer memory only: a failure mark, then each channel's round count
+  int* status;
+  long long slot_bytes;
+  long long patience_ns;
+  int ranks;
+  int rank;
+  int greedy;  // whether kernels may fill the GPU while one of them waits for a peer
+};
+
+// A [tokens, heads, dim] message, cut into parcels of 16-byte vectors. A block takes a parcel at a time.
+struct Parcels {
+  int first_token;
+  int tokens;
+  int heads;
+  int dim;
+  int messages;     // one per rank, or 1 if every rank gets the same
+  int count;        // parcels per message
+  int vectors;      // per parcel: a power of two, at most the block size
+  int split_lanes;  // lanes of a warp that share the splits of one vector
+};
+
+// One step's work. The arrays stay where they are, so a captured graph sees every later plan.
+struct Plan {
+  const int* tokens;  // [1]: the step's query tokens; later rows are padding
+  const int* cuts;    // [blocks + 1] of (unit, key offset): where each block starts
+  const int* units;   // see Unit
+  const int* table;   // page ids, request after request
+  const int* slots;   // [tokens] of (page, slot in it); the page is -1 for another rank's token
+  const int* splits;  // [tokens, heads / unit_heads] of (row of the second split, split count)
+  int* status;
+  int ranks;
+  int rank;
+  int interleave;
+  int page_size;
+  int heads;
+  int heads_per_kv;
+  int unit_heads;  // query heads in a unit
+  int unit_rows;   // the most rows in a unit
+};
+
+// How a dot product becomes a score.
+struct Scoring {
+  float scale;
+};
+
+// One layer's paged cache: [pages, page size, KV heads, width].
+struct Cache {
+  View<Elem, 4> k;
+  View<Elem, 4> v;
+  int pages;
+  int heads;
+  int k_dim;
+  int v_dim;
+};
+
+// Attention states to merge, each with the factor that takes its LSE to the base of the result.
+struct States {
+  View<Elem, 3> out[32];
+  View<float, 2> lse[32];
+  float rebase[32];
+  int count;
+};
+
+// One buffer from each rank of this process.
+struct Sources {
+  unsigned long long address[64];
+  int count;
+};

@@ -1,0 +1,94 @@
+// The work list as attention kernels read it: units, the pieces of them that a block takes, and masks.
+// dcp_cupy/_ops/cuda/schedule.py makes it.
+#pragma once
+
+#include "common/args.cuh"
+#include "common/softmax.cuh"
+#include "common/status.cuh"
+
+// Query rows that read the same keys: some tokens of one request, times `plan.unit_heads` heads.
+struct alignas(16) Unit {
+  int table;     // where the request's page ids start
+  int token;     // the first token's row in the batch
+  int rows;      // token after token, head after head
+  int head;      // the first query head
+  int position;  // the first token's global position
+  int begin;     // local keys [begin, end)
+  int end;
+  int kv_head;
+};
+
+// The local keys that a row may see.
+struct KeyRange {
+  int begin, end;
+
+  __device__ bool holds(int key) const { return key >= begin && key < end; }
+};
+
+// How many of the first `length` global positions this rank holds.
+__device__ inline int local_length(const Plan& plan, int length) {
+  const int turn = plan.ranks * plan.interleave;
+  const int into_turn = length % turn - plan.rank * plan.interleave;
+  return length / turn * plan.interleave + min(max(into_turn, 0), plan.interleave);
+}
+
+// A unit, cut down to the keys that this block takes.
+struct Piece : Unit {
+  bool continues;  // whether an earlier block took the unit's first keys
+
+  __device__ int token_of(const Plan& plan, int row) const { return token + row / plan.unit_heads; }
+  __device__ int head_of(const Plan& plan, int row) const { return head + row % plan.unit_heads; }
+
+  __device__ KeyRange visible(const Plan& plan, int row) const {
+    return {begin, min(end, local_length(plan, position + row / plan.unit_heads + 1))};
+  }
+};
+
+// The queries as the all-gather leaves them: [ranks, tokens, heads per rank, width].
+struct Queries {
+  const View<Elem, 4>& view;
+  int heads_per_rank;
+
+  __device__ const char* row(const Plan& plan, const Piece& piece, int row) const {
+    const int head = piece.head_of(plan, row);
+    return view.at(head / heads_per_rank, piece.token_of(plan, row), head % heads_per_rank);
+  }
+};
+
+// A unit's first piece goes to the dense [tokens, heads] rows. A block continues at most one unit, and
+// has `plan.unit_rows` extra rows for that.
+struct Results {
+  Elem* out;
+  float* lse;
+  Elem* extra_out;
+  float* extra_lse;
+  int dim;
+
+  __device__ Row out_row(const Plan& plan, const Piece& piece, int row) const {
+    return dense_row(piece.continues ? extra_out : out, dim, index(plan, piece, row));
+  }
+
+  __device__ float& lse_of(const Plan& plan, const Piece& piece, int row) const {
+    return (piece.continues ? extra_lse : lse)[index(plan, piece, row)];
+  }
+
+ private:
+  __device__ long long index(const Plan& plan, const Piece& piece, int row) const {
+    if (piece.continues) return blockIdx.x * plan.unit_rows + row;
+    return 1ll * piece.token_of(plan, row) * plan.heads + piece.head_of(plan, row);
+  }
+};
+
+// Calls `attend(piece, is_first)` for this block's pieces; for none if the plan does not fit `rows`.
+template <class Attend>
+__device__ inline void for_each_piece(const Plan& plan, int rows, Attend attend) {
+  const int2* cuts = reinterpret_cast<const int2*>(plan.cuts) + blockIdx.x;
+  const int2 from = cuts[0], to = cuts[1];
+  const int stop = *plan.tokens > rows ? 0 : to.x + (to.y > 0);
+  for (int index = from.x; index < stop; ++index) {
+    Piece piece{reinterpret_cast<const Unit*>(plan.units)[index], index == from.x && from.y > 0};
+    if (index == to.x) piece.end = piece.begin + to.y;
+    if (index == from.x) piece.begin += from.y;
+    attend(piece, index == from.x);
+  }
+}

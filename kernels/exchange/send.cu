@@ -1,0 +1,86 @@
+// A layer's first launch: moves this rank's query heads and stores the new tokens that it owns.
+#include "exchange/peer_wire.cuh"
+
+// Queries in one or two parts, joined on the last axis.
+struct JoinedRows {
+  const View<Elem, 3>& first;
+  const View<Elem, 3>& second;
+  int first_dim, dim;
+
+  __device__ uint4 load(const Spot& spot) const {
+    uint4 a = splat(0), b = splat(0);
+    if (spot.column < first_dim) a = row_of(first, first_dim, spot.token, spot.head).load(spot.column);
+    if (spot.column + VEC > first_dim && second.data)
+      b = row_of(second, dim - first_dim, spot.token, spot.head).load(spot.column - first_dim);
+    return {a.x | b.x, a.y | b.y, a.z | b.z, a.w | b.w};
+  }
+};
+
+// Pushes this rank's heads to every peer, and copies theirs to `out` as they arrive.
+__device__ void gather(const JoinedRows& q, const Parcels& parcels, int channels, const Mailbox& box,
+                       const View<Elem, 4>& out) {
+  constexpr int BATCH = 8;
+  // When a parcel is smaller than the block, the spare threads divide the ranks.
+  const int first_rank = threadIdx.x / parcels.vectors, step = THREADS / parcels.vectors;
+  PeerWire wire(box);
+  wire.run(parcels.count, channels, [&](unsigned parcel) {
+    const Spot spot(parcels, parcel, threadIdx.x % parcels.vectors);
+    if (!spot.exists) return;
+    const uint4 mine = q.load(spot);
+    for (int rank = first_rank; rank < box.ranks; rank += step)
+      if (rank != box.rank) wire.send(rank, spot.vector_at, mine);
+
+    for (int first = first_rank; first < box.ranks; first += BATCH * step) {
+      uint4 theirs[BATCH];
+      const auto is_peer = [&](int rank) { return rank < box.ranks && rank != box.rank; };
+      wire.await([&] {
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i)
+          theirs[i] = is_peer(first + i * step) ? wire.peek_vector(first + i * step, spot.vector_at) : mine;
+        int missing = -1;
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i)
+          if (is_peer(first + i * step) && !arrived(theirs[i])) missing = first + i * step;
+        return missing;
+      });
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) {
+        const int rank = first + i * step;
+        if (rank >= box.ranks) break;
+        row_of(out, parcels.dim, rank, spot.token, spot.head).store(spot.column, wire.failed ? nan_vector() : theirs[i]);
+        if (is_peer(rank)) wire.vacate_vector(rank, spot.vector_at);
+      }
+    }
+  });
+}
+
+// Copies one vector of a new token into the cache, if this rank owns the token.
+__device__ void store(unsigned index, const View<Elem, 3>& k, const View<Elem, 3>& v, int rows, const Cache& cache,
+                      const Plan& plan) {
+  const unsigned k_vectors = ceil_div(cache.k_dim, VEC), vectors = k_vectors + ceil_div(cache.v_dim, VEC);
+  const int vector = index % vectors, head = index / vectors % cache.heads, token = index / vectors / cache.heads;
+  if (token >= rows) return;
+  const bool is_k = vector < k_vectors;
+  const int dim = is_k ? cache.k_dim : cache.v_dim, column = (is_k ? vector : vector - k_vectors) * VEC;
+  const int planned = *plan.tokens;
+  const int2 slot = reinterpret_cast<const int2*>(plan.slots)[token];
+  const uint4 data = (is_k ? row_of(k, dim, token, head) : row_of(v, dim, token, head)).load(column);
+  if (token >= planned || planned > rows || slot.x < 0) return;
+  if (slot.x >= cache.pages) return report(plan.status, PAGE_OUTSIDE);
+  (is_k ? row_of(cache.k, dim, slot.x, slot.y, head) : row_of(cache.v, dim, slot.x, slot.y, head)).store(column, data);
+}
+
+// The first `query_blocks` blocks move the queries: to every rank's `out[this rank]` over peer memory, or
+// without a mailbox to `out[0]`. The other blocks store `rows` rows of `k` and `v`.
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
+    send(View<Elem, 3> q, View<Elem, 3> q_rest, int first_dim, Parcels parcels, int query_blocks, Mailbox box,
+         View<Elem, 4> out, View<Elem, 3> k, View<Elem, 3> v, int rows, Cache cache, Plan plan) {
+  const JoinedRows joined{q, q_rest, first_dim, parcels.dim};
+  wait_for_prior_kernel();
+  if (blockIdx.x < query_blocks && box.peers) return gather(joined, parcels, query_blocks, box, out);
+  admit_next_kernel();
+  if (blockIdx.x >= query_blocks)
+    return store((blockIdx.x - query_blocks) * THREADS + threadIdx.x, k, v, rows, cache, plan);
+  const Spot spot(parcels, blockIdx.x, threadIdx.x);
+  if (spot.exists) row_of(out, parcels.dim, 0, spot.token, spot.head).store(spot.column, joined.load(spot));
+}
