@@ -1,0 +1,41 @@
+"""Decode context parallelism for LLM inference, on CuPy, NCCL and MPI.
+
+The names in `__all__` are the public API. Anything that starts with an underscore may change.
+"""
+
+from dcp_cupy import reference
+from dcp_cupy._arena import Arena
+from dcp_cupy._attention.cache import Cache
+from dcp_cupy._attention.layer import Attention
+from dcp_cupy._attention.pages import PagePool
+from dcp_cupy._attention.spec import GQA
+from dcp_cupy._errors import ArenaError, GroupError
+from dcp_cupy._exchange.combine import combine, merge_states
+from dcp_cupy._exchange.heads import gather_heads
+from dcp_cupy._exchange.reserve import reserve
+from dcp_cupy._groups.bootstrap import init
+from dcp_cupy._groups.graph import Graph
+from dcp_cupy._groups.group import Group
+from dcp_cupy._groups.local import run_local
+from dcp_cupy._layout import Layout
+
+__version__ = "0.1.0"
+__all__ = [
+    "GQA",
+    "Arena",
+    "ArenaError",
+    "Attention",
+    "Cache",
+    "Graph",
+    "Group",
+    "GroupError",
+    "Layout",
+    "PagePool",
+    "combine",
+    "gather_heads",
+    "init",
+    "merge_states",
+    "reference",
+    "reserve",
+    "run_local",
+]

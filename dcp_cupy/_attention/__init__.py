@@ -1,0 +1,1 @@
+"""The whole attention layer: spec, cache, plan and run."""

@@ -1,0 +1,61 @@
+"""`PagePool`: page bookkeeping on the host."""
+
+from collections.abc import Hashable, Iterable
+
+import numpy as np
+
+from dcp_cupy._arrays import INT32, Array, integer
+from dcp_cupy._attention.layer import Attention
+
+
+class PagePool:
+    """Hands out the ids of `num_pages` pages to requests. One pool serves the caches of all layers.
+
+    Every rank takes as many pages as rank 0 needs, so ranks that make the same calls run out together.
+    """
+
+    def __init__(self, attn: Attention, num_pages: int) -> None:
+        if not isinstance(attn, Attention):
+            raise TypeError(f"attn must be an Attention, got {type(attn).__name__}")
+        self._geometry = attn._geometry
+        self._free = list(reversed(range(integer("num_pages", num_pages))))
+        self._held: dict[Hashable, Array] = {}
+
+    @property
+    def free_pages(self) -> int:
+        return len(self._free)
+
+    def resize(self, request_id: Hashable, seq_len: int) -> None:
+        """Gives a new or known request room for `seq_len` tokens, and takes back what it no longer needs.
+
+        Raises MemoryError, and changes nothing, if too few pages are free.
+        """
+        needed = self._geometry.pages_for(integer("seq_len", seq_len, 0, self._geometry.max_context), 0)
+        pages = self._held.get(request_id, np.empty(0, INT32))
+        more = needed - len(pages)
+        if more > len(self._free):
+            raise MemoryError(
+                f"request {request_id!r} needs {more} more pages, but {len(self._free)} are free"
+            )
+        if more > 0:
+            pages = np.concatenate([pages, np.array([self._free.pop() for _ in range(more)], INT32)])
+        self._free += pages[needed:][::-1].tolist()
+        self._held[request_id] = pages[:needed]
+
+    def free(self, request_id: Hashable) -> None:
+        """Takes back all of a request's pages, and forgets it."""
+        self._free += self._pages_of(request_id)[::-1].tolist()
+        del self._held[request_id]
+
+    def table(self, request_ids: Iterable[Hashable]) -> Array:
+        """The int32 `[requests, width]` page table for `plan`, padded with -1."""
+        rows = [self._pages_of(request_id) for request_id in request_ids]
+        table = np.full((len(rows), max(map(len, rows), default=0)), -1, INT32)
+        for target, pages in zip(table, rows, strict=True):
+            target[: len(pages)] = pages
+        return table
+
+    def _pages_of(self, request_id: Hashable) -> Array:
+        if request_id not in self._held:
+            raise ValueError(f"request {request_id!r} is not in the pool")
+        return self._held[request_id]

@@ -1,0 +1,78 @@
+"""Checks a step's lengths and page table, and finds where its new tokens go."""
+
+from typing import Any
+
+import numpy as np
+
+from dcp_cupy._arrays import INT32, INT32_MAX, Array, host_integers, host_lengths
+from dcp_cupy._step import Geometry, Step, ragged
+
+
+def make_step(g: Geometry, seq_lens: Any, q_lens: Any, page_table: Any) -> Step:
+    seq_lens, q_lens = host_lengths("seq_lens", seq_lens), host_lengths("q_lens", q_lens)
+    table = host_integers("page_table", page_table, 2)
+    _check_lengths(g, seq_lens, q_lens, table)
+    # Rank 0 holds the most, so checking its need makes every rank raise together.
+    longest = int(seq_lens.max(initial=0))
+    width = g.pages_for(longest, 0)
+    if table.shape[1] < width:
+        raise ValueError(
+            f"page_table must be at least {width} wide for {longest} tokens, got {table.shape[1]}"
+        )
+    table = np.ascontiguousarray(table[:, :width])
+    top_page = _top_page(table, g.pages_for(seq_lens, g.rank))
+    table = table.astype(INT32)
+    return Step(seq_lens, q_lens, table, _slots(g, seq_lens, q_lens, table), top_page)
+
+
+def _check_lengths(g: Geometry, seq_lens: Array, q_lens: Array, table: Array) -> None:
+    if not len(seq_lens) == len(q_lens) == len(table):
+        raise ValueError(
+            "seq_lens, q_lens and page_table must have an entry for each request, "
+            f"got {len(seq_lens)}, {len(q_lens)} and {len(table)}"
+        )
+    if len(seq_lens) > g.max_requests:
+        raise ValueError(f"seq_lens has {len(seq_lens)} requests, but max_requests is {g.max_requests}")
+    if q_lens.sum() > g.max_tokens:
+        raise ValueError(f"q_lens has {q_lens.sum()} tokens, but max_tokens is {g.max_tokens}")
+    if seq_lens.max(initial=0) > g.max_context:
+        i = seq_lens.argmax()
+        raise ValueError(f"seq_lens[{i}] is {seq_lens[i]}, but max_context is {g.max_context}")
+    if (q_lens > seq_lens).any():
+        i = (q_lens > seq_lens).argmax()
+        raise ValueError(
+            f"q_lens[{i}] is {q_lens[i]}, but seq_lens[{i}], which includes it, is {seq_lens[i]}"
+        )
+
+
+def _top_page(table: Array, used: Array) -> int:
+    """The highest of each row's first `used` ids. It reads the table once, since it can be a megabyte."""
+    rows = np.flatnonzero(used)
+    if not len(rows):
+        return -1
+    bounds = np.stack([rows * table.shape[1], rows * table.shape[1] + used[rows]], axis=1).reshape(-1)
+    # As unsigned numbers, negative ids are the highest of all.
+    unsigned = table.reshape(-1)[: bounds[-1]].view(table.dtype.str.replace("i", "u"))
+    tops = np.maximum.reduceat(unsigned, bounds[:-1])[::2]
+    if int(tops.max()) > min(np.iinfo(table.dtype).max, INT32_MAX):
+        row = rows[tops.argmax()]
+        column = table[row, : used[row]].view(unsigned.dtype).argmax()
+        raise ValueError(
+            f"page_table[{row}, {column}] must be a page id, from 0 on, got {table[row, column]}"
+        )
+    return int(tops.max())
+
+
+def _slots(g: Geometry, seq_lens: Array, q_lens: Array, table: Array) -> Array:
+    request, index = ragged(q_lens)
+    position = (seq_lens - q_lens)[request] + index
+    owned = np.flatnonzero(g.layout.owner(position) == g.rank)
+    column, slot = np.divmod(g.layout.local_index(position[owned]), g.page_size)
+    page = table[request[owned], column]
+    places = np.sort(page * np.int64(g.page_size) + slot)
+    if (clashes := places[1:][places[1:] == places[:-1]]).size:
+        page, slot = divmod(clashes[0], g.page_size)
+        raise ValueError(f"page_table sends two new tokens to slot {slot} of page {page}")
+    slots = np.full((len(position), 2), -1, INT32)
+    slots[owned, 0], slots[owned, 1] = page, slot
+    return slots

@@ -1,0 +1,124 @@
+"""From each rank's partial results to the merged output: the strategies, and the scratch that they need."""
+
+import functools
+from typing import NamedTuple
+
+from dcp_cupy._arena import Request, footprint
+from dcp_cupy._arrays import BYTE, FLOAT32, Array, DType, ceil_div
+from dcp_cupy._exchange.strategy import LARGE_BYTES, resolve
+from dcp_cupy._groups.group import Group
+from dcp_cupy._mailbox import Mailbox, message_bytes
+from dcp_cupy._ops.interface import Cut, Partials
+
+
+class Job(NamedTuple):
+    """The sizes of one merge."""
+
+    ranks: int
+    tokens: int
+    heads: int
+    dim: int
+    dtype: DType
+    scatter: bool
+    splits: bool  # whether the partial results come from our own attention
+
+    @property
+    def nbytes(self) -> int:
+        return self.tokens * self.heads * self.dim * self.dtype.itemsize
+
+    def cut(self, first_token: int, tokens: int) -> Cut:
+        messages = self.ranks if self.scatter else 1
+        return Cut(first_token, tokens, self.heads // messages, messages)
+
+
+def finish(group: Group, strategy: str, partials: Partials, scatter: bool, out: Array, lse: Array) -> None:
+    """Merges every rank's `partials` into `out` and, unless it is None, `lse`."""
+    tokens, heads, dim = partials.out.shape
+    job = Job(group.size, tokens, heads, dim, out.dtype, scatter, partials.splits is not None)
+    strategy = resolve(group, strategy, job.nbytes, scatter)
+    if strategy == "local":
+        group._ops.reduce(partials, out, lse)
+    elif strategy == "direct":
+        transport = group._transport
+        group._ops.warm_up(job.dtype)
+        with transport.together("a direct combine", tokens, heads, dim, job.dtype.char, scatter):
+            group._ops.post_and_collect(partials, job.cut(0, job.tokens), transport.peer_mailbox(), out, lse)
+    elif strategy == "a2a":
+        _packed(group, job, partials, out, lse)
+    else:
+        _weighted_sum(group, strategy, job, partials, out, lse)
+
+
+def scratch_bytes(group: Group, strategy: str, job: Job) -> int:
+    """The most scratch that `finish` takes for up to `job.tokens` rows. It may set up peer memory."""
+    needs = [0]
+    # "auto" goes one way for few rows and may go another for many.
+    for chosen in {resolve(group, strategy, 0), resolve(group, strategy, job.nbytes, job.scatter)}:
+        if chosen == "a2a":
+            needs.append(footprint(_packed_scratch(job, _rounds(job)[0])))
+        elif chosen in ("ag_rs", "all_reduce"):
+            needs.append(footprint(_weighted_scratch(chosen, job)))
+    return max(needs)
+
+
+@functools.lru_cache(maxsize=1024)
+def _rounds(job: Job) -> list[Cut]:
+    """When every rank gets all heads an inbox is W times the output, so many rows go in several rounds."""
+    step = job.tokens if job.scatter else max(1, LARGE_BYTES // (job.ranks * job._replace(tokens=1).nbytes))
+    return [job.cut(first, min(step, job.tokens - first)) for first in range(0, job.tokens, step)]
+
+
+def _packed_scratch(job: Job, cut: Cut) -> tuple[Request, ...]:
+    slot = message_bytes(cut.tokens * cut.heads, job.dim * job.dtype.itemsize)
+    return ((job.ranks, slot), BYTE), ((cut.messages, slot), BYTE)
+
+
+def _packed(group: Group, job: Job, partials: Partials, out: Array, lse: Array) -> None:
+    """Output and LSE bits travel in one collective, and the receiver merges."""
+    ops, transport = group._ops, group._transport
+    for cut in _rounds(job):
+        with group.arena.scratch(*_packed_scratch(job, cut)) as (inbox, outbox):
+            mailbox = Mailbox(group.rank, inbox, outbox)
+            ops.post(partials, cut, mailbox)
+            (transport.all_to_all if job.scatter else transport.all_gather)(outbox, inbox)
+            ops.collect(partials, cut, mailbox, out, lse)
+
+
+@functools.lru_cache(maxsize=1024)
+def _weighted_scratch(strategy: str, job: Job) -> tuple[Request, ...]:
+    rows, count = (job.tokens, job.heads), job.tokens * job.heads * job.dim
+    block = ceil_div(count, job.ranks)
+    return (
+        (rows, FLOAT32),
+        ((job.ranks, *rows), FLOAT32),
+        ((*rows, job.dim) if job.splits else (0,), job.dtype),
+        ((job.ranks * block,), job.dtype),
+        ((block if strategy == "ag_rs" else count,), job.dtype),
+    )
+
+
+def _weighted_sum(group: Group, strategy: str, job: Job, partials: Partials, out: Array, lse: Array) -> None:
+    """The LSEs are gathered, each rank weights its own output, and the transport sums."""
+    ops, transport = group._ops, group._transport
+    _, _, heads, messages = job.cut(0, job.tokens)
+    first_head = group.rank * heads if job.scatter else 0
+    with group.arena.scratch(*_weighted_scratch(strategy, job)) as (own_lse, lses, reduced, flat, summed):
+        ops.reduce(partials, reduced if job.splits else None, own_lse)
+        transport.all_gather(own_lse, lses)
+        weighted = flat[: messages * out.size].reshape(messages, *out.shape)
+        partial = reduced if job.splits else partials.out
+        ops.rescale(partial, lses, group.rank, partials.log2_base, weighted, lse, first_head)
+
+        if strategy == "all_reduce":
+            merged = out if out.flags.c_contiguous and not job.scatter else summed
+            transport.all_reduce(weighted, merged)
+        elif job.scatter:
+            merged = out if out.flags.c_contiguous else summed
+            transport.reduce_scatter(weighted, merged)
+        else:
+            # Whatever pads `flat` to W equal blocks is summed too, and dropped.
+            transport.reduce_scatter(flat, summed)
+            transport.all_gather(summed, merged := flat)
+        if merged is not out:
+            start = first_head // heads * out.size if strategy == "all_reduce" else 0
+            ops.copy(merged[start : start + out.size].reshape(1, *out.shape), out[None])

@@ -1,0 +1,1 @@
+"""Who talks to whom. Importing this package starts neither MPI nor CUDA."""

@@ -1,0 +1,101 @@
+"""Ranks that are threads with a stream each on one GPU."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import cupy
+
+from dcp_cupy._arrays import FLOAT32, Array, DType
+from dcp_cupy._errors import GroupError
+from dcp_cupy._groups.peers import CudaTransport
+from dcp_cupy._groups.threads import ThreadTransport
+from dcp_cupy._ops.cuda import exchange
+from dcp_cupy._watch import Watch
+
+# Streams are kept: each has its own hardware queue and its own free list in CuPy's memory pool.
+_spare_streams: dict[int, list[Any]] = {}
+
+
+@contextlib.contextmanager
+def _using(device: int, stream: Any) -> Iterator[None]:
+    cupy.cuda.runtime.setDevice(device)
+    with stream:
+        yield
+
+
+@contextlib.contextmanager
+def rank_streams(count: int) -> Iterator[list[Any]]:
+    """For each rank's thread a context with this GPU and a stream that follows the caller's work so far."""
+    device = cupy.cuda.runtime.getDevice()
+    spare = _spare_streams.setdefault(device, [])
+    streams = [spare.pop() if spare else cupy.cuda.Stream(non_blocking=True) for _ in range(count)]
+    ready = cupy.cuda.get_current_stream().record()
+    for stream in streams:
+        stream.wait_event(ready)
+    try:
+        yield [_using(device, stream) for stream in streams]
+    finally:
+        spare.extend(stream for stream in reversed(streams) if stream.done)
+
+
+class CudaThreadTransport(ThreadTransport, CudaTransport):
+    ranks_share_process = True
+
+    def __init__(self, rank: int, size: int, watch: Watch) -> None:
+        super().__init__(rank, size, watch)
+        self._inboxes: list[Array] = []
+        self._events = [cupy.cuda.Event(disable_timing=True) for _ in range(2)]
+        self._knocks = cupy.zeros((size + 1, 1, 1, 4), FLOAT32)
+
+    def _map_inboxes(self, inbox: Array) -> list[int]:
+        self._inboxes = self.share("peer set-up", inbox)
+        return [each.data.ptr + self.rank * inbox.shape[1] for each in self._inboxes]
+
+    def prepare(self, dtype: DType) -> None:
+        exchange.warm_up_pulls(dtype)
+        self.peer_mailbox()
+
+    @contextlib.contextmanager
+    def together(self, what: str, *sizes: object) -> Iterator[None]:
+        """Between two meetings the ranks do nothing but launch.
+
+        Loading a module or allocating can wait for a spinning kernel while it holds the driver's lock, and
+        so keep the peer that the kernel waits for from launching. If a meeting fails the launch still goes
+        ahead, gives up and writes NaN, as it would between processes.
+        """
+        if self._ops.capturing():
+            yield
+            return
+        what = f"{what} of {sizes}" if sizes else what
+        with contextlib.suppress(GroupError):
+            self.share(what, None)
+        yield
+        with contextlib.suppress(GroupError):
+            self.share(what, None)
+
+    def _fence(self, what: str, value: Any, event: Any) -> list[Any]:
+        """Swaps values, and holds this rank's stream until every rank's has got this far."""
+        if self._ops.capturing():
+            # Events cannot order separate graphs, so the ranks knock at each other on the device.
+            if (mailbox := self.peer_mailbox()) is None:
+                raise ValueError(f"thread ranks cannot be captured: {self.no_peers_because}")
+            self._ops.send([self._knocks[-1]], self._knocks[:-1], mailbox, None)
+            return self.share(f"{what}, captured", value)
+        stream = cupy.cuda.get_current_stream()
+        event.record(stream)
+        values, events = zip(*self.share(what, (value, event)), strict=True)
+        for other in events:
+            stream.wait_event(other)
+        return list(values)
+
+    def _pull(self, what: str, x: Array, out: Array, scatters: bool, sums: bool) -> None:
+        self.peer_mailbox()  # now, in case the next call is captured
+        offset = self.rank * (x.nbytes // self.size) if scatters else 0
+        addresses = [address + offset for address in self._fence(what, x.data.ptr, self._events[0])]
+        (exchange.pull_sum if sums else exchange.pull_concatenation)(addresses, out)
+        self._fence(what, None, self._events[1])
+
+    def close(self) -> None:
+        super().close()
+        self._inboxes = []

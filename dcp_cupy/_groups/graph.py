@@ -1,0 +1,49 @@
+"""Recorded work that can be replayed."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, Self
+
+from dcp_cupy._groups.transport import Transport
+from dcp_cupy._ops.interface import Ops, Recording
+
+recording: ContextVar["Graph | None"] = ContextVar("recording", default=None)
+
+
+class Graph:
+    """What `group.capture` returns. It is closed with any group that it uses."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self._recording: Recording | None = None
+        # Run before each replay. They also keep alive whatever the recorded kernels point to.
+        self._guards: dict[Any, Callable[[], None]] = {}
+
+    def _record(self, ops: Ops, fn: Callable[[], Any]) -> None:
+        token = recording.set(self)
+        try:
+            self._recording = ops.record(fn)
+        finally:
+            recording.reset(token)
+
+    def replay(self) -> Any:
+        """Runs the work again, on the current stream, and returns what the captured function returned."""
+        for guard in self._guards.values():
+            guard()
+        if self._recording is None:
+            raise ValueError("the graph is closed")
+        with self._transport.together("a graph replay"):
+            return self._recording.launch()
+
+    def close(self) -> None:
+        """Frees the graph and what it allocated. Closing twice is fine."""
+        recorded, self._recording = self._recording, None
+        if recorded is not None:
+            recorded.close(self._transport.watch.timeout)
+        self._guards.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,188 @@
+"""The ranks that share each request's KV cache."""
+
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any, Self
+
+from dcp_cupy._arena import Arena
+from dcp_cupy._arrays import SUM_TYPES, Array, Shape, check_array
+from dcp_cupy._errors import GroupError
+from dcp_cupy._groups.graph import Graph, recording
+from dcp_cupy._groups.transport import Transport
+from dcp_cupy._ops import for_device
+from dcp_cupy._ops.results import result
+from dcp_cupy._watch import poll
+
+_GIVE_UP_SECONDS = 2.0  # for kernels that have been told to stop waiting
+
+
+class Group:
+    """Get one from `init` or `run_local`. Every rank must make the same calls in the same order.
+
+    Attributes:
+        rank, size: this rank, and the number of ranks, W.
+        device: "cuda" or "cpu".
+        transport: "nccl", "mpi" or "threads".
+        xp: cupy or numpy.
+        arena: this rank's scratch memory.
+    """
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self._watch = transport.watch
+        self._ops = for_device(transport.device)
+        self._closed = False
+        self._dependents: weakref.WeakSet[Graph] = weakref.WeakSet()
+        self._forks: list[Group] = []
+        self._logged: set[tuple[str, str]] = set()
+        self.rank, self.size = transport.rank, transport.size
+        self.device, self.transport = transport.device, transport.name
+        self.xp: Any = self._ops.xp
+        self.arena = Arena(self._ops.allocate, keep_outgrown=self.device == "cuda")
+
+    def __repr__(self) -> str:
+        return f"<Group: rank {self.rank} of {self.size}, {self.device} over {self.transport}>"
+
+    def all_gather(self, x: Array, out: Array = None) -> Array:
+        """`[n, ...]` -> `[W * n, ...]`, in rank order."""
+        shape = self._checked(x, has_rows=True)
+        return self._collective(self._transport.all_gather, x, out, (self.size * shape[0], *shape[1:]))
+
+    def reduce_scatter(self, x: Array, out: Array = None) -> Array:
+        """`[W * n, ...]` -> `[n, ...]`: rank i gets the sum of every rank's block i."""
+        shape = self._checked(x, has_blocks=True, sums=True)
+        return self._collective(self._transport.reduce_scatter, x, out, (shape[0] // self.size, *shape[1:]))
+
+    def all_reduce(self, x: Array, out: Array = None) -> Array:
+        """The sum of every rank's `x`. `out` may be `x` itself."""
+        return self._collective(
+            self._transport.all_reduce, x, out, self._checked(x, sums=True), in_place=x is out
+        )
+
+    def all_to_all(self, x: Array, out: Array = None) -> Array:
+        """`[W * n, ...]` -> `[W * n, ...]`: block i goes to rank i; block i of the result came from it."""
+        return self._collective(self._transport.all_to_all, x, out, self._checked(x, has_blocks=True))
+
+    def synchronize(self) -> None:
+        """Waits for the current stream, at most the group's timeout.
+
+        Raises GroupError if a rank failed, and ValueError if a graph ran with a plan that did not fit it.
+        """
+        self._drain()
+        self._ready()
+        self._watch.check_plan()
+
+    def capture(self, fn: Callable[[], Any]) -> Graph:
+        """Runs `fn()` once to warm up, and then records it. On the CPU, a replay calls `fn`."""
+        self._ready()
+        fn()
+        graph = Graph(self._transport)
+        self._join(graph)
+        graph._record(self._ops, fn)
+        return graph
+
+    def fork(self) -> "Group":
+        """A second group over the same ranks, with its own communicator and scratch. Collective.
+
+        Use one for each micro-batch that runs on a stream of its own. It is closed with this group.
+        """
+        self._ready()
+        self._forks = [fork for fork in self._forks if not fork._closed]
+        self._forks.append(Group(self._transport.fork(self._ops.new_watch(self._watch.timeout))))
+        return self._forks[-1]
+
+    def close(self) -> None:
+        """Releases graphs, then the communicator, then memory. Collective; closing twice is fine."""
+        if self._closed:
+            return
+        self._closed = True
+        healthy = self._watch.failure is None
+        drained = self._drain()
+        for fork in self._forks:
+            if self._watch.failure is not None:
+                fork._watch.mark_failed(self._watch.failure)
+            fork.close()
+        for graph in list(self._dependents):
+            graph.close()
+        self._transport.close()
+        if drained:
+            self.arena._release()
+        if healthy and self._watch.failure is not None:
+            warnings.warn(f"the group did not close cleanly: {self._watch.failure}", stacklevel=2)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is not None and kind is not SystemExit:
+            self._watch.mark_failed(
+                f"rank {self.rank} left the group with {kind.__name__}"
+            )  # so wait for nobody
+        self.close()
+
+    def _drain(self) -> bool:
+        """Waits for the stream, marks the group as failed if need be, and returns whether it is idle."""
+        watch, idle = self._watch, self._ops.idle
+        poll(lambda: watch.failure is not None or idle(), watch.timeout)
+        late = not idle()
+        if late:
+            watch.stop_kernels()
+        drained = poll(idle, _GIVE_UP_SECONDS)
+        watch.look()  # a kernel that gave up knows which rank it waited for
+        if late:
+            watch.mark_failed(
+                f"the stream did not finish in {watch.timeout:g} s: a rank has failed, stalled or left"
+            )
+        return drained
+
+    def _ready(self) -> None:
+        """The start of every call."""
+        if self._closed:
+            raise GroupError("the group is closed")
+        self._watch.check()
+        if (graph := recording.get()) is not None:
+            self._join(graph)
+
+    def _join(self, graph: Graph) -> None:
+        self._dependents.add(graph)
+        graph._guards[self] = self._ready
+
+    def _checked(
+        self, x: Array, *, has_rows: bool = False, has_blocks: bool = False, sums: bool = False
+    ) -> Shape:
+        self._ready()
+        check_array(self.xp, "x", x, None, SUM_TYPES if sums else None)
+        if x.dtype.hasobject:
+            raise TypeError(f"x must hold plain data, got {x.dtype}")
+        if (has_rows or has_blocks) and x.ndim == 0:
+            raise ValueError("x must have at least one axis, got a scalar")
+        if has_blocks and len(x) % self.size:
+            raise ValueError(f"the first axis of x must divide by the {self.size} ranks, got {len(x)}")
+        return x.shape
+
+    def _collective(
+        self, run: Callable[[Array, Array], None], x: Array, out: Array, shape: Shape, in_place: bool = False
+    ) -> Array:
+        out = result(self._ops, "out", out, shape, x.dtype, {} if in_place else {"x": x})
+        stage_x = not x.flags.c_contiguous or (in_place and not self._transport.reduces_in_place)
+        stage_out = not out.flags.c_contiguous
+        if self.size == 1 or x.size == 0:
+            self.xp.copyto(out, x.reshape(shape))
+        elif not stage_x and not stage_out:
+            run(x, out)
+        else:
+            requests = (x.shape if stage_x else (0,), x.dtype), (shape if stage_out else (0,), x.dtype)
+            with self.arena.scratch(*requests) as (dense_x, dense_out):
+                if stage_x:
+                    self.xp.copyto(dense_x, x)
+                run(dense_x if stage_x else x, dense_out if stage_out else out)
+                if stage_out:
+                    self.xp.copyto(out, dense_out)
+        return out
+
+
+def check_group(group: Any) -> None:
+    if not isinstance(group, Group):
+        raise TypeError(f"group must be a Group, got {type(group).__name__}")
+    group._ready()

@@ -1,0 +1,85 @@
+"""NumPy collectives over MPI. Every wait is bounded. Importing this module starts MPI."""
+
+import pickle
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from dcp_cupy._arrays import BYTE, FLOAT32, Array
+from dcp_cupy._groups.transport import Transport
+from dcp_cupy._watch import Watch
+
+# MPI cannot cancel a collective, so the buffers of one that we gave up on must stay.
+_abandoned: list[object] = []
+
+
+def _bytes(array: Array) -> Array:
+    return array.reshape(-1).view(BYTE)
+
+
+def _wait(watch: Watch, what: str, request: MPI.Request, *buffers: object) -> None:
+    try:
+        watch.wait(request.Test, what)
+    except BaseException as error:
+        _abandoned.append((request, buffers))
+        if isinstance(error, MPI.Exception):
+            watch.fail(f"{what} failed: {error}")
+        watch.mark_failed(f"{what} was interrupted")
+        raise
+
+
+class MpiTransport(Transport):
+    """Owns `comm`."""
+
+    name = "mpi"
+    device = "cpu"
+
+    def __init__(self, comm: MPI.Intracomm, watch: Watch) -> None:
+        super().__init__(comm.rank, comm.size, watch)
+        self.comm = comm
+
+    @classmethod
+    def over_copy_of(cls, comm: MPI.Intracomm, watch: Watch) -> "MpiTransport":
+        copy, request = comm.Idup()
+        _wait(watch, "forming the group", request, copy)
+        return cls(copy, watch)
+
+    def _run(self, what: str, start: Any, x: Array, out: Array) -> None:
+        _wait(self.watch, what, start(x, out), x, out)
+
+    def _sum(self, what: str, start: Any, x: Array, out: Array) -> None:
+        if x.itemsize == 2:  # MPI has no 16-bit floats
+            total = np.empty(out.shape, FLOAT32)
+            self._run(what, start, x.astype(FLOAT32), total)
+            with np.errstate(all="ignore"):
+                out[...] = total
+        else:
+            self._run(what, start, MPI.IN_PLACE if x is out else x, out)
+
+    def all_gather(self, x: Array, out: Array) -> None:
+        self._run("all_gather", self.comm.Iallgather, _bytes(x), _bytes(out))
+
+    def all_to_all(self, x: Array, out: Array) -> None:
+        self._run("all_to_all", self.comm.Ialltoall, _bytes(x), _bytes(out))
+
+    def reduce_scatter(self, x: Array, out: Array) -> None:
+        self._sum("reduce_scatter", self.comm.Ireduce_scatter_block, x, out)
+
+    def all_reduce(self, x: Array, out: Array) -> None:
+        self._sum("all_reduce", self.comm.Iallreduce, x, out)
+
+    def share(self, what: str, value: Any) -> list[Any]:
+        mine = pickle.dumps(value)
+        sizes = np.empty(self.size, np.int64)
+        self._run(what, self.comm.Iallgather, np.array([len(mine)], np.int64), sizes)
+        everyone = np.empty((self.size, sizes.max()), BYTE)
+        self._run(what, self.comm.Iallgather, mine.ljust(sizes.max()), everyone)
+        return [pickle.loads(row.tobytes()) for row in everyone]
+
+    def fork(self, watch: Watch) -> "MpiTransport":
+        return self.over_copy_of(self.comm, watch)
+
+    def close(self) -> None:
+        if self.watch.failure is None and not MPI.Is_finalized():
+            self.comm.Free()

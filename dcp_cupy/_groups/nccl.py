@@ -1,0 +1,157 @@
+"""GPU collectives over NCCL, with peer memory through CUDA IPC."""
+
+import contextlib
+import socket
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+from cupy.cuda import nccl, runtime
+
+from dcp_cupy._arrays import FLOAT32, Array
+from dcp_cupy._errors import GroupError
+from dcp_cupy._groups.peers import CudaTransport, NoPeerMemoryError
+from dcp_cupy._groups.transport import Transport
+from dcp_cupy._watch import Watch
+
+_CLOSE_SECONDS = 10.0  # every rank is closing by then, so only a live graph can hold NCCL up longer
+
+
+def _finishes(call: Callable[[], None], seconds: float) -> bool:
+    """Runs a call that may block for ever on a thread of its own. Returns whether it ended in time."""
+    device, errors = runtime.getDevice(), []
+
+    def run() -> None:
+        try:
+            runtime.setDevice(device)
+            call()
+        except Exception as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=run, name="dcp-nccl", daemon=True)
+    thread.start()
+    thread.join(seconds)
+    if errors:
+        raise errors[0]
+    return not thread.is_alive()
+
+
+def _stream() -> int:
+    return cupy.cuda.get_current_stream().ptr
+
+
+class NcclTransport(CudaTransport):
+    """Owns `host`, which carries the NCCL id and other host values."""
+
+    name = "nccl"
+
+    def __init__(self, host: Transport) -> None:
+        super().__init__(host.rank, host.size, host.watch)
+        self._host = host
+        self._comm: Any = None
+        self._mapped: list[int] = []
+        self._types: dict[Any, int] = {}
+        if self.size > 1:
+            self._start()
+
+    def _start(self) -> None:
+        try:
+            offer = nccl.get_unique_id() if self.rank == 0 else None
+        except Exception as error:
+            offer = GroupError(f"rank 0 could not make the NCCL id: {error}")
+        unique_id = self.share("sharing the NCCL id", offer)[0]
+        if isinstance(unique_id, GroupError):
+            self.watch.fail(str(unique_id))
+
+        def connect() -> None:
+            self._comm = nccl.NcclCommunicator(self.size, unique_id, self.rank)
+            # Connections open on first use, which blocks the host and cannot be captured.
+            x, out = cupy.zeros((2, self.size), FLOAT32)
+            self.all_gather(x[:1], out)
+            self.reduce_scatter(x, out[:1])
+            self.all_reduce(x, out)
+            self.all_to_all(x, out)
+            self.watch.wait(self._ops.idle, "starting NCCL")
+
+        try:
+            connected = _finishes(connect, self.watch.timeout)
+        except nccl.NcclError as error:
+            self.watch.fail(f"starting NCCL failed: {error} (NCCL_DEBUG=WARN shows why)")
+        if not connected:
+            self.watch.fail(f"starting NCCL did not finish in {self.watch.timeout:g} s")
+
+    def _type(self, array: Array) -> int:
+        if array.dtype not in self._types:
+            self._types[array.dtype] = getattr(nccl, f"NCCL_{array.dtype.name.upper()}")
+        return self._types[array.dtype]
+
+    def all_gather(self, x: Array, out: Array) -> None:
+        self._comm.allGather(x.data.ptr, out.data.ptr, x.nbytes, nccl.NCCL_UINT8, _stream())
+
+    def all_to_all(self, x: Array, out: Array) -> None:
+        block, stream, source, target = x.nbytes // self.size, _stream(), x.data.ptr, out.data.ptr
+        nccl.groupStart()
+        try:
+            for peer in range(self.size):
+                self._comm.send(source + peer * block, block, nccl.NCCL_UINT8, peer, stream)
+                self._comm.recv(target + peer * block, block, nccl.NCCL_UINT8, peer, stream)
+        finally:
+            nccl.groupEnd()
+
+    def reduce_scatter(self, x: Array, out: Array) -> None:
+        self._comm.reduceScatter(x.data.ptr, out.data.ptr, out.size, self._type(x), nccl.NCCL_SUM, _stream())
+
+    def all_reduce(self, x: Array, out: Array) -> None:
+        self._comm.allReduce(x.data.ptr, out.data.ptr, x.size, self._type(x), nccl.NCCL_SUM, _stream())
+
+    def share(self, what: str, value: Any) -> list[Any]:
+        return self._host.share(what, value)
+
+    def fork(self, watch: Watch) -> "NcclTransport":
+        return NcclTransport(self._host.fork(watch))
+
+    def _map_inboxes(self, inbox: Array) -> list[int]:
+        if len(set(self.share("peer set-up", socket.gethostname()))) > 1:
+            raise NoPeerMemoryError("the ranks are on several nodes")
+        handles = self._on_every_rank("export its inbox", lambda: runtime.ipcGetMemHandle(inbox.data.ptr))
+        inboxes = []
+
+        def open_handles() -> None:
+            for rank, handle in enumerate(handles):
+                if rank != self.rank:
+                    self._mapped.append(runtime.ipcOpenMemHandle(handle))
+                inboxes.append(inbox.data.ptr if rank == self.rank else self._mapped[-1])
+
+        self._on_every_rank("map its peers' memory", open_handles)
+        return [address + self.rank * inbox.shape[1] for address in inboxes]
+
+    def _on_every_rank(self, what: str, attempt: Callable[[], Any]) -> list[Any]:
+        try:
+            outcome = attempt()
+        except runtime.CUDARuntimeError as error:
+            outcome = NoPeerMemoryError(f"rank {self.rank} cannot {what}: {error}")
+        outcomes = self.share("peer set-up", outcome)
+        for outcome in outcomes:
+            if isinstance(outcome, NoPeerMemoryError):
+                raise outcome
+        return outcomes
+
+    def close(self) -> None:
+        if self.watch.failure is None:
+            while self._mapped:
+                runtime.ipcCloseMemHandle(self._mapped.pop())
+            # Importers let go before an owner frees.
+            with contextlib.suppress(GroupError):
+                self.share("close", None)
+        comm, self._comm = self._comm, None
+        if comm is not None:
+            end = comm.destroy if self.watch.failure is None else comm.abort
+            if not _finishes(end, min(self.watch.timeout, _CLOSE_SECONDS)):
+                self.watch.mark_failed("NCCL did not shut down")
+                warnings.warn(
+                    "NCCL did not shut down and is leaked; drop your own graphs first", stacklevel=2
+                )
+        super().close()
+        self._host.close()

@@ -1,0 +1,132 @@
+"""Ranks that are threads of one process: how they meet, and their NumPy collectives."""
+
+import abc
+import threading
+from typing import Any, Self
+
+import numpy as np
+
+from dcp_cupy._arrays import FLOAT32, Array
+from dcp_cupy._groups.transport import Transport
+from dcp_cupy._watch import Watch
+
+
+class Crew:
+    """The threads of one `run_local`. A failure in any of their groups releases them all."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.changed = threading.Condition()
+        self.failure: str | None = None
+        self.finished: set[int] = set()
+        self.watches: list[Watch] = []
+
+    def fail(self, reason: str) -> None:
+        with self.changed:
+            self.failure = self.failure or reason
+            self.changed.notify_all()
+
+    def abort(self, reason: str) -> None:
+        """Also stops ranks that wait on the device, or that have no meeting ahead."""
+        self.fail(reason)
+        for watch in self.watches:
+            watch.mark_failed(reason)
+
+    def finish(self, rank: int) -> None:
+        with self.changed:
+            self.finished.add(rank)
+            self.changed.notify_all()
+
+
+class Meeting:
+    """Where the ranks of one group swap values."""
+
+    def __init__(self, crew: Crew) -> None:
+        self.crew = crew
+        self._present: dict[int, tuple[str, Any]] = {}
+
+    def swap(self, rank: int, what: str, value: Any, watch: Watch) -> list[Any]:
+        crew = self.crew
+        with crew.changed:
+            present = self._present
+            present[rank] = what, value
+            if len(present) == crew.size:
+                self._present = {}
+                crew.changed.notify_all()
+            crew.changed.wait_for(
+                lambda: len(present) == crew.size or crew.failure or crew.finished - present.keys(),
+                watch.timeout,
+            )
+            if len(present) < crew.size:
+                missing = sorted(set(range(crew.size)) - present.keys())
+                gone = [other for other in missing if other in crew.finished]
+                cause = (
+                    f"rank {gone[0]} has returned"
+                    if gone
+                    else f"rank {missing[0]} took over {watch.timeout:g} s"
+                )
+                crew.fail(f"{what} cannot finish: {cause}")
+            elif odd := [other for other in range(crew.size) if present[other][0] != present[0][0]]:
+                crew.fail(
+                    f"ranks disagree: rank 0 is in {present[0][0]}, rank {odd[0]} in {present[odd[0]][0]}"
+                )
+            if crew.failure:
+                watch.fail(crew.failure)
+        return [present[other][1] for other in range(crew.size)]
+
+
+class ThreadTransport(Transport):
+    """What thread ranks have in common on both devices: each reads the others' buffers."""
+
+    name = "threads"
+    reduces_in_place = False
+    _meeting: Meeting
+
+    @classmethod
+    def at(cls, meeting: Meeting, rank: int, watch: Watch) -> Self:
+        transport = cls(rank, meeting.crew.size, watch)
+        transport._meeting = meeting
+        meeting.crew.watches.append(watch)
+        return transport
+
+    def share(self, what: str, value: Any) -> list[Any]:
+        return self._meeting.swap(self.rank, what, value, self.watch)
+
+    def fork(self, watch: Watch) -> Self:
+        return self.at(self.share("fork", Meeting(self._meeting.crew))[0], self.rank, watch)
+
+    @abc.abstractmethod
+    def _pull(self, what: str, x: Array, out: Array, scatters: bool, sums: bool) -> None:
+        """Sums or concatenates every rank's `x`, or with `scatters` this rank's block of each."""
+
+    def _collective(self, operation: str, x: Array, out: Array, *, scatters: bool, sums: bool) -> None:
+        # The size is part of the meeting's name: ranks that disagreed on it would read out of bounds.
+        what = f"{operation} of {x.size} {x.dtype.type.__name__}"
+        self._pull(what, x, out, scatters, sums)
+
+    def all_gather(self, x: Array, out: Array) -> None:
+        self._collective("all_gather", x, out, scatters=False, sums=False)
+
+    def all_to_all(self, x: Array, out: Array) -> None:
+        self._collective("all_to_all", x, out, scatters=True, sums=False)
+
+    def reduce_scatter(self, x: Array, out: Array) -> None:
+        self._collective("reduce_scatter", x, out, scatters=True, sums=True)
+
+    def all_reduce(self, x: Array, out: Array) -> None:
+        self._collective("all_reduce", x, out, scatters=False, sums=True)
+
+
+class CpuThreadTransport(ThreadTransport):
+    device = "cpu"
+
+    @np.errstate(all="ignore")
+    def _pull(self, what: str, x: Array, out: Array, scatters: bool, sums: bool) -> None:
+        parts = self.share(what, x.reshape(-1))
+        if scatters:
+            parts = [part.reshape(self.size, -1)[self.rank] for part in parts]
+        if sums:
+            out.reshape(-1)[...] = sum(part.astype(FLOAT32) if x.itemsize == 2 else part for part in parts)
+        else:
+            np.concatenate(parts, out=out.reshape(-1))
+        self.share(what, None)  # nobody changes `x` while another reads it

@@ -1,0 +1,61 @@
+"""What carries a group's messages."""
+
+import abc
+import contextlib
+from typing import Any
+
+from dcp_cupy._arrays import Array, DType
+from dcp_cupy._mailbox import Mailbox
+from dcp_cupy._watch import Watch
+
+MAX_RANKS = 64
+_AT_ONCE = contextlib.nullcontext()
+
+
+class Transport(abc.ABC):
+    """The collectives take contiguous, non-empty arrays that do not overlap, and at least two ranks."""
+
+    name: str
+    device: str
+    reduces_in_place = True  # whether `all_reduce` may have `x` itself as `out`
+    no_peers_because = "the CPU has no peer memory"
+
+    def __init__(self, rank: int, size: int, watch: Watch) -> None:
+        self.rank, self.size, self.watch = rank, size, watch
+
+    @abc.abstractmethod
+    def all_gather(self, x: Array, out: Array) -> None: ...
+
+    @abc.abstractmethod
+    def all_to_all(self, x: Array, out: Array) -> None: ...
+
+    @abc.abstractmethod
+    def reduce_scatter(self, x: Array, out: Array) -> None: ...
+
+    @abc.abstractmethod
+    def all_reduce(self, x: Array, out: Array) -> None: ...
+
+    @abc.abstractmethod
+    def share(self, what: str, value: Any) -> list[Any]:
+        """Every rank's host value, by rank. `what` names the step in errors."""
+
+    @abc.abstractmethod
+    def fork(self, watch: Watch) -> "Transport":
+        """Another transport over the same ranks, whose calls are independent of this one's."""
+
+    def peer_mailbox(self) -> Mailbox | None:
+        """The mailbox in peer memory, or on every rank None. The first call is collective."""
+        return None
+
+    def prepare(self, dtype: DType) -> None:  # noqa: B027 - most transports need nothing
+        """Does now whatever the collectives would do on first use, so that they can be captured."""
+
+    def together(self, what: str, *sizes: object) -> contextlib.AbstractContextManager[None]:
+        """Goes around the launch of anything that waits on the device for other ranks.
+
+        `sizes` are what the ranks must agree on.
+        """
+        return _AT_ONCE
+
+    def close(self) -> None:  # noqa: B027
+        """Releases what the transport holds, within the timeout. The stream has drained."""
