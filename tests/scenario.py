@@ -1,0 +1,189 @@
+"""One dataclass describes an attention test; `play` runs it on a rank and checks every step."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+import dcp_cupy as dcp
+from tests.harness import assert_close, host, mine, strided, wide
+
+
+@dataclass(frozen=True)
+class Scenario:
+    ranks: int = 2
+    context: tuple = (0, 0)  # each request's tokens that are in the cache beforehand
+    steps: tuple = ((37, 5), (1, 1))  # each step's q_lens
+    heads_per_kv: int = 4
+    kv_heads: int = 2
+    dim: int = 64
+    v_dim: int | None = None
+    dtype: str = "bfloat16"
+    page_size: int = 16
+    interleave: int = 1
+    strategy: str = "auto"
+    all_heads: bool = False  # q has all heads; it always does when they do not divide by the ranks
+    scatter: bool = False
+    padding: int = 0
+    strides: str = "dense"
+    cache_strides: str = "dense"
+    seed: int = 0
+
+    @property
+    def heads(self):
+        return self.heads_per_kv * self.kv_heads
+
+    @property
+    def lengths(self):
+        return np.add(self.context, np.sum(self.steps, axis=0))
+
+    def spec(self):
+        return dcp.GQA(self.heads, self.kv_heads, self.dim, dtype=self.dtype, v_dim=self.v_dim)
+
+
+@functools.lru_cache(maxsize=4)
+def _requests(context, lengths, heads, kv_heads, dim, v_dim, dtype, seed):
+    """Each request's (q, k, v, out, lse). The scores have a standard deviation of 6."""
+    rng, requests = np.random.default_rng(seed), []
+    for before, length in zip(context, lengths, strict=True):
+        q = (6 * rng.standard_normal((length - before, heads, dim), np.float32)).astype(dtype)
+        k, v = (
+            rng.standard_normal((length, kv_heads, d), np.float32).astype(dtype) for d in (dim, v_dim or dim)
+        )
+        requests.append((q, k, v, *dcp.reference.attention(q, k, v)))
+    return requests
+
+
+def requests_of(s):
+    return _requests(s.context, tuple(s.lengths), s.heads, s.kv_heads, s.dim, s.v_dim, s.dtype, s.seed)
+
+
+def owned_positions(s, rank, length):
+    return np.flatnonzero(np.arange(length) // s.interleave % s.ranks == rank)
+
+
+def pages_and_table(s, rank, upto):
+    """Shuffled K and V pages that hold each request's first `upto` tokens, with NaN elsewhere."""
+    counts = [-(-len(owned_positions(s, rank, length)) // s.page_size) for length in s.lengths]
+    ids = iter(np.random.default_rng([s.seed, rank]).permutation(sum(counts) + 2))
+    width = -(-len(owned_positions(s, 0, max(s.lengths))) // s.page_size)
+    table = np.array([[next(ids) for _ in range(n)] + [-7] * (width + 1 - n) for n in counts])
+    pages = [
+        np.full((sum(counts) + 2, s.page_size, s.kv_heads, d), np.nan, s.dtype)
+        for d in (s.dim, s.v_dim or s.dim)
+    ]
+    for row, request, length in zip(table, requests_of(s), upto, strict=True):
+        positions = owned_positions(s, rank, length)
+        column, slot = np.divmod(np.arange(len(positions)), s.page_size)
+        for target, source in zip(pages, request[1:3], strict=True):
+            target[row[column], slot] = source[positions]
+    return pages, table
+
+
+def batch(s, seq_lens, q_lens, rows):
+    """One step's (q, k, v, out, lse), padded to `rows`."""
+    parts = []
+    for (q, k, v, out, lse), before, end, n in zip(requests_of(s), s.context, seq_lens, q_lens, strict=True):
+        new, own = slice(end - n, end), slice(end - n - before, end - before)
+        parts.append((q[own], k[new], v[new], out[own], lse[own]))
+    fills = np.nan, np.nan, np.nan, 0, -np.inf
+    return [
+        np.concatenate([*each, np.full((rows - sum(q_lens), *each[0].shape[1:]), fill, each[0].dtype)])
+        for each, fill in zip(zip(*parts, strict=True), fills, strict=True)
+    ]
+
+
+def set_up(s, group):
+    attn = dcp.Attention(
+        s.spec(), group, max_tokens=max(1, max(map(sum, s.steps)) + s.padding), max_requests=len(s.context),
+        max_context=max(1, *s.lengths), page_size=s.page_size, interleave=s.interleave, strategy=s.strategy,
+    )  # fmt: skip
+    pages, table = pages_and_table(s, group.rank, s.context)
+    return attn, attn.wrap_cache(*(strided(group.xp, each, s.cache_strides) for each in pages)), table
+
+
+def play(s, group, lock=True):
+    attn, cache, table = set_up(s, group)
+    if lock:
+        group.arena.lock()  # so the reservation must cover every step
+    divides = s.heads % s.ranks == 0
+    all_heads, scatter = s.all_heads or not divides, s.scatter and divides
+    for q_lens, seq_lens in zip(s.steps, s.context + np.cumsum(s.steps, axis=0), strict=True):
+        q, k, v, out, lse = batch(s, seq_lens, q_lens, sum(q_lens) + s.padding)
+        if not all_heads:
+            q = mine(group, q)
+        if scatter or not all_heads:
+            out, lse = mine(group, out), mine(group, lse)
+        inputs = [strided(group.xp, each, s.strides) for each in (q, k, v)]
+        targets = [
+            strided(group.xp, np.full(x.shape, np.nan, t), s.strides)
+            for x, t in ((out, s.dtype), (lse, "f4"))
+        ]
+        attn.plan(seq_lens, q_lens, table)
+        results = attn.run(inputs[0], inputs[1:], cache, scatter=scatter, return_lse=True, out=targets)
+        group.synchronize()
+        assert results[0] is targets[0] and results[1] is targets[1]
+        assert_close(*results, out, lse)
+        assert not wide(results[0])[sum(q_lens) :].any()
+        for given, original in zip(inputs, (q, k, v), strict=True):
+            assert host(given).tobytes() == original.tobytes()
+    # Every owned token is in its slot, and nothing else was written.
+    for stored, expected in zip(cache.arrays, pages_and_table(s, group.rank, s.lengths)[0], strict=True):
+        assert host(stored).tobytes() == expected.tobytes()
+
+
+class Counting:
+    """A layer with q = 0 and V[p] = p, so that an output is the mean of the positions that it sees."""
+
+    def __init__(
+        self,
+        group,
+        strategy="auto",
+        *,
+        heads=None,
+        kv_heads=1,
+        dim=64,
+        dtype="float16",
+        scale=None,
+        **options,
+    ):
+        self.group, self.xp = group, group.xp
+        self.spec = dcp.GQA(heads or 2 * group.size, kv_heads, dim, dtype=dtype, scale=scale)
+        options = {"max_tokens": 64, "max_requests": 4, "max_context": 64, "page_size": 4, **options}
+        self.attn = dcp.Attention(self.spec, group, strategy=strategy, **options)
+        self.table = np.arange(64).reshape(4, 16)
+        shape = 64, self.attn.page_size, kv_heads, dim
+        self.cache = self.attn.wrap_cache(*(self.xp.asarray(np.full(shape, np.nan, dtype)) for _ in "kv"))
+
+    def inputs(self, seq_lens, q_lens, rows=None):
+        """q, k and v on the host."""
+        spec = self.spec
+        positions = [p for end, n in zip(seq_lens, q_lens, strict=True) for p in range(end - n, end)]
+        positions += [99] * ((rows or len(positions)) - len(positions))
+        v = np.zeros((len(positions), spec.kv_heads, spec.head_dim), spec.dtype)
+        v[...] = np.reshape(positions, (-1, 1, 1))
+        return (
+            np.zeros((len(v), spec.q_heads // self.group.size, spec.head_dim), spec.dtype),
+            np.zeros_like(v),
+            v,
+        )
+
+    def plan(self, seq_lens, q_lens):
+        self.attn.plan(seq_lens, q_lens, self.table[: len(seq_lens)])
+
+    def run(self, q, k, v, **options):
+        q, k, v = map(self.xp.asarray, (q, k, v))
+        out = self.attn.run(q, (k, v), self.cache, **options)
+        self.group.synchronize()
+        return out
+
+    def step(self, seq_lens, q_lens, rows=None):
+        """One value for each row."""
+        self.plan(seq_lens, q_lens)
+        return row_values(self.run(*self.inputs(seq_lens, q_lens, rows)))
+
+
+def row_values(out):
+    values = wide(out).reshape(len(out), -1)
+    np.testing.assert_array_equal(values, np.broadcast_to(values[:, :1], values.shape))
+    return values[:, 0].tolist()

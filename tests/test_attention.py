@@ -1,0 +1,108 @@
+"""The layer against float64."""
+
+import dataclasses
+import functools
+import tracemalloc
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import dcp_cupy as dcp
+from tests.harness import DTYPES, run
+from tests.scenario import Scenario, play, requests_of
+
+MIXED = Scenario(ranks=4, context=(700, 0, 31, 2, 9), steps=((1, 70, 4, 1, 0), (1, 1, 3, 1, 1)), dim=128)
+
+SHAPES = {
+    "one rank": Scenario(ranks=1, context=(3000, 0)),
+    "eight ranks": Scenario(ranks=8, context=(900, 0), heads_per_kv=8),
+    "many splits": Scenario(context=(40000,), steps=((1,), (2,)), kv_heads=1, heads_per_kv=16, dim=128),
+    "long among short": Scenario(context=(9000, *range(40)), steps=((1,) * 41,), heads_per_kv=8),
+    "more units than blocks": Scenario(context=(150,) * 80, steps=((1,) * 80,), kv_heads=8, heads_per_kv=1),
+    "32 and 64 rows": Scenario(
+        context=(2500, 1800), steps=((2, 4), (3, 1)), kv_heads=1, heads_per_kv=16, dim=128
+    ),
+    "long chunk": Scenario(context=(600,), steps=((300,),), heads_per_kv=3, dim=128, dtype="float16"),
+    "heads over a unit": Scenario(context=(300, 1), steps=((2, 1),), kv_heads=1, heads_per_kv=192),
+    "head of 256": Scenario(context=(900, 0), dim=256),
+    "head of 72": Scenario(context=(900, 0), dim=72, dtype="float16"),
+    "head of 20": Scenario(context=(300, 0), dim=20),
+    "narrow values": Scenario(context=(900, 0), dim=192, v_dim=128),
+    "odd pages": Scenario(ranks=3, context=(500, 0), heads_per_kv=3, page_size=5, interleave=7),
+    "pages of one": Scenario(context=(500, 0), page_size=1, interleave=3),
+    "sliced": Scenario(context=(400, 0), strides="sliced", cache_strides="sliced"),
+    "unaligned": Scenario(context=(400, 0), strides="odd", cache_strides="odd"),
+    "transposed": Scenario(context=(400, 0), strides="transposed"),
+    "only padding": Scenario(context=(5, 0), steps=((0, 0), (1, 0)), padding=3),
+    "no rows": Scenario(context=(5, 0), steps=((0, 0), (1, 0))),
+}
+
+
+def check(scenario, device):
+    requests_of(scenario)  # once, not on every rank
+    run(scenario.ranks, functools.partial(play, scenario), device)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_accuracy(device, strategy, dtype):
+    check(dataclasses.replace(MIXED, strategy=strategy, dtype=dtype), device)
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_shapes(device, name):
+    check(SHAPES[name], device)
+
+
+@pytest.mark.parametrize(("ranks", "scatter"), [(2, False), (2, True), (3, False)])
+def test_queries_with_all_heads(device, strategy, ranks, scatter):
+    check(Scenario(ranks, (800, 0), strategy=strategy, all_heads=True, scatter=scatter, padding=2), device)
+
+
+@st.composite
+def scenarios(draw, strategies):
+    requests = draw(st.integers(1, 4))
+
+    def each(values):
+        return st.tuples(*[values] * requests)
+
+    return Scenario(
+        ranks=draw(st.integers(1, 8)),
+        context=draw(each(st.integers(0, 400))),
+        steps=tuple(draw(st.lists(each(st.sampled_from([0, 1, 1, 2, 5, 40])), min_size=1, max_size=3))),
+        heads_per_kv=draw(st.sampled_from([1, 3, 5, 7, 8, 12])),
+        kv_heads=draw(st.integers(1, 3)),
+        dtype=draw(st.sampled_from(DTYPES)),
+        page_size=draw(st.sampled_from([1, 3, 16, 64])),
+        interleave=draw(st.sampled_from([1, 2, 5, 16, 64])),
+        strategy=draw(st.sampled_from(strategies)),
+        all_heads=draw(st.booleans()),
+        scatter=draw(st.booleans()),
+        padding=draw(st.integers(0, 2)),
+        seed=draw(st.integers(0, 99)),
+    )
+
+
+@settings(max_examples=60)
+@given(data=st.data())
+def test_random_scenarios(device, data):
+    strategies = ["auto", "a2a", "ag_rs", "all_reduce"] + ["direct"] * (device == "cuda")
+    check(data.draw(scenarios(strategies)), device)
+
+
+def test_cpu_working_memory_does_not_grow_with_the_context():
+    def peak_bytes(group, context):
+        attn = dcp.Attention(
+            dcp.GQA(4, 1, 64, dtype="float32"), group, max_tokens=64, max_requests=1, max_context=context
+        )
+        cache, q = attn.new_cache(context // 16), np.ones((64, 4, 64), np.float32)
+        attn.plan([context], [64], [np.arange(context // 16)])
+        tracemalloc.start()
+        attn.run(q, None, cache)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak
+
+    [(short, long)] = run(1, lambda group: (peak_bytes(group, 4096), peak_bytes(group, 65536)), "cpu")
+    assert long < 1.1 * short

@@ -1,0 +1,283 @@
+"""Capture and replay. On the CPU a replay is a call, so the same tests hold there."""
+
+import collections
+
+import numpy as np
+import pytest
+
+import dcp_cupy as dcp
+from tests.harness import assert_close, bits, host, mine, put, run, wide
+from tests.scenario import Counting, Scenario, batch, requests_of, row_values, set_up
+
+
+def refill(targets, sources):
+    for target, source in zip(targets, sources, strict=True):
+        if isinstance(target, np.ndarray):
+            target[...] = source
+        else:
+            target.set(np.ascontiguousarray(source))
+
+
+class Replayed(Counting):
+    """A `Counting` layer whose run is in a graph of `rows` rows."""
+
+    def capture(self, rows, by_hand=False):
+        self.rows = rows
+        self.buffers = [self.xp.asarray(x) for x in self.inputs([], [], rows)]
+        q, k, v = self.buffers
+        self.out = self.xp.empty_like(q)
+        self.plan([], [])
+        if not by_hand:
+            self.graph = self.group.capture(lambda: self.attn.run(q, (k, v), self.cache, out=self.out))
+            self.launch = self.graph.replay
+            return
+        stream = self.xp.cuda.get_current_stream()
+        stream.begin_capture()  # with no run before it
+        self.attn.run(q, (k, v), self.cache, out=self.out)
+        self.graph = stream.end_capture()
+        self.graph.upload()
+
+        def launch():
+            with self.group._transport.together("a launch"):
+                self.graph.launch()
+
+        self.launch = launch
+
+    def replay(self, seq_lens, q_lens):
+        refill(self.buffers, self.inputs(seq_lens, q_lens, self.rows))
+        self.plan(seq_lens, q_lens)
+        self.launch()
+        self.group.synchronize()
+        return row_values(self.out)
+
+
+def check_replays_follow_the_plan(group, strategy, by_hand=False):
+    layer = Replayed(group, strategy)
+    layer.step([33], [33])
+    layer.capture(2, by_hand)
+    for length in (3, 4, 9, 33):
+        assert layer.replay([length], [1]) == pytest.approx([(length - 1) / 2, 0], rel=3e-3)
+    assert layer.replay([9, 1], [1, 1]) == pytest.approx([4, 0], rel=3e-3)
+    return layer
+
+
+def test_replays_follow_the_plan(device, strategy):
+    run(2, lambda group: check_replays_follow_the_plan(group, strategy), device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("strategy", ["a2a", "ag_rs", "direct"])
+def test_capture_by_hand(strategy):
+    run(2, lambda group: check_replays_follow_the_plan(group, strategy, by_hand=True), "cuda")
+
+
+def test_many_layers_with_temporaries_between_them(device, strategy):
+    s = Scenario(4, (900, 0, 40), ((1, 9, 4), (1, 1, 1), (0, 14, 2), (1, 0, 0)), strategy=strategy)
+    requests_of(s)
+
+    def body(group):
+        attn, first, table = set_up(s, group)
+        caches = [first, *(attn.wrap_cache(*(x.copy() for x in first.arrays)) for _ in range(3))]
+        q, k, v = (put(group, np.zeros((16, heads, s.dim)), s.dtype) for heads in (s.heads // 4, 2, 2))
+        attn.plan([], [], [])
+        graph = group.capture(lambda: [attn.run(q.copy(), (k.copy(), v), cache).copy() for cache in caches])
+        marks = [put(group, np.full(q.shape, 5), s.dtype) for _ in range(20)]
+        for q_lens, seq_lens in zip(s.steps, s.context + np.cumsum(s.steps, axis=0), strict=True):
+            new_q, new_k, new_v, expected, _ = batch(s, seq_lens, q_lens, 16)
+            refill((q, k, v), (mine(group, new_q), new_k, new_v))
+            attn.plan(seq_lens, q_lens, table)
+            for out in graph.replay():
+                assert_close(out, None, mine(group, expected), None)
+        assert all((wide(mark) == 5).all() for mark in marks)
+
+    run(4, body, device)
+
+
+def test_growth_under_a_graph(device, strategy):
+    def body(group):
+        partial, lse = put(group, np.full((64, 2, 512), group.rank)), put(group, np.zeros((64, 2)))
+        graph = group.capture(lambda: dcp.combine(partial[:1], lse[:1], group, strategy=strategy))
+        small = max(group.arena.capacity, 4)
+        dcp.combine(partial, lse, group, strategy=strategy)
+        marks = [put(group, np.full(size // 4, 5)) for size in (512, 2048, small) for _ in range(8)]
+        assert (host(graph.replay()) == 0.5).all()
+        assert all((host(mark) == 5).all() for mark in marks)
+
+    run(2, body, device)
+
+
+def test_a_plan_that_does_not_fit_is_an_error(device, strategy):
+    def body(group):
+        layer = Replayed(group, strategy)
+        layer.capture(2)
+        layer.plan([3], [3])
+        with pytest.raises(ValueError, match="3 tokens, but q has 2 rows"):
+            layer.graph.replay()
+        assert layer.replay([2], [2]) == [0, 0.5]
+
+    run(2, body, device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("strategy", ["a2a", "ag_rs", "direct"])
+def test_kernels_report_a_plan_that_does_not_fit_a_graph_made_by_hand(strategy):
+    def body(group):
+        layer = Replayed(group, strategy)
+        layer.capture(2, by_hand=True)
+        before = bits(layer.cache.arrays[1])
+        layer.plan([40], [40])
+        layer.launch()
+        with pytest.raises(ValueError, match="more tokens than it has rows"):
+            group.synchronize()
+        assert np.isnan(wide(layer.out)).all() and bits(layer.cache.arrays[1]) == before
+        layer.attn.plan([2], [2], [[2**30]])
+        layer.launch()
+        with pytest.raises(ValueError, match="page ids that its cache does not have"):
+            group.synchronize()
+        assert layer.replay([2], [2]) == [0, 0.5]
+
+    run(2, body, "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("strategy", ["a2a", "direct"])
+def test_plans_may_run_ahead_of_the_gpu(strategy):
+    import cupy
+
+    pause = cupy.RawKernel(
+        'extern "C" __global__ void pause() { for (long long t = clock64(); clock64() - t < 2e7;); }', "pause"
+    )
+    pause.compile()
+
+    def body(group):
+        layer = Replayed(group, strategy)
+        layer.step([33], [33])
+        q = group.xp.asarray(layer.inputs([1], [1])[0])
+        layer.plan([1], [1])
+        graph = group.capture(lambda: (pause((1,), (1,), ()), layer.attn.run(q, None, layer.cache))[1])
+        outs = []
+        for length in range(2, 14):
+            layer.plan([length], [1])
+            outs.append(graph.replay().copy())
+        assert not cupy.cuda.get_current_stream().done
+        assert [row_values(out)[0] for out in outs] == pytest.approx([n / 2 for n in range(1, 13)], rel=3e-3)
+
+    run(2, body, "cuda")
+
+
+@pytest.mark.gpu
+def test_plan_cannot_be_captured():
+    def body(group):
+        layer = Counting(group)
+        with pytest.raises(ValueError, match="plan cannot be captured"):
+            group.capture(lambda: layer.plan([1], [1]))
+        assert layer.step([2], [2]) == [0, 0.5]
+
+    run(1, body, "cuda")
+
+
+def test_closing(device, strategy):
+    def body(group):
+        closed, alive = Replayed(group, strategy), Replayed(group, strategy)
+        closed.capture(1), alive.capture(1)
+        closed.graph.close(), closed.graph.close()
+        for layer in (closed, alive):
+            with pytest.raises(ValueError, match="the graph is closed"):
+                layer.graph.replay()
+            group.close()
+
+    run(2, body, device)
+
+
+def check_forks_overlap(group, strategy):
+    """Two micro-batches on two streams, which the ranks start in opposite orders where they can."""
+    import cupy
+
+    layers, streams = [], [cupy.cuda.Stream(non_blocking=True) for _ in range(2)]
+    for each, stream, length in zip((group, group.fork()), streams, (9, 33), strict=True):
+        with stream:
+            layers.append(layer := Replayed(each, strategy))
+            layer.step([length], [length])
+            layer.capture(1)
+            layer.replay([length], [1])
+    order = [0, 1] if group.rank % 2 == 0 or group.transport == "threads" or strategy != "direct" else [1, 0]
+    for i in order * 5:
+        with streams[i]:
+            layers[i].launch()
+    for layer, stream, expected in zip(layers, streams, (4, 16), strict=True):
+        with stream:
+            layer.group.synchronize()
+            assert row_values(layer.out) == pytest.approx([expected], rel=3e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("strategy", ["a2a", "direct"])
+def test_forks_overlap(strategy):
+    run(2, lambda group: check_forks_overlap(group, strategy), "cuda")
+
+
+def node_kinds(stream, fn):
+    from cuda.bindings import driver
+
+    stream.begin_capture()
+    fn()
+    status, graph = driver.cuStreamEndCapture(stream.ptr)
+    assert not status
+    nodes = driver.cuGraphGetNodes(graph, driver.cuGraphGetNodes(graph)[2])[1]
+    kinds = collections.Counter(driver.cuGraphNodeGetType(node)[1].name for node in nodes)
+    driver.cuGraphDestroy(graph)
+    return dict(kinds)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("strategy", "launches", "collectives"), [("direct", 3, 0), ("auto", 3, 0), ("a2a", 4, 2)]
+)
+def test_launches_in_a_decode_layer(strategy, launches, collectives):
+    def body(group):
+        layer = Counting(group, strategy)
+        q, k, v = map(group.xp.asarray, layer.inputs([1, 1], [1, 1]))
+        out, called = group.xp.empty_like(q), []
+        layer.plan([9, 5], [1, 1])
+        # Counted and left out, so that the nodes are our own launches.
+        group._transport.all_gather = group._transport.all_to_all = lambda *_: called.append(1)
+        kinds = node_kinds(
+            group.xp.cuda.get_current_stream(), lambda: layer.attn.run(q, (k, v), layer.cache, out=out)
+        )
+        assert (kinds, len(called)) == ({"CU_GRAPH_NODE_TYPE_KERNEL": launches}, collectives)
+
+    run(2, body, "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("strategy", ["a2a", "ag_rs", "all_reduce", "direct"])
+def test_a_step_neither_allocates_nor_compiles(strategy):
+    import cupy
+
+    from dcp_cupy._ops.cuda import launcher
+
+    class Allocations(cupy.cuda.MemoryHook):
+        count = 0
+
+        def malloc_preprocess(self, **_):
+            self.count += 1
+
+    def body(group):
+        layer = Counting(group, strategy)
+        q, k, v = map(group.xp.asarray, layer.inputs([64], [64]))
+        out, capacity = group.xp.empty_like(q), group.arena.capacity
+        group._transport.share("all are built", None)
+        loaded = set(launcher._loaded)
+        with Allocations() as allocations:
+            for rows in (64, 1, 7):
+                layer.plan([64], [rows])
+                layer.attn.run(q[:rows], (k[:rows], v[:rows]), layer.cache, out=out[:rows])
+            assert (
+                allocations.count == 0
+                and group.arena.capacity == capacity
+                and set(launcher._loaded) == loaded
+            )
+            layer.attn.run(q, (k, v), layer.cache)
+            assert allocations.count == 1  # so the hook does see them
+
+    run(2, body, "cuda")
