@@ -1,0 +1,43 @@
+"""Times one rank's share of a layer on the standard shapes, ours and the peers' in turns."""
+
+from typing import Any
+
+from bench import command, timing
+from bench.shapes import SHAPES
+from bench.wire import free_wire_group
+from bench.workload import Workload
+
+
+def measure(name: str, peers: Any, bandwidth: float, flop_rate: float) -> dict[str, Any]:
+    shape = SHAPES[name]
+    with free_wire_group(shape.ranks) as group:
+        work = Workload(shape, group)
+        ours = {strategy: timing.at_least(8, work.layers(strategy)) for strategy in command.STRATEGIES}
+        contenders = {f"ours {strategy}": timing.captured(group, calls) for strategy, calls in ours.items()}
+        if peers:
+            for label, calls in peers.layers(
+                shape, work.table, work.write_q, work.q, work.new, work.caches
+            ).items():
+                contenders[f"peer {label}"] = peers.captured(timing.at_least(8, calls))
+        times = timing.microseconds(contenders)
+        group.synchronize()
+    return command.row(name, times, max(shape.kv_bytes / bandwidth, shape.flops / flop_rate))
+
+
+def main() -> None:
+    parser = command.parser(__doc__)
+    parser.add_argument(
+        "--shape", action="append", choices=list(SHAPES), help="may be repeated (default: all)"
+    )
+    args, rows = parser.parse_args(), []
+    with command.bench_stream() as peers:
+        bandwidth, flop_rate = timing.read_bandwidth(), timing.flop_rate()
+        print(f"reads {bandwidth / 1e3:.0f} GB/s, multiplies at {flop_rate / 1e6:.0f} TFLOP/s; us a layer:")
+        for name in args.shape or SHAPES:
+            rows.append(measure(name, peers, bandwidth, flop_rate))
+            print(command.line(rows[-1]), flush=True)
+    timing.write_report(args.json, rows, read_gb_s=bandwidth / 1e3, tflop_s=flop_rate / 1e6)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,96 @@
+"""One way of timing, for us and for the peers."""
+
+import json
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cupy
+
+from bench import tools
+from dcp_cupy._watch import poll
+
+Call = Callable[[], Any]
+ROUNDS = 9
+
+
+class Timed(NamedTuple):
+    replay: Call
+    calls: int  # in one replay
+
+
+def at_least(count: int, calls: Sequence[Call]) -> list[Call]:
+    return list(calls) * -(-count // len(calls))
+
+
+def captured(group: Any, calls: Sequence[Call]) -> Timed:
+    return Timed(group.capture(lambda: [call() for call in calls]).replay, len(calls))
+
+
+def drain() -> None:
+    if not poll(lambda: cupy.cuda.get_current_stream().done, 60):
+        raise TimeoutError("the GPU did not finish in 60 s")
+
+
+def microseconds(contenders: Mapping[str, Timed]) -> dict[str, float]:
+    """The median time of a call. The contenders take turns, and each timed replay follows an untimed one."""
+    stream = cupy.cuda.get_current_stream()
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(ROUNDS):
+        for name, (replay, calls) in contenders.items():
+            start, end = cupy.cuda.Event(), cupy.cuda.Event()
+            replay()
+            start.record(stream)
+            replay()
+            end.record(stream)
+            drain()
+            samples[name].append(1e3 * cupy.cuda.get_elapsed_time(start, end) / calls)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def host_microseconds(call: Call, burst: int = 20) -> float:
+    """The median host time of an eager call, in bursts too short to fill the GPU's queue."""
+    samples = []
+    for _ in range(ROUNDS):
+        drain()
+        start = time.perf_counter()
+        for _ in range(burst):
+            call()
+        samples.append(1e6 * (time.perf_counter() - start) / burst)
+    drain()
+    return statistics.median(samples)
+
+
+def read_bandwidth() -> float:
+    """Bytes a microsecond, for a kernel that only reads 2 GiB of random data."""
+    data, sink = tools.normal(2**30), cupy.zeros(1, cupy.uint32)
+    grid = (data.nbytes // (128 * 256),), (256,)
+    read = Timed(lambda: tools.kernel("read_only")(*grid, (data, sink)), 1)
+    return data.nbytes / microseconds({"read": read})["read"]
+
+
+def flop_rate() -> float:
+    """FLOPs a microsecond, for cuBLAS on random 16-bit matrices of side 8192."""
+    a, b = tools.normal(2, 8192, 8192, dtype=cupy.float16)
+    return 2 * 8192**3 / microseconds({"matmul": Timed(lambda: a @ b, 1)})["matmul"]
+
+
+def gpu_name() -> str:
+    return cupy.cuda.runtime.getDeviceProperties(cupy.cuda.runtime.getDevice())["name"].decode()
+
+
+def write_report(path: Path | None, rows: list[dict[str, Any]], **more: Any) -> None:
+    if path:
+        path.write_text(json.dumps({"gpu": gpu_name(), **more, "rows": rows}, indent=1) + "\n")
+
+
+def relative_error(got: Any, expected: Any) -> float:
+    return float(cupy.sqrt(((got.astype(cupy.float64) - expected) ** 2).sum() / (expected**2).sum()))
+
+
+def require_accuracy(what: str, got: Any, expected: Any) -> None:
+    drain()
+    if not (error := relative_error(got, expected)) < 1e-2:
+        raise SystemExit(f"{what} is wrong: its relative error is {error:.2e}")

@@ -1,0 +1,52 @@
+"""A free wire: one rank of a group whose every transfer is one local kernel that moves the same bytes."""
+
+from typing import Any
+
+import cupy
+
+import dcp_cupy as dcp
+from bench import tools
+from dcp_cupy._groups.peers import CudaTransport
+from dcp_cupy._ops import for_device
+from dcp_cupy._watch import Watch
+
+
+class FreeWire(CudaTransport):
+    """What this rank sends to rank p comes back as if rank p had sent it."""
+
+    name = "a free wire"
+
+    def all_gather(self, x: Any, out: Any) -> None:
+        tools.spread(x.data.ptr, out.data.ptr, x.nbytes, self.size)
+
+    def all_to_all(self, x: Any, out: Any) -> None:
+        tools.copy(x, out)
+
+    def reduce_scatter(self, x: Any, out: Any) -> None:
+        tools.fold(x.data.ptr, out.data.ptr, out.nbytes, self.size)
+
+    def all_reduce(self, x: Any, out: Any) -> None:
+        raise NotImplementedError("no single local kernel moves the bytes of an all-reduce")
+
+    def share(self, what: str, value: Any) -> list[Any]:
+        return [value] * self.size
+
+    def fork(self, watch: Watch) -> "FreeWire":
+        return FreeWire(self.rank, self.size, watch)
+
+    def _map_inboxes(self, inbox: Any) -> list[int]:
+        return [slot.data.ptr for slot in inbox]
+
+
+def free_wire_group(size: int) -> dcp.Group:
+    """The last rank, which owns the newest token of a context that divides evenly."""
+    return dcp.Group(FreeWire(size - 1, size, for_device("cuda").new_watch(20.0)))
+
+
+def looped_back(out: Any, lse: Any, size: int, strategy: str) -> Any:
+    """What a strategy makes, over a free wire, of this rank's float64 results [T, H, D] and [T, H]."""
+    out, lse = (x.reshape(len(x), size, -1, *x.shape[2:]) for x in (out, lse))
+    if strategy == "ag_rs":  # every rank seems to have this rank's LSE
+        return out.mean(axis=1)
+    weights = cupy.exp(lse - lse.max(axis=1, keepdims=True))
+    return (out * weights[..., None]).sum(axis=1) / weights.sum(axis=1)[..., None]
