@@ -108,7 +108,7 @@ def stalls(device):
     group.synchronize()
     if group.rank == 1:
         time.sleep(600)
-    with group, pytest.raises(dcp.GroupError, match="did not finish|heard nothing from rank 1"):
+    with group, pytest.raises(dcp.GroupError, match=r"did not finish|heard nothing from rank 1"):
         out = graph.replay()
         group.synchronize()
     assert device == "cpu" or np.isnan(wide(out)).all()

@@ -46,7 +46,7 @@ def test_lock(device):
         arena.reserve(1024)
         arena.lock()
         with (
-            pytest.raises(dcp.ArenaError, match="2048 bytes .* locked at 1024"),
+            pytest.raises(dcp.ArenaError, match=r"2048 bytes .* locked at 1024"),
             arena.scratch(((2048,), "uint8")),
         ):
             pass

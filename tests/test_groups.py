@@ -41,7 +41,7 @@ def test_a_stalled_rank_is_named_and_the_group_stays_failed():
         if group.rank == 1:
             return released.wait(30)
         for _ in range(2):
-            with pytest.raises(dcp.GroupError, match="rank 1 took over 0.2 s"):
+            with pytest.raises(dcp.GroupError, match=r"rank 1 took over 0.2 s"):
                 group.all_reduce(put(group, [1]))
         released.set()
 
@@ -49,7 +49,7 @@ def test_a_stalled_rank_is_named_and_the_group_stays_failed():
 
 
 def test_ranks_that_disagree_on_a_size(device):
-    with pytest.raises(dcp.GroupError, match="of 2 float32.* of 3 float32"):
+    with pytest.raises(dcp.GroupError, match=r"of 2 float32.* of 3 float32"):
         run(2, lambda group: group.all_gather(put(group, [1] * (2 + group.rank))), device)
 
 
