@@ -8,10 +8,11 @@ from dcp_cupy._arena import Arena
 from dcp_cupy._attention.cache import Cache
 from dcp_cupy._attention.layer import Attention
 from dcp_cupy._attention.pages import PagePool
-from dcp_cupy._attention.spec import GQA
+from dcp_cupy._attention.spec import GQA, MLA
 from dcp_cupy._errors import ArenaError, GroupError
 from dcp_cupy._exchange.combine import combine, merge_states
 from dcp_cupy._exchange.heads import gather_heads
+from dcp_cupy._exchange.kv import gather_kv
 from dcp_cupy._exchange.reserve import reserve
 from dcp_cupy._groups.bootstrap import init
 from dcp_cupy._groups.graph import Graph
@@ -22,6 +23,7 @@ from dcp_cupy._layout import Layout
 __version__ = "0.1.0"
 __all__ = [
     "GQA",
+    "MLA",
     "Arena",
     "ArenaError",
     "Attention",
@@ -33,6 +35,7 @@ __all__ = [
     "PagePool",
     "combine",
     "gather_heads",
+    "gather_kv",
     "init",
     "merge_states",
     "reference",

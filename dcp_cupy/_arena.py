@@ -84,6 +84,12 @@ class Arena:
             self._outgrown.append(self._block)
         self._block, self._capacity, self._views = block, nbytes, {}
 
+    def _make_room(self, nbytes: int) -> None:
+        """Grows, if need be, so that this many bytes fit on top of the stack."""
+        if (end := self._top + nbytes) > self._capacity:
+            # Doubling bounds the outgrown blocks, all together, by the size of the last.
+            self._grow(end, max(end, 2 * self._capacity) if self._keep_outgrown else end)
+
     def _carve(self, requests: tuple[Request, ...]) -> tuple[tuple[Array, ...], int]:
         """Views from the top of the stack on, and where they end."""
         try:
@@ -91,9 +97,7 @@ class Arena:
         except (KeyError, TypeError):
             parsed = tuple(map(_parse, requests))
         end = self._top + footprint(parsed)
-        if end > self._capacity:
-            # Doubling bounds the outgrown blocks, all together, by the size of the last.
-            self._grow(end, max(end, 2 * self._capacity) if self._keep_outgrown else end)
+        self._make_room(end - self._top)
         if self._block is None:
             self._block = self._allocate(0)
         views, at = [], self._top

@@ -114,6 +114,14 @@ def _fits(actual: Shape, shape: tuple[int | str, ...]) -> bool:
     return True
 
 
+def sink_logits(xp: Any, sinks: Any, heads: int) -> Array:
+    """float32 [heads] on the device. Only an array that is so already costs nothing."""
+    if isinstance(sinks, list | tuple | np.ndarray) and not isinstance(sinks, xp.ndarray):
+        sinks = xp.asarray(np.asarray(sinks, FLOAT32))
+    check_array(xp, "sinks", sinks, (heads,), (*DATA_TYPES, np.dtype(np.float64)))
+    return sinks.astype(FLOAT32, copy=False)
+
+
 def check_writable(name: str, array: Array) -> None:
     if isinstance(array, np.ndarray) and not array.flags.writeable:
         raise ValueError(f"{name} must be writable, got a read-only array")

@@ -1,12 +1,26 @@
 """What attention asks of a device, in terms that both devices share."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from dcp_cupy._arrays import Array, DType
+from dcp_cupy._arrays import INT32_MAX, Array, DType
 from dcp_cupy._layout import Layout
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How a dot product becomes a score, and which keys a query sees."""
+
+    scale: float
+    window: int = INT32_MAX
+    softcap: float | None = None
+    slopes: tuple[float, ...] | None = None  # ALiBi, for each head of the geometry
+
+    def first_visible(self, position: Array) -> Array:
+        return np.maximum(position + 1 - self.window, 0)
 
 
 @dataclass(frozen=True)
@@ -17,14 +31,27 @@ class Geometry:
     rank: int
     page_size: int
     q_heads: int
-    kv_heads: int
+    heads_per_kv: int
     qk_dim: int
     v_dim: int
     dtype: DType
-    scale: float
+    scoring: Scoring
     max_tokens: int
     max_requests: int
     max_context: int
+    chunk_rows: int = INT32_MAX  # the most query rows that attend at once
+    split_bytes: int | None = None  # the most scratch that splitting the keys may take
+    first_head: int = 0  # head h reads KV head (first_head + h) // heads_per_kv
+    values_in_keys: bool = False  # whether a value is the start of its key
+    paged: bool = True  # if not, a step's keys lie one after the other
+
+    @property
+    def head_group(self) -> int:
+        """The heads fall into groups of this many that read one KV head."""
+        return math.gcd(self.q_heads, self.heads_per_kv, self.first_head)
+
+    def kv_head(self, head: Array) -> Array:
+        return (self.first_head + head) // self.heads_per_kv
 
     def pages_for(self, length: Array, rank: int) -> Array:
         """The pages that `rank` fills with its share of `length` tokens."""
@@ -37,21 +64,45 @@ class Step:
 
     seq_lens: Array  # int64 [requests]
     q_lens: Array
-    table: Array  # int32 [requests, width]; entries that the step does not use may hold anything
-    slots: Array  # int32 [tokens, 2]: each new token's page (-1 if another rank owns it) and slot
-    top_page: int  # the highest page id in use, or -1
+    table: Array = None  # int32 [requests, width]; entries that the step does not use may hold anything
+    slots: Array = None  # int32 [tokens, 2]: each new token's page (-1 if another rank owns it) and slot
+    top_page: int = -1  # the highest page id in use
+    # Without pages: how many keys each request has here, which may be fewer than `seq_lens`. A query may
+    # then come before them all, at a position below 0.
+    key_counts: Array = None
 
-    @property
+    @cached_property
     def tokens(self) -> int:
-        return len(self.slots)
+        return int(self.q_lens.sum())
 
     @cached_property
     def first_rows(self) -> Array:
         """Each request's first row in the batch."""
-        return np.cumsum(self.q_lens) - self.q_lens
+        return starts_of(self.q_lens)
+
+    def only_rows(self, first: int, count: int) -> "Step":
+        """The step of the queries in these rows alone."""
+        if first == 0 and count >= self.tokens:
+            return self
+        lengths = np.stack([first - self.first_rows, first + count - self.first_rows])
+        before, upto = np.clip(lengths, 0, self.q_lens)
+        return replace(self, seq_lens=self.seq_lens - self.q_lens + upto, q_lens=upto - before)
+
+    def visible_keys(self, g: Geometry, request: Array, position: Array) -> tuple[Array, Array]:
+        """The local keys [begin, end) that a query of this request at this position sees."""
+        bounds = np.stack([g.scoring.first_visible(position), np.maximum(position + 1, 0)])
+        bounds = (
+            g.layout.local_len(bounds, g.rank) if g.paged else np.minimum(bounds, self.key_counts[request])
+        )
+        return bounds[0], bounds[1]
+
+
+def starts_of(counts: Array) -> Array:
+    """Where runs of these lengths start, laid end to end along the last axis."""
+    return counts.cumsum(axis=-1) - counts
 
 
 def ragged(counts: Array) -> tuple[Array, Array]:
     """For runs of these lengths laid end to end: each item's run, and its index within the run."""
     runs = np.repeat(np.arange(len(counts)), counts)
-    return runs, np.arange(len(runs)) - (np.cumsum(counts) - counts)[runs]
+    return runs, np.arange(len(runs)) - starts_of(counts)[runs]

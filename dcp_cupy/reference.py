@@ -8,16 +8,35 @@ from numpy.typing import NDArray
 __all__ = ["attention"]
 
 
-def _float64(name: str, array: Any) -> NDArray[np.float64]:
+def _on_host(array: Any) -> NDArray[np.float64]:
     on_host = array.get() if hasattr(array, "__cuda_array_interface__") else array
-    result = np.asarray(on_host).astype(np.float64)
+    return np.asarray(on_host).astype(np.float64, copy=False)
+
+
+def _float64(name: str, array: Any) -> NDArray[np.float64]:
+    result = _on_host(array)
     if result.ndim != 3:
         raise ValueError(f"{name} must have 3 axes, got shape {list(result.shape)}")
     return result
 
 
+def _per_head(name: str, values: Any, heads: int) -> NDArray[np.float64]:
+    result = _on_host(values)
+    if result.shape != (heads,):
+        raise ValueError(f"{name} must have shape [{heads}], got {list(result.shape)}")
+    return result
+
+
 def attention(
-    q: Any, k: Any, v: Any, *, scale: float | None = None
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Any = None,
+    sinks: Any = None,
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """Causal attention for one request.
 
@@ -26,6 +45,10 @@ def attention(
         k: `[L, kv_heads, D]`.
         v: `[L, kv_heads, Dv]`.
         scale: multiplies each dot product; by default `D ** -0.5`.
+        window: a query sees only this many keys, its own included.
+        softcap: c turns a scaled score s into `c * tanh(s / c)`.
+        alibi_slopes: `[H]`; then adds `slope * (key position - query position)`.
+        sinks: `[H]`, one more score for each head, whose value is 0.
 
     Returns:
         The output `[T, H, Dv]` and the natural-log LSE `[T, H]`, as NumPy arrays.
@@ -37,15 +60,25 @@ def attention(
             "q, k and v must be [T, H, D], [L, kv_heads, D] and [L, kv_heads, Dv], with T at most L and H a "
             f"multiple of kv_heads, got {list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
         )
+    if (window is not None and window < 1) or (softcap is not None and not softcap > 0):
+        raise ValueError(f"window and softcap must be above 0, got {window} and {softcap}")
     scale = dim**-0.5 if scale is None else float(scale)
-    out, lse = np.zeros((tokens, heads, v.shape[2])), np.full((tokens, heads), -np.inf)
+    slopes = np.zeros(heads) if alibi_slopes is None else _per_head("alibi_slopes", alibi_slopes, heads)
+    sinks = np.full(heads, -np.inf) if sinks is None else _per_head("sinks", sinks, heads)
+
+    out, lse = np.zeros((tokens, heads, v.shape[2])), np.zeros((tokens, heads))
     for t in range(tokens):
-        seen = slice(0, length - tokens + t + 1)
+        end = length - tokens + t + 1
+        first = 0 if window is None else max(0, end - window)
         with np.errstate(all="ignore"):
-            scores = q[t].reshape(kv_heads, -1, dim) @ k[seen].transpose(1, 2, 0) * scale
-            peak = scores.max(axis=2, keepdims=True)
-            weights = np.exp(scores - peak)
-            total = weights.sum(axis=2, keepdims=True)
-            out[t] = (weights @ v[seen].transpose(1, 0, 2) / total).reshape(heads, -1)
-            lse[t] = (peak + np.log(total)).reshape(heads)
+            dots = q[t].reshape(kv_heads, -1, dim) @ k[first:end].transpose(1, 2, 0)
+            scores = dots.reshape(heads, -1) * scale
+            if softcap is not None:
+                scores = softcap * np.tanh(scores / softcap)
+            scores += np.outer(slopes, np.arange(first, end) - (end - 1))
+            peak = np.maximum(scores.max(axis=1), sinks)
+            weights = np.exp(scores - peak[:, None])
+            total = weights.sum(axis=1) + np.exp(sinks - peak)
+            mixed = weights.reshape(kv_heads, -1, end - first) @ v[first:end].transpose(1, 0, 2)
+            out[t], lse[t] = mixed.reshape(heads, -1) / total[:, None], peak + np.log(total)
     return out, lse

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import dcp_cupy as dcp
+from dcp_cupy._step import Geometry
 
 ROOT = Path(__file__).resolve().parents[1]
 LIMITS = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}
@@ -20,6 +21,13 @@ DTYPES = list(LIMITS)
 
 def run(size, fn, device, timeout=30):
     return dcp.run_local(size, fn, device=device, timeout=timeout)
+
+
+def geometry_of(spec, **options):
+    defaults = {"layout": dcp.Layout(1), "rank": 0, "max_tokens": 1, "max_requests": 1, "max_context": 1}
+    return Geometry(
+        page_size=16, q_heads=spec.q_heads, dtype=spec.dtype, **spec._geometry(), **defaults | options
+    )
 
 
 def module_of(device):

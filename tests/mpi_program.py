@@ -30,6 +30,10 @@ def everything(device):
                 lock=False,
             )
             alive = test_graphs.check_replays_follow_the_plan(group, strategy)
+        play(
+            Scenario(group.size, (300, 0), method="prefill", workspace=300_000, window=200), group, lock=False
+        )
+        play(Scenario(group.size, (300, 0), kv_heads=1, heads_per_kv=24, mla=(512, 64)), group, lock=False)
         if device == "cuda":
             with group.xp.cuda.Stream(non_blocking=True):
                 test_graphs.check_replays_follow_the_plan(group, "a2a", by_hand=True).__dict__.clear()

@@ -27,6 +27,13 @@ class Scenario:
     padding: int = 0
     strides: str = "dense"
     cache_strides: str = "dense"
+    window: int | None = None
+    softcap: float | None = None
+    alibi: bool = False
+    sinks: bool = False
+    mla: tuple | None = None  # (latent_dim, rope_dim), in the place of dim; needs kv_heads = 1
+    method: str = "run"  # or "prefill", which here is for GQA only
+    workspace: int | None = None
     seed: int = 0
 
     @property
@@ -37,25 +44,42 @@ class Scenario:
     def lengths(self):
         return np.add(self.context, np.sum(self.steps, axis=0))
 
+    @property
+    def widths(self):
+        return (sum(self.mla), self.mla[0]) if self.mla else (self.dim, self.v_dim or self.dim)
+
+    def variant(self):
+        slopes = 0.5 ** np.linspace(1, 8, self.heads) if self.alibi else None
+        return {"window": self.window, "softcap": self.softcap, "alibi_slopes": slopes}
+
+    def sink_logits(self):
+        return np.linspace(-5, 20, self.heads, dtype=np.float32) if self.sinks else None
+
     def spec(self):
-        return dcp.GQA(self.heads, self.kv_heads, self.dim, dtype=self.dtype, v_dim=self.v_dim)
+        if self.mla:
+            latent, rope = self.mla
+            return dcp.MLA(
+                self.heads, scale=sum(self.mla) ** -0.5, latent_dim=latent, rope_dim=rope, dtype=self.dtype
+            )
+        return dcp.GQA(
+            self.heads, self.kv_heads, self.dim, dtype=self.dtype, v_dim=self.v_dim, **self.variant()
+        )
+
+    def as_kv(self, k, v):
+        """Keys and values as `run` takes them."""
+        return (v[:, 0], k[:, 0, self.mla[0] :]) if self.mla else (k, v)
 
 
 @functools.lru_cache(maxsize=4)
-def _requests(context, lengths, heads, kv_heads, dim, v_dim, dtype, seed):
-    """Each request's (q, k, v, out, lse). The scores have a standard deviation of 6."""
-    rng, requests = np.random.default_rng(seed), []
-    for before, length in zip(context, lengths, strict=True):
-        q = (6 * rng.standard_normal((length - before, heads, dim), np.float32)).astype(dtype)
-        k, v = (
-            rng.standard_normal((length, kv_heads, d), np.float32).astype(dtype) for d in (dim, v_dim or dim)
-        )
-        requests.append((q, k, v, *dcp.reference.attention(q, k, v)))
-    return requests
-
-
 def requests_of(s):
-    return _requests(s.context, tuple(s.lengths), s.heads, s.kv_heads, s.dim, s.v_dim, s.dtype, s.seed)
+    """Each request's (q, k, v, out, lse). The scores have a standard deviation of 6."""
+    rng, requests = np.random.default_rng(s.seed), []
+    for before, length in zip(s.context, s.lengths, strict=True):
+        q = (6 * rng.standard_normal((length - before, s.heads, s.widths[0]), np.float32)).astype(s.dtype)
+        k, v = (rng.standard_normal((length, s.kv_heads, d), np.float32).astype(s.dtype) for d in s.widths)
+        v = k[..., : s.mla[0]] if s.mla else v
+        requests.append((q, k, v, *dcp.reference.attention(q, k, v, sinks=s.sink_logits(), **s.variant())))
+    return requests
 
 
 def owned_positions(s, rank, length):
@@ -68,16 +92,13 @@ def pages_and_table(s, rank, upto):
     ids = iter(np.random.default_rng([s.seed, rank]).permutation(sum(counts) + 2))
     width = -(-len(owned_positions(s, 0, max(s.lengths))) // s.page_size)
     table = np.array([[next(ids) for _ in range(n)] + [-7] * (width + 1 - n) for n in counts])
-    pages = [
-        np.full((sum(counts) + 2, s.page_size, s.kv_heads, d), np.nan, s.dtype)
-        for d in (s.dim, s.v_dim or s.dim)
-    ]
+    pages = [np.full((sum(counts) + 2, s.page_size, s.kv_heads, d), np.nan, s.dtype) for d in s.widths]
     for row, request, length in zip(table, requests_of(s), upto, strict=True):
         positions = owned_positions(s, rank, length)
         column, slot = np.divmod(np.arange(len(positions)), s.page_size)
         for target, source in zip(pages, request[1:3], strict=True):
             target[row[column], slot] = source[positions]
-    return pages, table
+    return [pages[0][:, :, 0]] if s.mla else pages, table
 
 
 def batch(s, seq_lens, q_lens, rows):
@@ -97,39 +118,61 @@ def set_up(s, group):
     attn = dcp.Attention(
         s.spec(), group, max_tokens=max(1, max(map(sum, s.steps)) + s.padding), max_requests=len(s.context),
         max_context=max(1, *s.lengths), page_size=s.page_size, interleave=s.interleave, strategy=s.strategy,
+        workspace_bytes=s.workspace,
     )  # fmt: skip
     pages, table = pages_and_table(s, group.rank, s.context)
     return attn, attn.wrap_cache(*(strided(group.xp, each, s.cache_strides) for each in pages)), table
 
 
+def without_pages_behind_the_window(s, rank, table, first_positions):
+    table = table.copy()
+    for row, position in zip(table, first_positions, strict=True):
+        row[: len(owned_positions(s, rank, max(0, position + 1 - s.window))) // s.page_size] = -7
+    return table
+
+
 def play(s, group, lock=True):
     attn, cache, table = set_up(s, group)
-    if lock:
+    if lock and (s.method == "run" or s.workspace):
         group.arena.lock()  # so the reservation must cover every step
+        assert not s.workspace or group.arena.capacity == s.workspace
     divides = s.heads % s.ranks == 0
-    all_heads, scatter = s.all_heads or not divides, s.scatter and divides
+    all_heads, scatter = s.all_heads or not divides, s.scatter and divides and s.method == "run"
     for q_lens, seq_lens in zip(s.steps, s.context + np.cumsum(s.steps, axis=0), strict=True):
         q, k, v, out, lse = batch(s, seq_lens, q_lens, sum(q_lens) + s.padding)
+        sinks = s.sink_logits()
         if not all_heads:
             q = mine(group, q)
         if scatter or not all_heads:
-            out, lse = mine(group, out), mine(group, lse)
-        inputs = [strided(group.xp, each, s.strides) for each in (q, k, v)]
+            out, lse, sinks = (
+                mine(group, out),
+                mine(group, lse),
+                mine(group, sinks[None])[0] if s.sinks else None,
+            )
+        originals = *(np.split(q, s.mla[:1], axis=2) if s.mla and s.seed % 2 else [q]), *s.as_kv(k, v)
+        inputs = [strided(group.xp, each, s.strides) for each in originals]
         targets = [
             strided(group.xp, np.full(x.shape, np.nan, t), s.strides)
             for x, t in ((out, s.dtype), (lse, "f4"))
         ]
-        attn.plan(seq_lens, q_lens, table)
-        results = attn.run(inputs[0], inputs[1:], cache, scatter=scatter, return_lse=True, out=targets)
+        options = {"sinks": group.xp.asarray(sinks)} if s.sinks else {}
+        options |= {"scatter": True} if scatter else {}
+        given = (
+            without_pages_behind_the_window(s, group.rank, table, seq_lens - q_lens) if s.window else table
+        )
+        attn.plan(seq_lens, q_lens, given)
+        q = inputs[0] if len(inputs) == 3 else inputs[:2]
+        results = getattr(attn, s.method)(q, inputs[-2:], cache, return_lse=True, out=targets, **options)
         group.synchronize()
         assert results[0] is targets[0] and results[1] is targets[1]
         assert_close(*results, out, lse)
         assert not wide(results[0])[sum(q_lens) :].any()
-        for given, original in zip(inputs, (q, k, v), strict=True):
+        for given, original in zip(inputs, originals, strict=True):
             assert host(given).tobytes() == original.tobytes()
     # Every owned token is in its slot, and nothing else was written.
     for stored, expected in zip(cache.arrays, pages_and_table(s, group.rank, s.lengths)[0], strict=True):
         assert host(stored).tobytes() == expected.tobytes()
+    return attn, cache, table
 
 
 class Counting:
@@ -144,11 +187,11 @@ class Counting:
         kv_heads=1,
         dim=64,
         dtype="float16",
-        scale=None,
+        variant=None,
         **options,
     ):
         self.group, self.xp = group, group.xp
-        self.spec = dcp.GQA(heads or 2 * group.size, kv_heads, dim, dtype=dtype, scale=scale)
+        self.spec = dcp.GQA(heads or 2 * group.size, kv_heads, dim, dtype=dtype, **variant or {})
         options = {"max_tokens": 64, "max_requests": 4, "max_context": 64, "page_size": 4, **options}
         self.attn = dcp.Attention(self.spec, group, strategy=strategy, **options)
         self.table = np.arange(64).reshape(4, 16)

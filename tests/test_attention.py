@@ -36,13 +36,36 @@ SHAPES = {
     "unaligned": Scenario(context=(400, 0), strides="odd", cache_strides="odd"),
     "transposed": Scenario(context=(400, 0), strides="transposed"),
     "only padding": Scenario(context=(5, 0), steps=((0, 0), (1, 0)), padding=3),
+    "long window": Scenario(context=(5000, 3), steps=((150, 2), (1, 1)), window=777, heads_per_kv=2),
+    "window of one": Scenario(ranks=4, context=(50, 0), window=1),
+    "every variant": Scenario(context=(900, 0), window=300, softcap=9, alibi=True, sinks=True, interleave=3),
+    "row chunks": Scenario(
+        context=(900, 0, 5), steps=((70, 33, 1), (1, 1, 1)), workspace=150_000, padding=40
+    ),
     "no rows": Scenario(context=(5, 0), steps=((0, 0), (1, 0))),
+}
+
+
+MLA = Scenario(
+    context=(700, 0, 63), steps=((1, 9, 2), (2, 1, 1)), kv_heads=1, heads_per_kv=128, mla=(512, 64)
+)
+MLA_SHAPES = {
+    "24 heads": {"ranks": 4, "heads_per_kv": 24, "seed": 1},
+    "96 heads": {"ranks": 3, "heads_per_kv": 96, "dtype": "float16", "page_size": 64},
+    "one head": {"ranks": 1, "heads_per_kv": 1},
+    "many splits": {"context": (20000,), "steps": ((2,),), "sinks": True},
+    "no rope": {"mla": (512, 0), "heads_per_kv": 16, "seed": 1},
+    "small latent": {"mla": (128, 24), "heads_per_kv": 16},
+    "odd latent": {"mla": (44, 6), "heads_per_kv": 16, "seed": 1},
+    "float32": {"dtype": "float32", "heads_per_kv": 16},
+    "unaligned": {"heads_per_kv": 16, "strides": "odd", "cache_strides": "odd", "seed": 1},
+    "row chunks": {"workspace": 3_000_000, "padding": 3},
 }
 
 
 def check(scenario, device):
     requests_of(scenario)  # once, not on every rank
-    run(scenario.ranks, functools.partial(play, scenario), device)
+    return run(scenario.ranks, functools.partial(play, scenario), device)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -60,6 +83,30 @@ def test_queries_with_all_heads(device, strategy, ranks, scatter):
     check(Scenario(ranks, (800, 0), strategy=strategy, all_heads=True, scatter=scatter, padding=2), device)
 
 
+@pytest.mark.gpu
+def test_a_million_tokens_on_eight_ranks():
+    scenario = Scenario(ranks=8, context=(2**20 - 1,), steps=((1,),), kv_heads=1, heads_per_kv=16)
+    for attn, _, table in check(scenario, "cuda"):
+        assert (table >= 0).sum() * attn.page_size == 2**20 // 8
+
+
+def test_mla(device, strategy):
+    check(dataclasses.replace(MLA, ranks=8, strategy=strategy), device)
+
+
+@pytest.mark.parametrize("name", MLA_SHAPES)
+def test_mla_shapes(device, name):
+    check(dataclasses.replace(MLA, **MLA_SHAPES[name]), device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scenario", [MIXED, SHAPES["every variant"], SHAPES["head of 256"], MLA])
+def test_the_portable_kernel_can_be_forced(scenario, monkeypatch):
+    monkeypatch.setenv("DCP_CUPY_PORTABLE", "1")
+    for attn, *_ in check(scenario, "cuda"):
+        assert attn._attender._loop.program.path == "attend/portable.cu"
+
+
 @st.composite
 def scenarios(draw, strategies):
     requests = draw(st.integers(1, 4))
@@ -67,12 +114,22 @@ def scenarios(draw, strategies):
     def each(values):
         return st.tuples(*[values] * requests)
 
+    mla = draw(st.sampled_from([None, None, None, (128, 64)]))
+    variants = {
+        "window": st.sampled_from([None, 1, 7, 100]),
+        "softcap": st.sampled_from([None, 10.0]),
+        "alibi": st.booleans(),
+        "kv_heads": st.integers(1, 3),
+        "method": st.sampled_from(["run", "prefill"]),
+    }
     return Scenario(
+        **({"mla": mla, "kv_heads": 1} if mla else draw(st.fixed_dictionaries(variants))),
+        sinks=draw(st.booleans()),
+        workspace=draw(st.sampled_from([None, 200_000, 1_000_000])),
         ranks=draw(st.integers(1, 8)),
         context=draw(each(st.integers(0, 400))),
         steps=tuple(draw(st.lists(each(st.sampled_from([0, 1, 1, 2, 5, 40])), min_size=1, max_size=3))),
         heads_per_kv=draw(st.sampled_from([1, 3, 5, 7, 8, 12])),
-        kv_heads=draw(st.integers(1, 3)),
         dtype=draw(st.sampled_from(DTYPES)),
         page_size=draw(st.sampled_from([1, 3, 16, 64])),
         interleave=draw(st.sampled_from([1, 2, 5, 16, 64])),
@@ -84,7 +141,7 @@ def scenarios(draw, strategies):
     )
 
 
-@settings(max_examples=60)
+@settings(max_examples=120)
 @given(data=st.data())
 def test_random_scenarios(device, data):
     strategies = ["auto", "a2a", "ag_rs", "all_reduce"] + ["direct"] * (device == "cuda")

@@ -54,6 +54,25 @@ def test_speculative_tokens_are_masked_by_global_position(device, strategy):
     run(2, body, device)
 
 
+def test_the_window_is_over_global_positions(device, strategy):
+    results = run(
+        2, lambda group: Counting(group, strategy, variant={"window": 4}).step([10], [10])[-1], device
+    )
+    assert results == near([7.5] * 2)
+
+
+def test_a_sink_counts_once(device, strategy):
+    def body(group):
+        layer = Counting(group, strategy)
+        q, k, v = layer.inputs([2], [2], rows=3)
+        layer.plan([2], [2])
+        out, lse = layer.run(q, k, np.ones_like(v), sinks=[0, 0], return_lse=True)
+        assert row_values(out) == near([1 / 2, 2 / 3, 0])
+        assert row_values(lse) == pytest.approx([np.log(2), np.log(3), -np.inf])
+
+    run(2, body, device)
+
+
 def test_heads_read_their_own_kv_head(device, strategy):
     def body(group):
         layer = Counting(group, strategy, heads=8, kv_heads=2)
@@ -106,7 +125,7 @@ def test_padding_rows(device, strategy):
 @pytest.mark.parametrize("kind", [float, np.float32, np.float64])
 def test_scale_of_any_float_type(device, strategy, kind):
     def body(group):
-        layer = Counting(group, strategy, scale=kind(0.5))
+        layer = Counting(group, strategy, variant={"scale": kind(0.5)})
         q, k, v = layer.inputs([2], [2])
         q[..., 0], k[1, :, 0] = 1, 2
         layer.plan([2], [2])

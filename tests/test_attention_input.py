@@ -68,7 +68,7 @@ def test_bad_run_writes_nothing(device):
             (ValueError, "max_tokens is 64", (put(group, np.zeros((65, 2, 64)), "float16"), None, cache), {}),
             (ValueError, r"v must have shape \[3, 1, 64\]", (q, (k, v[:2]), cache), {}),
             (TypeError, "q must be float16, got float32", (put(group, np.zeros(q.shape)), (k, v), cache), {}),
-            (TypeError, "q must be a .* array, got list", ([], (k, v), cache), {}),
+            (TypeError, "q must be a .* array, got float", (1.0, (k, v), cache), {}),
             (TypeError, "kv must be a pair", (q, k, cache), {}),
             (TypeError, "cache must come from", (q, (k, v), cache.arrays), {}),
             (ValueError, "cache was made for", (q, (k, v), other), {}),
@@ -113,6 +113,9 @@ def test_wrap_cache_makes_no_copy_and_checks_its_arrays(device):
         ((8.0, 2, 64), {}, TypeError),
         ((8, 2, 64), {"dtype": "float64"}, TypeError),
         ((8, 2, 64), {"dtype": "nonsense"}, TypeError),
+        ((8, 2, 64), {"window": 0}, ValueError),
+        ((8, 2, 64), {"softcap": -1}, ValueError),
+        ((8, 2, 64), {"alibi_slopes": [1, 2]}, ValueError),
         ((8, 2, 64), {"scale": float("nan")}, ValueError),
     ],
 )

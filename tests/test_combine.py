@@ -123,6 +123,13 @@ def test_nan_output_under_a_finite_lse_stays(device, strategy):
     assert np.isnan(known(device, strategy, [NAN, 2], [0, 200])[0])
 
 
+def test_a_sink_counts_once(device, strategy):
+    assert known(device, strategy, [1, 1], [0, 0], sinks=[0]) == pytest.approx((2 / 3, np.log(3)))
+    assert known(device, strategy, [1], [0], sinks=[np.log(3)], lse_base="2") == pytest.approx((1 / 4, 2))
+    assert known(device, strategy, [1, 1], [0, 0], sinks=[-INF]) == pytest.approx((1, np.log(2)))
+    assert known(device, strategy, [NAN, NAN], [-INF, -INF], sinks=[0]) == (0, -INF)
+
+
 def test_local_lens(device, strategy):
     assert known(device, strategy, [7, NAN], [0, 50], lens=[3, 0]) == (7, 0)
     assert known(device, strategy, [7, 1], [0, INF], lens=[3, 1]) == (7, 0)

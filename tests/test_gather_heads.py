@@ -43,6 +43,21 @@ def test_a_nan_of_all_ones_arrives(device, strategy, dtype):
     run(2, body, device)
 
 
+@pytest.mark.parametrize("ranks", [1, 4])
+def test_each_rank_keeps_its_own_tokens(device, strategy, ranks):
+    whole = np.random.default_rng(0).standard_normal((5, 2 * ranks, 24)).astype("float16")
+    padded = np.concatenate([whole, np.zeros_like(whole)])
+
+    def body(group):
+        q = group.xp.asarray(mine(group, whole).copy())
+        for rows in (slice(2 * group.rank, 2 * group.rank + 2), slice(3, 9), slice(0, 5 * (group.rank % 2))):
+            assert bits(dcp.gather_heads(q, group, tokens=rows, strategy=strategy)) == padded[rows].tobytes()
+        with pytest.raises(ValueError, match=r"tokens\.stop"):
+            dcp.gather_heads(q, group, tokens=slice(3, 2))
+
+    run(ranks, body, device)
+
+
 def test_bad_input(device):
     def body(group):
         q = put(group, np.zeros((2, 2, 8)))

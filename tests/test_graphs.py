@@ -93,6 +93,34 @@ def test_many_layers_with_temporaries_between_them(device, strategy):
     run(4, body, device)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"window": 50, "softcap": 9, "alibi": True, "sinks": True, "workspace": 40_000},
+        {"mla": (512, 64), "kv_heads": 1, "heads_per_kv": 24, "sinks": True},
+    ],
+    ids=["variants in row chunks", "mla"],
+)
+def test_variants_under_a_graph(device, strategy, options):
+    s = Scenario(2, (300, 0), ((3, 13), (1, 1), (0, 9)), strategy=strategy, **options)
+    requests_of(s)
+
+    def body(group):
+        attn, cache, table = set_up(s, group)
+        q, k, v, *_ = batch(s, s.context, (0, 0), 16)
+        buffers = [group.xp.asarray(x.copy()) for x in (mine(group, q), *s.as_kv(k, v))]
+        sinks = group.xp.asarray(mine(group, s.sink_logits()[None])[0])
+        attn.plan([], [], [])
+        graph = group.capture(lambda: attn.run(buffers[0], buffers[1:], cache, sinks=sinks, return_lse=True))
+        for q_lens, seq_lens in zip(s.steps, s.context + np.cumsum(s.steps, axis=0), strict=True):
+            q, k, v, out, lse = batch(s, seq_lens, q_lens, 16)
+            refill(buffers, (mine(group, q), *s.as_kv(k, v)))
+            attn.plan(seq_lens, q_lens, table)
+            assert_close(*graph.replay(), mine(group, out), mine(group, lse))
+
+    run(2, body, device)
+
+
 def test_growth_under_a_graph(device, strategy):
     def body(group):
         partial, lse = put(group, np.full((64, 2, 512), group.rank)), put(group, np.zeros((64, 2)))

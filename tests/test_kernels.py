@@ -9,23 +9,26 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import dcp_cupy as dcp
 from dcp_cupy._arrays import BFLOAT16, BYTE, DATA_TYPES, FLOAT16, FLOAT32, SUM_TYPES
 from dcp_cupy._ops.cuda import abi, compiler, programs
+from tests.harness import geometry_of
 
 SMALL = programs.pull(BYTE)
 SHARED_BYTES = {80: 166912, 87: 166912, 90: 232448, 100: 232448, 101: 232448, 103: 232448, 110: 232448}
 
 
+def loops(arch, spec):
+    layers = programs.Card(arch, 100, SHARED_BYTES.get(arch, 101376)), geometry_of(spec)
+    return [loop.program for loop in (programs.portable_loop(*layers), programs.fast_loop(*layers)) if loop]
+
+
 def every_program(arch, dtype):
-    card = programs.Card(arch, 100, SHARED_BYTES.get(arch, 101376))
-    loops = programs.portable_loop(card, dtype, 128, 128), programs.fast_loop(card, dtype, 128, 128)
-    exchange = (
-        programs.send(dtype),
-        programs.combine(dtype, False),
-        programs.combine(dtype, True),
-        programs.rows(dtype),
+    moves = [make(dtype) for make in (programs.send, programs.rows, programs.pull, programs.tokens)]
+    attends = loops(arch, dcp.GQA(1, 1, 128, dtype=dtype, softcap=1)) + loops(
+        arch, dcp.MLA(1, scale=1, dtype=dtype)
     )
-    return [*exchange, programs.pull(dtype), *(loop.program for loop in loops if loop)]
+    return [*moves, programs.combine(dtype, False), programs.combine(dtype, True), *attends]
 
 
 def test_the_list_here_has_every_kernel_file():
@@ -42,9 +45,8 @@ def test_every_kernel_compiles_for_every_architecture():
     }
     jobs = [(program, arch) for arch, dtype in targets for program in every_program(arch, dtype)]
     jobs += [(programs.pull(dtype), 90) for dtype in SUM_TYPES]
-    for arch, dims in itertools.product((86, 90), [(8, 8), (72, 72), (192, 128), (256, 256)]):
-        card = programs.Card(arch, 100, SHARED_BYTES.get(arch, 101376))
-        jobs.append((programs.fast_loop(card, FLOAT16, *dims).program, arch))
+    for arch, (qk_dim, v_dim) in itertools.product((86, 90), [(8, 256), (72, 72), (192, 128), (256, 256)]):
+        jobs.append((loops(arch, dcp.GQA(1, 1, qk_dim, v_dim=v_dim))[1], arch))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for (program, _), cubin in zip(jobs, pool.map(lambda job: compiler.cubin(*job), jobs), strict=True):
             kernels = abi.signatures(program)
@@ -54,7 +56,7 @@ def test_every_kernel_compiles_for_every_architecture():
 def test_the_launcher_lays_out_structs_as_the_compiler_does(monkeypatch):
     read = compiler.read_source
     checks = ['#include "common/args.cuh"']
-    for name in ("Mailbox", "Parcels", "Plan", "Scoring", "Cache", "States", "Sources"):
+    for name in ("Mailbox", "Parcels", "Plan", "Rows", "Scoring", "Cache", "States", "Targets", "Sources"):
         layout = abi.record_layout(name, FLOAT16)
         checks.append(f"static_assert(sizeof({name}) == {layout.size});")
         for field, offset in zip(layout.names, layout.offsets, strict=True):
@@ -113,7 +115,6 @@ def device_array(array):
         ),
         ("partial", device_array(np.zeros((1, 1), np.float32)), "expected float32 with 3 axes"),
         ("partial", np.zeros((1, 1, 1), np.float32), ""),
-        ("lses", device_array(np.zeros(4, np.float32)[::2]), "expected a contiguous float32"),
         ("ranks", 1.0, "integer"),
         ("ranks", 2**31, ""),
         ("log2_base", "e", "float"),
@@ -121,7 +122,7 @@ def device_array(array):
 )
 def test_the_launcher_names_a_wrong_argument(name, value, message):
     signature = abi.signatures(programs.rows(FLOAT32))["rescale"]
-    arguments = dict.fromkeys(signature.names, 1) | dict.fromkeys(["partial", "lses", "out", "lse"])
+    arguments = dict.fromkeys(signature.names, 1) | dict.fromkeys(["partial", "lses", "sinks", "out", "lse"])
     signature.pack_into(bytearray(signature.size), list(arguments.values()))
     with pytest.raises(TypeError, match=f"kernel rescale: bad {name}: .*{message}"):
         signature.pack_into(bytearray(signature.size), list((arguments | {name: value}).values()))
@@ -130,9 +131,15 @@ def test_the_launcher_names_a_wrong_argument(name, value, message):
 def test_the_launcher_checks_structs_and_counts():
     signature = abi.signatures(programs.rows(FLOAT32))["copy"]
     for arguments, message in [
-        ([None, None], "expected 3 arguments, got 2"),
-        ([None, None, abi.Record("Scoring", scale=1)], "expected a Parcels, got Scoring"),
-        ([None, None, abi.Record("Parcels", dim=1)], "has the fields"),
+        ([None, None], "expected 4 arguments, got 2"),
+        ([None, 0, None, abi.Record("Scoring", scale=1)], "expected a Parcels, got Scoring"),
+        ([None, 0, None, abi.Record("Parcels", dim=1)], "has the fields"),
     ]:
         with pytest.raises(TypeError, match=message):
             signature.pack_into(bytearray(signature.size), arguments)
+
+
+def test_the_launcher_wants_a_pointer_contiguous():
+    signature = abi.Signature("kernel", ["const float* x"], FLOAT32)
+    with pytest.raises(TypeError, match="bad x: expected a contiguous float32"):
+        signature.pack_into(bytearray(8), [device_array(np.zeros(4, np.float32)[::2])])

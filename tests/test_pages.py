@@ -1,8 +1,9 @@
+import numpy as np
 import pytest
 
 import dcp_cupy as dcp
 from tests.harness import run
-from tests.scenario import Counting
+from tests.scenario import Counting, row_values
 
 
 def test_pages_are_handed_out_and_taken_back():
@@ -21,5 +22,21 @@ def test_pages_are_handed_out_and_taken_back():
         pool.free(7)
         pool.resize("b", 32)
         assert sorted(pool.table(["b"])[0]) == [1, 2, 3, 4] and pool.table([]).shape == (0, 0)
+
+    run(2, body, "cpu")
+
+
+def test_pages_behind_a_window_are_reused():
+    def body(group):
+        layer = Counting(group, variant={"window": 6})
+        pool = dcp.PagePool(layer.attn, 2)
+        for length in range(1, 60):
+            pool.resize("a", length)
+            layer.attn.plan([length], [1], pool.table(["a"]))
+            [mean] = row_values(layer.run(*layer.inputs([length], [1])))
+            assert mean == pytest.approx(np.mean(range(length)[-6:]), rel=2e-3)
+            pool.free_before("a", max(0, length + 1 - 6))
+        pool.free("a")
+        assert pool.free_pages == 2
 
     run(2, body, "cpu")

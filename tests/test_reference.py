@@ -16,6 +16,22 @@ def test_against_the_definition():
         assert out[t, h] == pytest.approx(sum(w * v[p, h // 2] for p, w in enumerate(weights)) / sum(weights))
 
 
+def test_variants_against_the_definition():
+    rng = np.random.default_rng(0)
+    q, (k, v) = rng.standard_normal((1, 2, 3)), rng.standard_normal((2, 5, 1, 3))
+    slopes, sinks = [0.5, 0.1], [1.0, -1.0]
+    out, lse = dcp.reference.attention(
+        q, k, v, scale=2, window=3, softcap=1.5, alibi_slopes=slopes, sinks=sinks
+    )
+    for h in range(2):
+        weights = {
+            p: math.exp(1.5 * math.tanh(2 * q[0, h] @ k[p, 0] / 1.5) + slopes[h] * (p - 4)) for p in (2, 3, 4)
+        }
+        total = sum(weights.values()) + math.exp(sinks[h])
+        assert lse[0, h] == pytest.approx(math.log(total))
+        assert out[0, h] == pytest.approx(sum(w * v[p, 0] for p, w in weights.items()) / total)
+
+
 def test_more_queries_than_keys():
     with pytest.raises(ValueError, match="T at most L"):
         dcp.reference.attention(np.zeros((3, 1, 2)), np.zeros((2, 1, 2)), np.zeros((2, 1, 2)))

@@ -9,7 +9,7 @@ class Cache:
     """Get one from `Attention.new_cache` or `Attention.wrap_cache`.
 
     Attributes:
-        arrays: K and V, each `[pages, page_size, kv_heads, width]`.
+        arrays: K and V, each `[pages, page_size, kv_heads, width]`, or MLA's one `[pages, page_size, row]`.
         num_pages: how many pages it has.
     """
 

@@ -39,13 +39,21 @@ class PagePool:
             )
         if more > 0:
             pages = np.concatenate([pages, np.array([self._free.pop() for _ in range(more)], INT32)])
-        self._free += pages[needed:][::-1].tolist()
+        self._take_back(pages[needed:])
         self._held[request_id] = pages[:needed]
 
     def free(self, request_id: Hashable) -> None:
         """Takes back all of a request's pages, and forgets it."""
-        self._free += self._pages_of(request_id)[::-1].tolist()
+        self._take_back(self._pages_of(request_id))
         del self._held[request_id]
+
+    def free_before(self, request_id: Hashable, position: int) -> None:
+        """Takes back the pages that hold nothing from `position` on, such as those behind a window."""
+        g = self._geometry
+        fewest = g.layout.local_len(integer("position", position, 0), g.layout.size - 1)
+        behind = self._pages_of(request_id)[: fewest // g.page_size]
+        self._take_back(behind)
+        behind[...] = -1
 
     def table(self, request_ids: Iterable[Hashable]) -> Array:
         """The int32 `[requests, width]` page table for `plan`, padded with -1."""
@@ -54,6 +62,9 @@ class PagePool:
         for target, pages in zip(table, rows, strict=True):
             target[: len(pages)] = pages
         return table
+
+    def _take_back(self, pages: Array) -> None:
+        self._free += pages[pages >= 0][::-1].tolist()
 
     def _pages_of(self, request_id: Hashable) -> Array:
         if request_id not in self._held:

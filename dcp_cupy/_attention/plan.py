@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from dcp_cupy._arrays import INT32, INT32_MAX, Array, host_integers, host_lengths
+from dcp_cupy._arrays import INT32, INT32_MAX, Array, ceil_div, host_integers, host_lengths
 from dcp_cupy._step import Geometry, Step, ragged
 
 
@@ -20,7 +20,7 @@ def make_step(g: Geometry, seq_lens: Any, q_lens: Any, page_table: Any) -> Step:
             f"page_table must be at least {width} wide for {longest} tokens, got {table.shape[1]}"
         )
     table = np.ascontiguousarray(table[:, :width])
-    top_page = _top_page(table, g.pages_for(seq_lens, g.rank))
+    top_page = _top_page(table, *_pages_in_use(g, seq_lens, q_lens))
     table = table.astype(INT32)
     return Step(seq_lens, q_lens, table, _slots(g, seq_lens, q_lens, table), top_page)
 
@@ -45,18 +45,26 @@ def _check_lengths(g: Geometry, seq_lens: Array, q_lens: Array, table: Array) ->
         )
 
 
-def _top_page(table: Array, used: Array) -> int:
-    """The highest of each row's first `used` ids. It reads the table once, since it can be a megabyte."""
-    rows = np.flatnonzero(used)
+def _pages_in_use(g: Geometry, seq_lens: Array, q_lens: Array) -> tuple[Array, Array]:
+    """Each request's columns [first, end) of the table: all its pages but those behind every window."""
+    bounds = np.stack([g.scoring.first_visible(seq_lens - q_lens), seq_lens])
+    first_key, end_key = g.layout.local_len(bounds, g.rank)
+    first = first_key // g.page_size
+    return first, np.where(first_key < end_key, ceil_div(end_key, g.page_size), first)
+
+
+def _top_page(table: Array, first: Array, end: Array) -> int:
+    """The highest id in those columns. It reads the table once, since it can be a megabyte."""
+    rows = np.flatnonzero(first < end)
     if not len(rows):
         return -1
-    bounds = np.stack([rows * table.shape[1], rows * table.shape[1] + used[rows]], axis=1).reshape(-1)
+    bounds = (np.stack([first[rows], end[rows]], axis=1) + (rows * table.shape[1])[:, None]).reshape(-1)
     # As unsigned numbers, negative ids are the highest of all.
     unsigned = table.reshape(-1)[: bounds[-1]].view(table.dtype.str.replace("i", "u"))
     tops = np.maximum.reduceat(unsigned, bounds[:-1])[::2]
     if int(tops.max()) > min(np.iinfo(table.dtype).max, INT32_MAX):
         row = rows[tops.argmax()]
-        column = table[row, : used[row]].view(unsigned.dtype).argmax()
+        column = first[row] + table[row, first[row] : end[row]].view(unsigned.dtype).argmax()
         raise ValueError(
             f"page_table[{row}, {column}] must be a page id, from 0 on, got {table[row, column]}"
         )

@@ -1,9 +1,13 @@
-"""What kind of attention a layer has."""
+"""What kind of attention a layer has, and so what its tokens and its cache look like."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dcp_cupy._arrays import DType, data_type, integer, real
+import numpy as np
+
+from dcp_cupy._arrays import INT32_MAX, Array, DType, Shape, data_type, integer, real
+from dcp_cupy._step import Scoring
 
 
 @dataclass(frozen=True, init=False)
@@ -16,6 +20,9 @@ class GQA:
         head_dim: the width of queries and keys.
         dtype: bfloat16, float16 or float32, as a string or a NumPy type.
         scale: multiplies each dot product; by default `head_dim ** -0.5`.
+        window: a query sees only this many keys, its own included.
+        softcap: c turns a scaled score s into `c * tanh(s / c)`.
+        alibi_slopes: H numbers; head h then adds `slope[h] * (key position - query position)`.
         v_dim: the width of values and of the output; by default `head_dim`.
     """
 
@@ -24,6 +31,9 @@ class GQA:
     head_dim: int
     dtype: DType
     scale: float
+    window: int | None
+    softcap: float | None
+    alibi_slopes: tuple[float, ...] | None
     v_dim: int
 
     def __init__(
@@ -34,16 +44,113 @@ class GQA:
         *,
         dtype: Any = "bfloat16",
         scale: float | None = None,
+        window: int | None = None,
+        softcap: float | None = None,
+        alibi_slopes: Any = None,
         v_dim: int | None = None,
     ) -> None:
-        head_dim = integer("head_dim", head_dim)
+        q_heads, head_dim = integer("q_heads", q_heads), integer("head_dim", head_dim)
         vars(self).update(
-            q_heads=integer("q_heads", q_heads),
+            q_heads=q_heads,
             kv_heads=integer("kv_heads", kv_heads),
             head_dim=head_dim,
             dtype=data_type("dtype", dtype),
             scale=head_dim**-0.5 if scale is None else real("scale", scale),
+            window=None if window is None else integer("window", window),
+            softcap=None if softcap is None else real("softcap", softcap, positive=True),
+            alibi_slopes=None if alibi_slopes is None else _slopes(alibi_slopes, q_heads),
             v_dim=head_dim if v_dim is None else integer("v_dim", v_dim),
         )
         if self.q_heads % self.kv_heads:
             raise ValueError(f"q_heads must be a multiple of kv_heads, got {q_heads} and {kv_heads}")
+
+    def _geometry(self) -> dict[str, Any]:
+        scoring = Scoring(self.scale, self.window or INT32_MAX, self.softcap, self.alibi_slopes)
+        heads_per_kv = self.q_heads // self.kv_heads
+        return {
+            "heads_per_kv": heads_per_kv,
+            "qk_dim": self.head_dim,
+            "v_dim": self.v_dim,
+            "scoring": scoring,
+        }
+
+    def _token_shapes(self) -> dict[str, Shape]:
+        return {"k": (self.kv_heads, self.head_dim), "v": (self.kv_heads, self.v_dim)}
+
+    def _slot_shapes(self) -> dict[str, Shape]:
+        return self._token_shapes()
+
+    def _views(self, arrays: Sequence[Array]) -> tuple[Array, Array, Sequence[Array]]:
+        """A cache's keys, its values, and the two parts of its tokens, each with an axis of KV heads."""
+        return arrays[0], arrays[1], arrays
+
+
+def _slopes(values: Any, heads: int) -> tuple[float, ...]:
+    slopes = np.asarray(values.get() if hasattr(values, "__cuda_array_interface__") else values, np.float64)
+    if slopes.shape != (heads,) or not np.isfinite(slopes).all():
+        raise ValueError(
+            f"alibi_slopes must be {heads} finite numbers, one for each query head, got {values!r}"
+        )
+    return tuple(slopes.tolist())
+
+
+@dataclass(frozen=True, init=False)
+class MLA:
+    """Multi-head latent attention: all heads share one row for each token, a latent and then its rope part.
+
+    Args:
+        q_heads: H, the query heads of the whole group.
+        scale: multiplies each dot product. It belongs to the model's unabsorbed head size, so has no default.
+        dtype: bfloat16, float16 or float32, as a string or a NumPy type.
+    """
+
+    q_heads: int
+    scale: float
+    latent_dim: int
+    rope_dim: int
+    dtype: DType
+
+    def __init__(
+        self,
+        q_heads: int,
+        *,
+        scale: float,
+        latent_dim: int = 512,
+        rope_dim: int = 64,
+        dtype: Any = "bfloat16",
+    ) -> None:
+        vars(self).update(
+            q_heads=integer("q_heads", q_heads),
+            scale=real("scale", scale),
+            latent_dim=integer("latent_dim", latent_dim),
+            rope_dim=integer("rope_dim", rope_dim, 0),
+            dtype=data_type("dtype", dtype),
+        )
+
+    def _geometry(self) -> dict[str, Any]:
+        widths = {"qk_dim": self.latent_dim + self.rope_dim, "v_dim": self.latent_dim}
+        return {
+            "heads_per_kv": self.q_heads,
+            **widths,
+            "scoring": Scoring(self.scale),
+            "values_in_keys": True,
+        }
+
+    def _token_shapes(self) -> dict[str, Shape]:
+        return {"latent": (self.latent_dim,), "rope": (self.rope_dim,)}
+
+    def _slot_shapes(self) -> dict[str, Shape]:
+        return {"rows": (self.latent_dim + self.rope_dim,)}
+
+    def _views(self, arrays: Sequence[Array]) -> tuple[Array, Array, Sequence[Array]]:
+        rows = arrays[0][:, :, None]
+        latent, rope = rows[..., : self.latent_dim], rows[..., self.latent_dim :]
+        return rows, latent, (latent, rope)
+
+
+Spec = GQA | MLA
+
+
+def with_head_axis(parts: Sequence[Array]) -> Sequence[Array]:
+    """A token's parts as [T, KV heads, width]."""
+    return parts if parts[0].ndim == 3 else [part[:, None] for part in parts]

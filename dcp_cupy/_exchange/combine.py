@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dcp_cupy._arrays import DATA_TYPES, FLOAT32, INT32, Array, check_array, host_lengths, one_of
+from dcp_cupy._arrays import DATA_TYPES, FLOAT32, INT32, Array, check_array, host_lengths, one_of, sink_logits
 from dcp_cupy._exchange.finish import finish
 from dcp_cupy._exchange.strategy import check_strategy
 from dcp_cupy._groups.group import Group, check_group
 from dcp_cupy._ops import for_array
-from dcp_cupy._ops.interface import LOG2_E, Partials
+from dcp_cupy._ops.interface import LOG2_E, Partials, Result
 from dcp_cupy._ops.results import state_result
 
 _LOG2_OF_BASE = {"e": LOG2_E, "2": 1.0}
@@ -34,6 +34,7 @@ def combine(
     lse_base: str = "e",
     scatter: bool = True,
     local_lens: Array | Sequence[int] | None = None,
+    sinks: Array | Sequence[float] | None = None,
     return_lse: bool = False,
     out: Any = None,
 ) -> Any:
@@ -46,6 +47,7 @@ def combine(
         lse_base: "e" or "2", for the LSE given and the LSE returned.
         scatter: False gives all H heads on every rank, and then H need not divide by W.
         local_lens: `[T]`. 0 marks a row's shard as empty; above 0, a NaN LSE gives NaN.
+        sinks: a natural-log logit for each head of the output. It joins the softmax once, with value 0.
         out: filled and returned; the pair `(o, lse)` with `return_lse`.
     """
     check_group(group)
@@ -61,9 +63,17 @@ def combine(
     if local_lens is not None:
         inputs["local_lens"] = local_lens = _row_lengths(group, local_lens, tokens)
     shape = tokens, heads // group.size if scatter else heads, dim
+    if sinks is not None:
+        inputs["sinks"] = sinks = sink_logits(group.xp, sinks, shape[1])
     o, merged_lse = state_result(group._ops, out, shape, partial.dtype, return_lse, inputs)
     if tokens:
-        finish(group, strategy, Partials(partial, lse, log2_base, local_lens), bool(scatter), o, merged_lse)
+        finish(
+            group,
+            strategy,
+            Partials(partial, lse, log2_base, local_lens),
+            bool(scatter),
+            Result(o, merged_lse, sinks),
+        )
     return (o, merged_lse) if return_lse else o
 
 

@@ -4,11 +4,11 @@ import functools
 from typing import NamedTuple
 
 from dcp_cupy._arena import Request, footprint
-from dcp_cupy._arrays import BYTE, FLOAT32, Array, DType, ceil_div
+from dcp_cupy._arrays import BYTE, FLOAT32, DType, ceil_div
 from dcp_cupy._exchange.strategy import LARGE_BYTES, resolve
 from dcp_cupy._groups.group import Group
 from dcp_cupy._mailbox import Mailbox, message_bytes
-from dcp_cupy._ops.interface import Cut, Partials
+from dcp_cupy._ops.interface import Cut, Partials, Result
 
 
 class Job(NamedTuple):
@@ -31,22 +31,22 @@ class Job(NamedTuple):
         return Cut(first_token, tokens, self.heads // messages, messages)
 
 
-def finish(group: Group, strategy: str, partials: Partials, scatter: bool, out: Array, lse: Array) -> None:
-    """Merges every rank's `partials` into `out` and, unless it is None, `lse`."""
+def finish(group: Group, strategy: str, partials: Partials, scatter: bool, result: Result) -> None:
+    """Merges every rank's `partials` into `result`."""
     tokens, heads, dim = partials.out.shape
-    job = Job(group.size, tokens, heads, dim, out.dtype, scatter, partials.splits is not None)
+    job = Job(group.size, tokens, heads, dim, result.out.dtype, scatter, partials.splits is not None)
     strategy = resolve(group, strategy, job.nbytes, scatter)
     if strategy == "local":
-        group._ops.reduce(partials, out, lse)
+        group._ops.reduce(partials, result)
     elif strategy == "direct":
         transport = group._transport
         group._ops.warm_up(job.dtype)
         with transport.together("a direct combine", tokens, heads, dim, job.dtype.char, scatter):
-            group._ops.post_and_collect(partials, job.cut(0, job.tokens), transport.peer_mailbox(), out, lse)
+            group._ops.post_and_collect(partials, job.cut(0, job.tokens), transport.peer_mailbox(), result)
     elif strategy == "a2a":
-        _packed(group, job, partials, out, lse)
+        _packed(group, job, partials, result)
     else:
-        _weighted_sum(group, strategy, job, partials, out, lse)
+        _weighted_sum(group, strategy, job, partials, result)
 
 
 def scratch_bytes(group: Group, strategy: str, job: Job) -> int:
@@ -73,7 +73,7 @@ def _packed_scratch(job: Job, cut: Cut) -> tuple[Request, ...]:
     return ((job.ranks, slot), BYTE), ((cut.messages, slot), BYTE)
 
 
-def _packed(group: Group, job: Job, partials: Partials, out: Array, lse: Array) -> None:
+def _packed(group: Group, job: Job, partials: Partials, result: Result) -> None:
     """Output and LSE bits travel in one collective, and the receiver merges."""
     ops, transport = group._ops, group._transport
     for cut in _rounds(job):
@@ -81,33 +81,39 @@ def _packed(group: Group, job: Job, partials: Partials, out: Array, lse: Array) 
             mailbox = Mailbox(group.rank, inbox, outbox)
             ops.post(partials, cut, mailbox)
             (transport.all_to_all if job.scatter else transport.all_gather)(outbox, inbox)
-            ops.collect(partials, cut, mailbox, out, lse)
+            ops.collect(partials, cut, mailbox, result)
 
 
 @functools.lru_cache(maxsize=1024)
 def _weighted_scratch(strategy: str, job: Job) -> tuple[Request, ...]:
-    rows, count = (job.tokens, job.heads), job.tokens * job.heads * job.dim
+    count, lse_shape = job.tokens * job.heads * job.dim, (job.tokens + 1, job.heads)  # a row for the sinks
     block = ceil_div(count, job.ranks)
     return (
-        (rows, FLOAT32),
-        ((job.ranks, *rows), FLOAT32),
-        ((*rows, job.dim) if job.splits else (0,), job.dtype),
+        (lse_shape, FLOAT32),
+        ((job.ranks, *lse_shape), FLOAT32),
+        ((job.tokens, job.heads, job.dim) if job.splits else (0,), job.dtype),
         ((job.ranks * block,), job.dtype),
         ((block if strategy == "ag_rs" else count,), job.dtype),
     )
 
 
-def _weighted_sum(group: Group, strategy: str, job: Job, partials: Partials, out: Array, lse: Array) -> None:
+def _weighted_sum(group: Group, strategy: str, job: Job, partials: Partials, result: Result) -> None:
     """The LSEs are gathered, each rank weights its own output, and the transport sums."""
     ops, transport = group._ops, group._transport
     _, _, heads, messages = job.cut(0, job.tokens)
+    out, lse, sinks = result
     first_head = group.rank * heads if job.scatter else 0
     with group.arena.scratch(*_weighted_scratch(strategy, job)) as (own_lse, lses, reduced, flat, summed):
-        ops.reduce(partials, reduced if job.splits else None, own_lse)
+        ops.reduce(partials, Result(reduced if job.splits else None, own_lse[:-1]))
+        if sinks is not None:  # a rank has only the sinks of its own heads, but weights them all
+            own_lse[-1, :heads] = sinks
+            sinks = lses[:messages, -1, :heads]
         transport.all_gather(own_lse, lses)
         weighted = flat[: messages * out.size].reshape(messages, *out.shape)
         partial = reduced if job.splits else partials.out
-        ops.rescale(partial, lses, group.rank, partials.log2_base, weighted, lse, first_head)
+        ops.rescale(
+            partial, lses[:, :-1], group.rank, partials.log2_base, Result(weighted, lse, sinks), first_head
+        )
 
         if strategy == "all_reduce":
             merged = out if out.flags.c_contiguous and not job.scatter else summed

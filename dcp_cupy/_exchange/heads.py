@@ -1,9 +1,10 @@
 """`gather_heads`: every rank's query heads on every rank."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from dcp_cupy._arena import Request
-from dcp_cupy._arrays import DATA_TYPES, Array, DType, Shape, check_array
+from dcp_cupy._arrays import DATA_TYPES, Array, DType, Shape, check_array, integer
 from dcp_cupy._exchange.strategy import check_strategy, resolve
 from dcp_cupy._groups.group import Group, check_group
 from dcp_cupy._ops.interface import Store
@@ -11,42 +12,61 @@ from dcp_cupy._ops.results import result
 
 
 def gather_heads(
-    q: Array | Sequence[Array], group: Group, *, strategy: str = "auto", out: Array = None
+    q: Array | Sequence[Array],
+    group: Group,
+    *,
+    tokens: slice | None = None,
+    strategy: str = "auto",
+    out: Array = None,
 ) -> Array:
     """`[T, H / W, D]` -> `[T, H, D]`, with the heads in rank order.
 
-    `q` may be a tuple of parts, which are joined on the last axis. Any `strategy` other than "direct" and
-    "auto" means one all-gather.
+    Args:
+        q: may be a tuple of parts, which are joined on the last axis.
+        tokens: `slice(a, b)` keeps only those rows, with zeros for any past T. It may differ by rank.
+        strategy: anything other than "direct" and "auto" means one all-gather.
     """
     check_group(group)
     check_strategy(group, strategy)
     named = query_parts(group, q)
     parts = list(named.values())
-    tokens, heads, _ = parts[0].shape
+    rows, heads, _ = parts[0].shape
     dim, dtype, size = sum([part.shape[2] for part in parts]), parts[0].dtype, group.size
-    out = result(group._ops, "out", out, (tokens, size * heads, dim), dtype, named)
-    if not out.size:
+    first, count = (0, rows) if tokens is None else _kept_rows(tokens, rows)
+    out = result(group._ops, "out", out, (count, size * heads, dim), dtype, named)
+    if not rows * heads * dim:
+        out.fill(0)
         return out
-    strategy = resolve(group, strategy, out.nbytes)
-    by_rank = out.reshape(tokens, size, heads, dim).swapaxes(0, 1)
+    strategy = resolve(group, strategy, rows * size * heads * dim * dtype.itemsize)
+    by_rank = out.reshape(count, size, heads, dim).swapaxes(0, 1)
     # One pass joins two parts.
-    for first in range(0, len(parts), 2):
-        pair = parts[first : first + 2]
+    for index in range(0, len(parts), 2):
+        pair = parts[index : index + 2]
         width = sum([part.shape[2] for part in pair])
         if width:
-            _gather(group, strategy, pair, by_rank if width == dim else by_rank[..., :width])
+            _gather(group, strategy, pair, by_rank if width == dim else by_rank[..., :width], first)
             by_rank = by_rank[..., width:]
     return out
 
 
-def query_parts(group: Group, q: Array | Sequence[Array]) -> dict[str, Array]:
+def _kept_rows(tokens: Any, rows: int) -> tuple[int, int]:
+    """The first row, and how many."""
+    if not isinstance(tokens, slice) or tokens.step not in (None, 1):
+        raise TypeError(f"tokens must be a slice(a, b) with no step, got {tokens!r}")
+    first = integer("tokens.start", tokens.start or 0, 0)
+    return first, integer(
+        "tokens.stop", max(rows, first) if tokens.stop is None else tokens.stop, first
+    ) - first
+
+
+def query_parts(group: Group, q: Array | Sequence[Array], dtype: Any = DATA_TYPES) -> dict[str, Array]:
     """The checked parts of `q`, by the names that errors use."""
     if not isinstance(q, tuple | list):
-        check_array(group.xp, "q", q, ("T", "heads", "D"), DATA_TYPES)
+        check_array(group.xp, "q", q, ("T", "heads", "D"), dtype)
         return {"q": q}
     if not q:
         raise ValueError("q must have at least one part")
-    check_array(group.xp, "q[0]", q[0], ("T", "heads", "D"), DATA_TYPES)
+    check_array(group.xp, "q[0]", q[0], ("T", "heads", "D"), dtype)
     for i, part in enumerate(q):
         check_array(group.xp, f"q[{i}]", part, (*q[0].shape[:2], "D"), q[0].dtype)
     return {f"q[{i}]": part for i, part in enumerate(q)}
@@ -57,21 +77,22 @@ def scratch_for_gather(size: int, shape: Shape, dtype: DType) -> tuple[Request, 
     return ((1, *shape), dtype), ((size, *shape), dtype)
 
 
-def _gather(group: Group, strategy: str, parts: Sequence[Array], by_rank: Array) -> None:
-    if strategy in ("local", "direct"):
+def _gather(group: Group, strategy: str, parts: Sequence[Array], by_rank: Array, first: int) -> None:
+    """Fills `by_rank` [W, rows, heads, D] with the rows from `first` on."""
+    rows, collective = len(parts[0]), strategy not in ("local", "direct")
+    all_rows = first == 0 and by_rank.shape[1] == rows
+    if all_rows and not collective:
         send_heads(group, strategy, parts, None, by_rank, None)
         return
-    with group.arena.scratch(*scratch_for_gather(group.size, by_rank.shape[1:], by_rank.dtype)) as (
-        own,
-        landed,
-    ):
-        target = by_rank if by_rank.flags.c_contiguous else landed
-        if len(parts) == 1 and parts[0].flags.c_contiguous:
+    requests = scratch_for_gather(group.size, (rows, *by_rank.shape[2:]), by_rank.dtype)
+    with group.arena.scratch(*requests) as (own, landed):
+        target = by_rank if all_rows and by_rank.flags.c_contiguous else landed
+        if collective and len(parts) == 1 and parts[0].flags.c_contiguous:
             group._transport.all_gather(parts[0], target)
         else:
             send_heads(group, strategy, parts, own, target, None)
         if target is landed:
-            group._ops.copy(landed, by_rank)
+            group._ops.copy(landed[:, first : first + by_rank.shape[1]], by_rank)
 
 
 def send_heads(

@@ -24,7 +24,7 @@ def reserve(group: Group, *, max_tokens: int, heads: int, q_dim: int, v_dim: int
         for strategy in STRATEGIES
         if strategy != "direct"  # needs no scratch, and "auto" sets it up where it can be had
     ]
-    if group.size > 1 and heads % group.size == 0:
+    if heads % group.size == 0:
         needs.append(
             footprint(scratch_for_gather(group.size, (max_tokens, heads // group.size, q_dim), dtype))
         )

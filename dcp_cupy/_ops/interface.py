@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from dcp_cupy._arena import Request
 from dcp_cupy._arrays import Array, DType
 from dcp_cupy._mailbox import Mailbox
+from dcp_cupy._spans import Spans
 from dcp_cupy._step import Geometry, Step
 from dcp_cupy._watch import Watch
 
@@ -32,29 +33,50 @@ class Cut(NamedTuple):
     messages: int  # W, or 1 if every rank gets all heads
 
 
+class Result(NamedTuple):
+    """Where merged results go."""
+
+    out: Array  # [T, heads, D]
+    lse: Array = None  # [T, heads]
+    sinks: Array = None  # float32 [heads]; they join the softmax as it is written
+
+    def rows(self, rows: slice) -> "Result":
+        return Result(self.out[rows], None if self.lse is None else self.lse[rows], self.sinks)
+
+
 class Store(NamedTuple):
     """New tokens to write into a cache."""
 
     attender: Any
     pages: Any  # from Attender.bind
-    k: Array  # [T, KV heads, width]
-    v: Array
+    parts: Sequence[Array]  # two of [T, KV heads, width]
 
 
 class Attender(Protocol):
     """Attention over this rank's shard, for one kind of layer."""
 
-    def bind(self, k: Array, v: Array) -> Any:
-        """A cache's arrays, in the form that `attend` and `Store` take."""
+    split_scratch: tuple[Request, ...]
+
+    def bind(self, k: Array, v: Array, parts: Sequence[Array]) -> Any:
+        """A cache in the form that the other calls take, from views of [pages, page size, KV heads, width].
+
+        `parts` are the two views that a token is stored as, which need not be its key and its value.
+        """
 
     def plan(self, step: Step) -> None:
         """Takes over a step, in stream order."""
 
-    def scratch(self, rows: int) -> tuple[Request, ...]:
-        """The scratch that `attend` needs for this many query rows."""
+    def attend(
+        self, q: Array, pages: Any, scratch: Sequence[Array], first_row: int, batch_rows: int
+    ) -> Partials:
+        """Attends with one chunk of a batch's rows.
 
-    def attend(self, q: Array, pages: Any, scratch: Sequence[Array]) -> Partials:
-        """Attends with `q`: [ranks, T, H / ranks, D], whose rows are dense and aligned."""
+        `q` is [ranks, T, H / ranks, D], with dense and aligned rows. `scratch` is an output [T, H, width],
+        an LSE [T, H], and then views of `split_scratch`.
+        """
+
+    def read(self, pages: Any, spans: Spans, parts: Sequence[Array]) -> None:
+        """Copies this rank's tokens of the planned requests' spans to two of [tokens, KV heads, width]."""
 
 
 class Recording(Protocol):
@@ -86,7 +108,7 @@ class Ops(Protocol):
         """Loads whatever the exchange functions need for this type."""
 
     def copy(self, source: Array, target: Array) -> None:
-        """Copies between two layouts of [n, T, heads, D]."""
+        """Copies between two layouts of [n, T, heads, D]. If `target` has more tokens, they become zeros."""
 
     def send(self, parts: Sequence[Array], out: Array, mailbox: Mailbox | None, store: Store | None) -> None:
         """Joins one or two `parts` of [T, heads, D] into `out`, and does `store`.
@@ -94,25 +116,39 @@ class Ops(Protocol):
         `out` is [1, T, heads, D], or with a peer mailbox [W, T, heads, D], filled from every rank.
         """
 
-    def reduce(self, partials: Partials, out: Array, lse: Array) -> None:
-        """Makes a plain state, with LSE -inf where it is empty. `out` or `lse` may be None."""
+    def store(self, store: Store) -> None: ...
+
+    def reduce(self, partials: Partials, result: Result) -> None:
+        """Makes a plain state, with LSE -inf where it is empty. `result.out` may be None."""
 
     def post(self, partials: Partials, cut: Cut, mailbox: Mailbox) -> None:
         """Reduces into the mailbox's outbox, whose slots hold `message_bytes`."""
 
-    def collect(self, partials: Partials, cut: Cut, mailbox: Mailbox, out: Array, lse: Array) -> None:
-        """Merges what the ranks posted into the cut's rows of `out` and, unless it is None, `lse`."""
+    def collect(self, partials: Partials, cut: Cut, mailbox: Mailbox, result: Result) -> None:
+        """Merges what the ranks posted into the cut's rows of `result`."""
 
-    def post_and_collect(self, partials: Partials, cut: Cut, mailbox: Any, out: Array, lse: Array) -> None:
+    def post_and_collect(self, partials: Partials, cut: Cut, mailbox: Any, result: Result) -> None:
         """Both in one launch, over peer memory."""
 
     def rescale(
-        self, partial: Array, lses: Array, rank: int, log2_base: float, out: Array, lse: Array, lse_first: int
+        self, partial: Array, lses: Array, rank: int, log2_base: float, result: Result, lse_first: int
     ) -> None:
-        """Weights `partial` by its share among `lses` [W, T, H], into `out` [n, T, H / n, D].
+        """Weights `partial` by its share among `lses` [W, T, H].
 
-        `lse`, unless it is None, gets the merged LSE of the heads from `lse_first` on.
+        Here `result.out` is [n, T, H / n, D] and `result.sinks` is [n, H / n]. `result.lse` gets the merged
+        LSE of the H / n heads from `lse_first` on.
         """
+
+    def accumulate(self, part: Result, running: Result, result: Result) -> None:
+        """Merges the state `part` into the dense float32 state `running`, and writes that to `result`."""
+
+    def deinterleave(
+        self, inbox: Array, offsets: Sequence[int], spans: Spans, outs: Sequence[Array], out_starts: Array
+    ) -> None:
+        """Puts every rank's rows in position order. Those for `outs[i]` start at `offsets[i]` of a slot."""
+
+    def multiply(self, a: Array, b: Array, out: Array) -> None:
+        """The product of two contiguous matrices, summed in float32."""
 
     def merge(
         self,

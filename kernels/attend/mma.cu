@@ -1,53 +1,26 @@
 // Paged split-KV attention on tensor cores (mma.sync, sm_80 and later), for 16-bit types.
 //
-// Defines: QK_DIM and V_DIM (multiples of 8), WARPS, STAGES.
+// Defines: QK_DIM and V_DIM (multiples of 8), BIASED, WARPS, STAGES.
 //
 // A block streams tiles of 16 * WARPS keys through shared memory, each once for all the rows of its unit.
 // A warp holds 16 rows. When a unit has too few rows for all warps, the warps divide each tile's keys
 // instead, each with a softmax of its own, and merge at the end of the piece.
+#include "common/fragments.cuh"
 #include "kv/paged.cuh"
+#include "kv/tile.cuh"
 
 constexpr int THREADS = 32 * WARPS;
 constexpr int TILE_KEYS = 16 * WARPS;
 constexpr int QK_STEPS = ceil_div(QK_DIM, 16);
 constexpr int V_STEPS = ceil_div(V_DIM, 16);
 
-// TILE_KEYS rows in shared memory. Vectors are permuted within a row, so that ldmatrix meets no conflict.
-template <int DIM>
-struct Tile {
-  static constexpr int PITCH = round_up(DIM, 64) * sizeof(Elem);
-  static constexpr int BYTES = TILE_KEYS * PITCH;
-  unsigned base;
-
-  // Row `row` of the 16 from `first` on, which is a multiple of 16.
-  __device__ unsigned at(int first, unsigned row, unsigned vector) const {
-    return base + first * PITCH + (row * PITCH + (vector % 8 ^ row % 8) * 16) + vector / 8 * 128;
-  }
-
-  // Starts the copy of this warp's 16 rows. Lane `first_lane + i` knows where row i is; null gives zeros.
-  __device__ void fill(const char* known, int first_lane, const void* any_address) const {
-    const int lane = threadIdx.x % 32;
-#pragma unroll
-    for (int pass = 0; pass < 4; ++pass) {
-      const int row = 4 * pass + lane / 8;
-      const char* from = (const char*)__shfl_sync(WHOLE_WARP, (long long)known, first_lane + row);
-#pragma unroll
-      for (int line = 0; line < PITCH / 128; ++line) {
-        const int vector = 8 * line + lane % 8;
-        const bool wanted = from && vector < DIM / 8;
-        if (vector < round_up(DIM, 16) / 8)
-          copy_async(at(threadIdx.x / 32 * 16, row, vector), wanted ? from + 16 * vector : any_address, wanted);
-      }
-    }
-  }
-};
-
 struct Stage {
-  Tile<QK_DIM> k;
-  Tile<V_DIM> v;
+  Tile<TILE_KEYS, QK_DIM> k;
+  Tile<TILE_KEYS, V_DIM> v;
+  static constexpr int BYTES = decltype(k)::BYTES + decltype(v)::BYTES;
 
   __device__ Stage(const char* shared, int index)
-      : k{shared_address(shared) + index * (k.BYTES + v.BYTES)}, v{k.base + k.BYTES} {}
+      : k{shared_address(shared) + index * BYTES}, v{k.base + k.BYTES} {}
 };
 
 // What the warps leave for each other at the end of a piece, in the place of the stages.
@@ -55,18 +28,16 @@ struct Handover {
   float out[TILE_KEYS][16 * V_STEPS + 8];
   float lse[TILE_KEYS];
 };
-static_assert(sizeof(Handover) <= STAGES * (Tile<QK_DIM>::BYTES + Tile<V_DIM>::BYTES), "must fit the stages");
+static_assert(sizeof(Handover) <= STAGES * Stage::BYTES, "must fit the stages");
 
-// A warp's 16 rows. A lane holds parts of rows lane / 4 and lane / 4 + 8: "half" 0 and 1.
-struct WarpRows {
+// A warp's 16 rows.
+struct WarpRows : FragmentRows {
   unsigned q[QK_STEPS][4];
   float out[2 * V_STEPS][4] = {};
-  Softmax softmax[2];
-  KeyRange visible[2];
 
   // Attends to the 16 * N keys from row `at` of the stage on. The first of them is local key `key`.
   template <int N>
-  __device__ void attend(const Stage& stage, int at, int key, const Scoring& scoring) {
+  __device__ void attend(const Stage& stage, int at, int key, const Plan& plan, const Scoring& scoring) {
     const int lane = threadIdx.x % 32;
     float scores[2 * N][4] = {};
 #pragma unroll
@@ -80,49 +51,27 @@ struct WarpRows {
       }
     }
 
-    float factor[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float peak = NEGATIVE_INFINITY;
-#pragma unroll
-      for (int i = 0; i < 4 * N; ++i) {
-        float& score = scores[i / 2][2 * half + i % 2];
-        const bool seen = visible[half].holds(key + i / 2 * 8 + lane % 4 * 2 + i % 2);
-        score = seen ? score * scoring.scale : NEGATIVE_INFINITY;
-        peak = fmaxf(peak, score);
-      }
-      factor[half] = softmax[half].raise(max_over_lanes(peak, 1, 4));
-#pragma unroll
-      for (int i = 0; i < 4 * N; ++i) {
-        float& score = scores[i / 2][2 * half + i % 2];
-        score = softmax[half].add(score);
-      }
-    }
-    if (__any_sync(WHOLE_WARP, factor[0] != 1 || factor[1] != 1)) {
-#pragma unroll
-      for (int i = 0; i < 8 * V_STEPS; ++i) out[i / 4][i % 4] *= factor[i % 4 / 2];
-    }
+    unsigned weights[N][4];
+    rescale(out, weigh(scores, key, plan, scoring, weights));
 
 #pragma unroll
     for (int n = 0; n < N; ++n) {
-      const unsigned weights[4] = {pack_word(scores[2 * n]), pack_word(scores[2 * n] + 2),
-                                   pack_word(scores[2 * n + 1]), pack_word(scores[2 * n + 1] + 2)};
 #pragma unroll
       for (int step = 0; step < V_STEPS; ++step) {
         unsigned v[4];
         load_matrices_transposed(v, stage.v.at(at + 16 * n, lane % 16, 2 * step + lane / 16));
-        mma_16x8x16(out[2 * step], weights, v[0], v[1]);
-        mma_16x8x16(out[2 * step + 1], weights, v[2], v[3]);
+        mma_16x8x16(out[2 * step], weights[n], v[0], v[1]);
+        mma_16x8x16(out[2 * step + 1], weights[n], v[2], v[3]);
       }
     }
   }
 
   __device__ void hand_over(Handover& to) {
     const int lane = threadIdx.x % 32;
+    join_sums();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = threadIdx.x / 32 * 16 + 8 * half + lane / 4;
-      softmax[half].sum = sum_over_lanes(softmax[half].sum, 1, 4);
       const float normaliser = softmax[half].normaliser();
       if (lane % 4 == 0) to.lse[row] = softmax[half].lse();
 #pragma unroll
@@ -153,7 +102,7 @@ __device__ void write_results(const Handover& from, int apart, const Plan& plan,
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    attend(View<Elem, 4> q, int heads_per_rank, int rows, Cache cache, Plan plan, Scoring scoring, Elem* out,
+    attend(View<Elem, 4> q, int heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring scoring, Elem* out,
            float* lse, Elem* extra_out, float* extra_lse) {
   extern __shared__ __align__(128) char shared[];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
@@ -171,8 +120,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       if (tile < tiles) {
         const Stage stage(shared, tile % STAGES);
         const char* row = paged.row(part, page, key_in(tile));
-        stage.k.fill(row, 0, q.data);
-        stage.v.fill(row, 16, q.data);
+        stage.k.fill(16 * warp, row, 0, q.data);
+        stage.v.fill(16 * warp, row, 16, q.data);
       }
       commit_copies();
     };
@@ -185,26 +134,21 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     while (16 * row_warps < piece.rows) row_warps *= 2;
     const int first_row = warp % row_warps * 16, first_key = warp / row_warps * row_warps * 16;
     const char* query = tile_row < piece.rows ? queries.row(plan, piece, tile_row) : nullptr;
-    WarpRows mine;
-    mine.visible[0] = piece.visible(plan, first_row + lane / 4);
-    mine.visible[1] = piece.visible(plan, first_row + lane / 4 + 8);
+    WarpRows mine{{plan, scoring, piece, first_row}};
 
     if (is_first) {
       // The kernel before may still be storing this step's tokens. L2 is coherent, so fetching into it
       // is safe where reading would not be.
 #pragma unroll
-      for (int tile = 0; tile < STAGES; ++tile) {
-        const char* row = paged.row(part, pages[tile], key_in(tile));
-        for (int at = 0; row && at < (lane < 16 ? QK_DIM : V_DIM) * sizeof(Elem); at += 128)
-          prefetch_to_l2(row + at);
-      }
+      for (int tile = 0; tile < STAGES; ++tile)
+        prefetch_row(paged.row(part, pages[tile], key_in(tile)), lane < 16 ? QK_DIM : V_DIM);
       wait_for_prior_kernel();
       admit_next_kernel();
     }
 
     // The queries pass through the stage that is filled last.
-    const Tile<QK_DIM> query_tile = Stage(shared, STAGES - 1).k;
-    if (warp < row_warps) query_tile.fill(query, 0, q.data);
+    const Tile<TILE_KEYS, QK_DIM> query_tile = Stage(shared, STAGES - 1).k;
+    if (warp < row_warps) query_tile.fill(16 * warp, query, 0, q.data);
 #pragma unroll
     for (int tile = 0; tile < STAGES - 1; ++tile) start_tile(tile, pages[tile]);
     wait_for_copies<STAGES - 2>();
@@ -226,10 +170,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       const int tile_key = piece.begin + tile * TILE_KEYS;
       const int stop = first_row < piece.rows ? min(first_key + 16 * row_warps, piece.end - tile_key) : 0;
       if (row_warps == 1) {
-        if (first_key < stop) mine.attend<1>(stage, first_key, tile_key + first_key, scoring);
+        if (first_key < stop) mine.attend<1>(stage, first_key, tile_key + first_key, plan, scoring);
       } else {
 #pragma unroll 1
-        for (int at = first_key; at < stop; at += 32) mine.attend<2>(stage, at, tile_key + at, scoring);
+        for (int at = first_key; at < stop; at += 32) mine.attend<2>(stage, at, tile_key + at, plan, scoring);
       }
     }
 

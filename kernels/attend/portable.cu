@@ -1,9 +1,10 @@
 // Attention in plain float arithmetic, for whatever no fast loop takes: any type, width, alignment and
 // size of unit, from sm_70 on.
 //
-// Defines: QK_DIM, V_DIM.
+// Defines: QK_DIM, V_DIM, BIASED.
 //
 // A warp takes a few rows. For the scores a lane takes a key; for the output it takes columns.
+#include "common/scores.cuh"
 #include "kv/paged.cuh"
 
 constexpr int WARPS = 8;
@@ -28,7 +29,7 @@ __device__ void fill(Slab& slab, const char* known, int column, int dim) {
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
-    attend(View<Elem, 4> q, int heads_per_rank, int rows, Cache cache, Plan plan, Scoring scoring, Elem* out,
+    attend(View<Elem, 4> q, int heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring scoring, Elem* out,
            float* lse, Elem* extra_out, float* extra_lse) {
   __shared__ Slab query_slab, kv_slab;
   const int lane = threadIdx.x % 32, warp_row = threadIdx.x / 32 * WARP_ROWS;
@@ -43,10 +44,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
       const char* query = pass + lane < piece.rows ? queries.row(plan, piece, pass + lane) : nullptr;
       const bool busy = pass + warp_row < piece.rows;
       Softmax softmax[WARP_ROWS];
-      KeyRange visible[WARP_ROWS];
+      RowScores rules[WARP_ROWS];
       float total[WARP_ROWS][LANE_COLUMNS] = {};
 #pragma unroll
-      for (int i = 0; i < WARP_ROWS; ++i) visible[i] = piece.visible(plan, pass + warp_row + i);
+      for (int i = 0; i < WARP_ROWS; ++i) rules[i] = RowScores(plan, scoring, piece, pass + warp_row + i);
 
       for (int key = piece.begin + lane; key - lane < piece.end; key += SIDE) {
         const int page = paged.page(key);
@@ -70,7 +71,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
 
 #pragma unroll
         for (int i = 0; i < WARP_ROWS; ++i) {
-          const float score = visible[i].holds(key) ? scores[i] * scoring.scale : NEGATIVE_INFINITY;
+          const float score = rules[i].masked(rules[i].score(plan, scoring, scores[i], key), key);
           const float factor = softmax[i].raise(max_over_lanes(score, 1, 32));
           scores[i] = softmax[i].add(score);
 #pragma unroll

@@ -57,9 +57,9 @@ struct Parcels {
 // One step's work. The arrays stay where they are, so a captured graph sees every later plan.
 struct Plan {
   const int* tokens;  // [1]: the step's query tokens; later rows are padding
-  const int* cuts;    // [blocks + 1] of (unit, key offset): where each block starts
+  const int* cuts;    // [row chunks, blocks + 1] of (unit, key offset): where each block starts
   const int* units;   // see Unit
-  const int* table;   // page ids, request after request
+  const int* table;   // page ids, request after request; null if keys lie one after the other, a page each
   const int* slots;   // [tokens] of (page, slot in it); the page is -1 for another rank's token
   const int* splits;  // [tokens, heads / unit_heads] of (row of the second split, split count)
   int* status;
@@ -68,17 +68,27 @@ struct Plan {
   int interleave;
   int page_size;
   int heads;
-  int heads_per_kv;
+  int chunk_rows;  // a launch takes at most this many tokens
   int unit_heads;  // query heads in a unit
   int unit_rows;   // the most rows in a unit
 };
 
-// How a dot product becomes a score.
-struct Scoring {
-  float scale;
+// The rows of a batch that one launch takes. Its arrays start at row `first`.
+struct Rows {
+  int first;
+  int batch;  // the rows of the whole batch, padding included
 };
 
-// One layer's paged cache: [pages, page size, KV heads, width].
+// How a dot product becomes a score, and which keys a query sees.
+struct Scoring {
+  const float* slopes;  // ALiBi, for each head; may be null
+  float scale;
+  float softcap;  // 0 for none
+  int window;
+};
+
+// One layer's paged cache, as two arrays of [pages, page size, KV heads, width]. Attention takes it as
+// keys and values. Kernels that move tokens take it as a token's two parts, which for MLA are others.
 struct Cache {
   View<Elem, 4> k;
   View<Elem, 4> v;
@@ -94,6 +104,17 @@ struct States {
   View<float, 2> lse[32];
   float rebase[32];
   int count;
+};
+
+// Arrays that gathered rows go to. A row is `runs` runs of contiguous bytes.
+struct Targets {
+  unsigned long long address[4];
+  long long row_stride[4];
+  long long run_stride[4];
+  long long offset[4];  // of the array's rows in a mailbox slot
+  int runs[4];
+  int run_bytes[4];
+  int unit[4];  // the largest power of two, up to 16, that every address is a multiple of
 };
 
 // One buffer from each rank of this process.

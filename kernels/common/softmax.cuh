@@ -28,6 +28,14 @@ struct Softmax {
     return share;
   }
 
+  // A sink is a natural-log score with no value. It leaves an empty softmax empty.
+  __device__ float add_sink(float sink) {
+    if (sum == 0) return 1;
+    const float score = sink * (LOG2_E / log2_base), factor = raise(score);
+    add(score);
+    return factor;
+  }
+
   __device__ float normaliser() const { return sum == 0 ? 0 : 1 / sum; }
   __device__ float lse() const { return peak + __fdividef(__log2f(sum), log2_base); }
 };
@@ -80,11 +88,16 @@ struct Blend {
     add(out, state.lse);
   }
 
-  // Joins the blends of the lanes that are a multiple of `apart` apart. The whole warp must call it.
-  __device__ void join_lanes(int apart) {
-    const float factor = softmax.raise(max_over_lanes(softmax.peak, apart, 32));
+  __device__ void add_sink(float sink) { shrink(softmax.add_sink(sink)); }
+
+  __device__ void shrink(float factor) {
 #pragma unroll
     for (int i = 0; i < VEC; ++i) total[i] *= factor;
+  }
+
+  // Joins the blends of the lanes that are a multiple of `apart` apart. The whole warp must call it.
+  __device__ void join_lanes(int apart) {
+    shrink(softmax.raise(max_over_lanes(softmax.peak, apart, 32)));
     for (int bit = apart; bit < 32; bit *= 2) {
       softmax.sum += __shfl_xor_sync(WHOLE_WARP, softmax.sum, bit);
 #pragma unroll

@@ -1,4 +1,4 @@
-// The work list as attention kernels read it: units, the pieces of them that a block takes, and masks.
+// The work list as attention kernels read it: units, and the pieces of them that a block takes.
 // dcp_cupy/_ops/cuda/schedule.py makes it.
 #pragma once
 
@@ -9,7 +9,7 @@
 // Query rows that read the same keys: some tokens of one request, times `plan.unit_heads` heads.
 struct alignas(16) Unit {
   int table;     // where the request's page ids start
-  int token;     // the first token's row in the batch
+  int token;     // the first token's row in its chunk
   int rows;      // token after token, head after head
   int head;      // the first query head
   int position;  // the first token's global position
@@ -18,15 +18,9 @@ struct alignas(16) Unit {
   int kv_head;
 };
 
-// The local keys that a row may see.
-struct KeyRange {
-  int begin, end;
-
-  __device__ bool holds(int key) const { return key >= begin && key < end; }
-};
-
 // How many of the first `length` global positions this rank holds.
 __device__ inline int local_length(const Plan& plan, int length) {
+  length = max(length, 0);
   const int turn = plan.ranks * plan.interleave;
   const int into_turn = length % turn - plan.rank * plan.interleave;
   return length / turn * plan.interleave + min(max(into_turn, 0), plan.interleave);
@@ -38,10 +32,6 @@ struct Piece : Unit {
 
   __device__ int token_of(const Plan& plan, int row) const { return token + row / plan.unit_heads; }
   __device__ int head_of(const Plan& plan, int row) const { return head + row % plan.unit_heads; }
-
-  __device__ KeyRange visible(const Plan& plan, int row) const {
-    return {begin, min(end, local_length(plan, position + row / plan.unit_heads + 1))};
-  }
 };
 
 // The queries as the all-gather leaves them: [ranks, tokens, heads per rank, width].
@@ -55,8 +45,8 @@ struct Queries {
   }
 };
 
-// A unit's first piece goes to the dense [tokens, heads] rows. A block continues at most one unit, and
-// has `plan.unit_rows` extra rows for that.
+// A unit's first piece goes to the dense [tokens, heads] rows. Each block but the first may continue one
+// unit, and has `plan.unit_rows` extra rows for that.
 struct Results {
   Elem* out;
   float* lse;
@@ -74,17 +64,18 @@ struct Results {
 
  private:
   __device__ long long index(const Plan& plan, const Piece& piece, int row) const {
-    if (piece.continues) return blockIdx.x * plan.unit_rows + row;
+    if (piece.continues) return (blockIdx.x - 1) * plan.unit_rows + row;
     return 1ll * piece.token_of(plan, row) * plan.heads + piece.head_of(plan, row);
   }
 };
 
-// Calls `attend(piece, is_first)` for this block's pieces; for none if the plan does not fit `rows`.
+// Calls `attend(piece, is_first)` for this block's pieces; for none if the plan does not fit the batch,
+// or leaves this chunk to padding.
 template <class Attend>
-__device__ inline void for_each_piece(const Plan& plan, int rows, Attend attend) {
-  const int2* cuts = reinterpret_cast<const int2*>(plan.cuts) + blockIdx.x;
-  const int2 from = cuts[0], to = cuts[1];
-  const int stop = *plan.tokens > rows ? 0 : to.x + (to.y > 0);
+__device__ inline void for_each_piece(const Plan& plan, const Rows& rows, Attend attend) {
+  const int2* cuts = reinterpret_cast<const int2*>(plan.cuts) + rows.first / plan.chunk_rows * (gridDim.x + 1);
+  const int2 from = cuts[blockIdx.x], to = cuts[blockIdx.x + 1];
+  const int planned = *plan.tokens, stop = planned > rows.batch || planned <= rows.first ? 0 : to.x + (to.y > 0);
   for (int index = from.x; index < stop; ++index) {
     Piece piece{reinterpret_cast<const Unit*>(plan.units)[index], index == from.x && from.y > 0};
     if (index == to.x) piece.end = piece.begin + to.y;

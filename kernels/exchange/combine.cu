@@ -11,17 +11,25 @@ constexpr int RANK_BATCH = 8;  // ranks in flight
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     reduce(View<Elem, 3> partial, View<float, 2> partial_lse, View<int, 1> local_lens, const Elem* extra_out,
-           const float* extra_lse, Plan plan, int rows, Parcels parcels, View<Elem, 3> out, View<float, 2> lse) {
+           const float* extra_lse, Plan plan, Rows rows, Parcels parcels, float log2_base, View<float, 1> sinks,
+           View<Elem, 3> out, View<float, 2> lse) {
   const Partials partials{partial, partial_lse, local_lens, extra_out, extra_lse, plan, rows};
   wait_for_prior_kernel();
   admit_next_kernel();
-  partials.reduce(parcels, blockIdx.x,
-                  [&](int, const Spot& spot, const State& state) { deliver(state, spot, parcels.dim, out, lse); });
+  partials.reduce(parcels, blockIdx.x, [&](int, const Spot& spot, State state) {
+    if (sinks.data) {
+      Blend blend(log2_base);
+      blend.add(state);
+      blend.add_sink(sinks(spot.head));
+      state = blend.result();
+    }
+    deliver(state, spot, parcels.dim, out, lse);
+  });
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     post(View<Elem, 3> partial, View<float, 2> partial_lse, View<int, 1> local_lens, const Elem* extra_out,
-         const float* extra_lse, Plan plan, int rows, Parcels parcels, Mailbox box) {
+         const float* extra_lse, Plan plan, Rows rows, Parcels parcels, Mailbox box) {
   const Partials partials{partial, partial_lse, local_lens, extra_out, extra_lse, plan, rows};
   wait_for_prior_kernel();
   admit_next_kernel();
@@ -33,7 +41,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
-    collect(Parcels parcels, Mailbox box, float log2_base, View<Elem, 3> out, View<float, 2> lse) {
+    collect(Parcels parcels, Mailbox box, float log2_base, View<float, 1> sinks, View<Elem, 3> out,
+            View<float, 2> lse) {
   const Spot spot(parcels, blockIdx.x, threadIdx.x);
   wait_for_prior_kernel();
   admit_next_kernel();
@@ -52,11 +61,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 #pragma unroll
     for (int i = 0; i < RANK_BATCH; ++i) blend.add(states[i]);
   }
+  if (sinks.data) blend.add_sink(sinks(spot.head));
   deliver(blend.result(), spot, parcels.dim, out, lse);
 }
 
 // Waits for one vector from every rank and merges them in rank order.
-__device__ State receive(PeerWire& wire, int ranks, const Spot& spot, float log2_base) {
+__device__ State receive(PeerWire& wire, int ranks, const Spot& spot, float log2_base, const View<float, 1>& sinks) {
   Blend blend(log2_base);
   for (int first = 0; first < ranks; first += RANK_BATCH) {
     State states[RANK_BATCH];
@@ -82,13 +92,14 @@ __device__ State receive(PeerWire& wire, int ranks, const Spot& spot, float log2
       blend.add(states[i]);
     }
   }
+  if (sinks.data) blend.add_sink(sinks(spot.head));
   return wire.failed ? State{nan_vector(), NOT_A_NUMBER} : blend.result();
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     exchange(View<Elem, 3> partial, View<float, 2> partial_lse, View<int, 1> local_lens, const Elem* extra_out,
-             const float* extra_lse, Plan plan, int rows, Parcels parcels, Mailbox box, float log2_base,
-             View<Elem, 3> out, View<float, 2> lse) {
+             const float* extra_lse, Plan plan, Rows rows, Parcels parcels, Mailbox box, float log2_base,
+             View<float, 1> sinks, View<Elem, 3> out, View<float, 2> lse) {
   const Partials partials{partial, partial_lse, local_lens, extra_out, extra_lse, plan, rows};
   wait_for_prior_kernel();
   PeerWire wire(box);
@@ -102,7 +113,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
       }
     });
     const Spot spot(parcels, parcel, threadIdx.x);
-    if (spot.exists) deliver(receive(wire, box.ranks, spot, log2_base), spot, parcels.dim, out, lse);
+    if (spot.exists) deliver(receive(wire, box.ranks, spot, log2_base, sinks), spot, parcels.dim, out, lse);
     __syncthreads();  // a row's threads share its LSE words
     for (int rank = 0; spot.exists && spot.leads_row && rank < box.ranks; ++rank) wire.vacate_word(rank, spot.lse_at);
   });

@@ -14,7 +14,7 @@ struct Partials {
   const Elem* extra_out;           // with SPLITS, as is the rest
   const float* extra_lse;
   const Plan& plan;
-  int rows;
+  const Rows& rows;
 
   // Calls `emit(message, spot, state)` once for each vector of this parcel of each message. Warps divide
   // the vectors and then the messages; `split_lanes` lanes share the splits of a vector.
@@ -61,15 +61,15 @@ struct Partials {
   __device__ Kind kind_of(int token) const {
     if (!SPLITS) return !local_lens.data ? UNKNOWN : local_lens(token) > 0 ? HAS_KEYS : EMPTY;
     const int planned = *plan.tokens;
-    if (planned <= rows) return token < planned ? HAS_KEYS : EMPTY;
+    if (planned <= rows.batch) return rows.first + token < planned ? HAS_KEYS : EMPTY;
     report(plan.status, TOO_FEW_ROWS);
     return UNFIT;
   }
 
   // (The extra row of the second split, the number of splits). Stale for a padding row.
   __device__ int2 splits_of(int token, int head) const {
-    const int groups = plan.heads / plan.unit_heads;
-    const int2 entry = reinterpret_cast<const int2*>(plan.splits)[token * groups + head / plan.unit_heads];
+    const int groups = plan.heads / plan.unit_heads, row = rows.first + token;
+    const int2 entry = reinterpret_cast<const int2*>(plan.splits)[row * groups + head / plan.unit_heads];
     return {entry.x + head % plan.unit_heads, entry.y};
   }
 

@@ -2,14 +2,16 @@
 #include "common/softmax.cuh"
 #include "exchange/parcel.cuh"
 
-// Copies [gridDim.y, tokens, heads, dim] between any two layouts.
-extern "C" __global__ void __launch_bounds__(THREADS) copy(View<Elem, 4> from, View<Elem, 4> to, Parcels parcels) {
+// Copies [gridDim.y, tokens, heads, dim] between any two layouts. Tokens from `filled` on become zeros.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    copy(View<Elem, 4> from, int filled, View<Elem, 4> to, Parcels parcels) {
   const Spot spot(parcels, blockIdx.x, threadIdx.x);
   const int outer = blockIdx.y;
   wait_for_prior_kernel();
   admit_next_kernel();
   if (!spot.exists) return;
-  const uint4 data = row_of(from, parcels.dim, outer, spot.token, spot.head).load(spot.column);
+  uint4 data = splat(0);
+  if (spot.token < filled) data = row_of(from, parcels.dim, outer, spot.token, spot.head).load(spot.column);
   row_of(to, parcels.dim, outer, spot.token, spot.head).store(spot.column, data);
 }
 
@@ -31,13 +33,45 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (spot.column == 0) lse(spot.token, spot.head) = state.lse;
 }
 
+// Merges a state into a running one in float32, [tokens, heads, dim] and [tokens, heads], and writes the
+// result so far. A warp takes a row.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    accumulate(View<Elem, 3> partial, View<float, 2> partial_lse, int tokens, int heads, int dim, float* running,
+               float* running_lse, View<float, 1> sinks, View<Elem, 3> out, View<float, 2> lse) {
+  const int row = blockIdx.x * WARPS + threadIdx.x / 32, token = row / heads, head = row % heads;
+  wait_for_prior_kernel();
+  admit_next_kernel();
+  if (token >= tokens) return;
+  const float before = running_lse[row];
+  __syncwarp();
+  for (int column = threadIdx.x % 32 * VEC; column < dim; column += 32 * VEC) {
+    float* values = running + 1ll * row * dim + column;
+    float earlier[VEC];
+#pragma unroll
+    for (int i = 0; i < VEC; ++i) earlier[i] = column + i < dim ? values[i] : 0;
+    Blend blend;
+    blend.add(earlier, before);
+    blend.add({row_of(partial, dim, token, head).load(column), partial_lse(token, head)});
+#pragma unroll
+    for (int i = 0; i < VEC; ++i)
+      if (column + i < dim) values[i] = blend.total[i] * blend.softmax.normaliser();
+    if (column == 0) running_lse[row] = blend.softmax.lse();
+
+    if (sinks.data) blend.add_sink(sinks(head));
+    const State state = blend.result();
+    row_of(out, dim, token, head).store(column, state.settled());
+    if (column == 0 && lse.data) lse(token, head) = state.lse;
+  }
+}
+
 // Weights this rank's output by its share of the softmax, so that the sum over ranks is the result.
 //
-// `lses` is every rank's [tokens, heads]. `out` is [heads / out_heads, tokens, out_heads, dim]. `lse` gets
-// the merged LSE of heads [lse_first, lse_first + lse_heads). A thread takes up to 4 vectors of a row.
+// `lses` is [ranks, tokens, heads]. `out` is [heads / out_heads, tokens, out_heads, dim], and `sinks` is
+// [heads / out_heads, out_heads]. `lse` gets the merged LSE of the `out_heads` heads from `lse_first` on.
+// A thread takes up to 4 vectors of a row.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    rescale(View<Elem, 3> partial, const float* lses, int ranks, int rank, float log2_base, int tokens, int heads,
-            int dim, View<Elem, 4> out, int out_heads, View<float, 2> lse, int lse_first, int lse_heads) {
+    rescale(View<Elem, 3> partial, View<float, 3> lses, int ranks, int rank, float log2_base, int tokens, int heads,
+            int dim, View<float, 2> sinks, View<Elem, 4> out, int out_heads, View<float, 2> lse, int lse_first) {
   constexpr int BATCH = 4;
   const unsigned team = ceil_div(dim, BATCH * VEC), index = blockIdx.x * THREADS + threadIdx.x;
   const unsigned row = index / team;
@@ -50,16 +84,16 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll
   for (int i = 0; i < BATCH; ++i) vectors[i] = row_of(partial, dim, token, head).load((member + i * team) * VEC);
 
-  const long long per_rank = 1ll * tokens * heads;
   Softmax softmax{log2_base};
 #pragma unroll 4
   for (int other = 0; other < ranks; ++other) {
-    const float score = lses[other * per_rank + row];
+    const float score = lses(other, token, head);
     softmax.raise(score);
     softmax.add(score);
   }
-  const float own = lses[rank * per_rank + row], share = softmax.weight(own) * softmax.normaliser();
-  if (lse.data && member == 0 && head >= lse_first && head < lse_first + lse_heads)
+  if (sinks.data) softmax.add_sink(sinks(head / out_heads, head % out_heads));
+  const float own = lses(rank, token, head), share = softmax.weight(own) * softmax.normaliser();
+  if (lse.data && member == 0 && head >= lse_first && head < lse_first + out_heads)
     lse(token, head - lse_first) = softmax.lse();
 
   const Row to = row_of(out, dim, head / out_heads, token, head % out_heads);

@@ -1,5 +1,6 @@
 // A layer's first launch: moves this rank's query heads and stores the new tokens that it owns.
 #include "exchange/peer_wire.cuh"
+#include "kv/token.cuh"
 
 // Queries in one or two parts, joined on the last axis.
 struct JoinedRows {
@@ -55,17 +56,15 @@ __device__ void gather(const JoinedRows& q, const Parcels& parcels, int channels
 }
 
 // Copies one vector of a new token into the cache, if this rank owns the token.
-__device__ void store(unsigned index, const View<Elem, 3>& k, const View<Elem, 3>& v, int rows, const Cache& cache,
+__device__ void store(long long index, const View<Elem, 3>& k, const View<Elem, 3>& v, int rows, const Cache& cache,
                       const Plan& plan) {
-  const unsigned k_vectors = ceil_div(cache.k_dim, VEC), vectors = k_vectors + ceil_div(cache.v_dim, VEC);
-  const int vector = index % vectors, head = index / vectors % cache.heads, token = index / vectors / cache.heads;
+  const auto [token, head, is_k, dim, column] = TokenVector(cache, index);
   if (token >= rows) return;
-  const bool is_k = vector < k_vectors;
-  const int dim = is_k ? cache.k_dim : cache.v_dim, column = (is_k ? vector : vector - k_vectors) * VEC;
   const int planned = *plan.tokens;
   const int2 slot = reinterpret_cast<const int2*>(plan.slots)[token];
   const uint4 data = (is_k ? row_of(k, dim, token, head) : row_of(v, dim, token, head)).load(column);
-  if (token >= planned || planned > rows || slot.x < 0) return;
+  if (planned > rows) return report(plan.status, TOO_FEW_ROWS);
+  if (token >= planned || slot.x < 0) return;
   if (slot.x >= cache.pages) return report(plan.status, PAGE_OUTSIDE);
   (is_k ? row_of(cache.k, dim, slot.x, slot.y, head) : row_of(cache.v, dim, slot.x, slot.y, head)).store(column, data);
 }
@@ -80,7 +79,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   if (blockIdx.x < query_blocks && box.peers) return gather(joined, parcels, query_blocks, box, out);
   admit_next_kernel();
   if (blockIdx.x >= query_blocks)
-    return store((blockIdx.x - query_blocks) * THREADS + threadIdx.x, k, v, rows, cache, plan);
+    return store(1ll * (blockIdx.x - query_blocks) * THREADS + threadIdx.x, k, v, rows, cache, plan);
   const Spot spot(parcels, blockIdx.x, threadIdx.x);
   if (spot.exists) row_of(out, parcels.dim, 0, spot.token, spot.head).store(spot.column, joined.load(spot));
 }

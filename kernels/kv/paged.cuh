@@ -10,7 +10,8 @@ struct PagedRows {
 
   // The page of a key, or -1 past the piece's end. Ask early: it is a load from global memory.
   __device__ int page(int key) const {
-    return key < piece.end ? plan.table[piece.table + key / plan.page_size] : -1;
+    if (key >= piece.end) return -1;
+    return plan.table ? plan.table[piece.table + key / plan.page_size] : piece.table + key;
   }
 
   // The key's row in `part` (cache.k or cache.v), or null if it has none. Slots past the end of a

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from dcp_cupy._arena import ALIGNMENT
-from dcp_cupy._arrays import Array, DType
+from dcp_cupy._arrays import FLOAT32, Array, DType
 from dcp_cupy._mailbox import Mailbox
 from dcp_cupy._ops.cpu import states
 from dcp_cupy._ops.cpu.attention import CpuAttender
 from dcp_cupy._ops.interface import Store
-from dcp_cupy._step import Geometry
+from dcp_cupy._spans import Spans
+from dcp_cupy._step import Geometry, ragged, starts_of
 from dcp_cupy._watch import Watch
 
 
@@ -34,6 +35,7 @@ class CpuOps:
     post = staticmethod(states.post)
     collect = staticmethod(states.collect)
     rescale = staticmethod(states.rescale)
+    accumulate = staticmethod(states.accumulate)
     merge = staticmethod(states.merge)
 
     def new_watch(self, timeout: float) -> Watch:
@@ -59,12 +61,32 @@ class CpuOps:
         """NumPy has nothing to load."""
 
     def copy(self, source: Array, target: Array) -> None:
-        target[...] = source
+        target[:, : source.shape[1]], target[:, source.shape[1] :] = source, 0
 
     def send(self, parts: Sequence[Array], out: Array, mailbox: Mailbox | None, store: Store | None) -> None:
         np.concatenate(parts, axis=-1, out=out[0])
         if store:
-            store.attender.store(store.pages, store.k, store.v)
+            self.store(store)
+
+    def store(self, store: Store) -> None:
+        store.attender.store(store.pages, store.parts)
+
+    def deinterleave(
+        self, inbox: Array, offsets: Sequence[int], spans: Spans, outs: Sequence[Array], out_starts: Array
+    ) -> None:
+        span, index = ragged(spans.lens)
+        position = spans.starts[span] + index
+        rank = spans.layout.owner(position)
+        row = (starts_of(spans.counts) - spans.firsts)[rank, span] + spans.layout.local_index(position)
+        where = slice(None) if out_starts is None else out_starts[span] + index
+        for out, offset in zip(outs, offsets, strict=False):
+            if out.size:
+                rows = inbox[:, offset : offset + max(spans.totals) * out[:1].nbytes].view(out.dtype)
+                out[where] = rows.reshape(len(inbox), -1, *out.shape[1:])[rank, row]
+
+    def multiply(self, a: Array, b: Array, out: Array) -> None:
+        with np.errstate(all="ignore"):
+            out[...] = a.astype(FLOAT32, copy=False) @ b.astype(FLOAT32, copy=False)
 
     def post_and_collect(self, *_: Any) -> None:
         raise ValueError("peer memory needs CUDA")

@@ -29,6 +29,10 @@ class Softmax:
         self._peak, self._sum = peak, self._sum * factor + scores.sum(axis=-1, keepdims=True)
         return factor
 
+    def add_sinks(self, sinks: Array) -> Array:
+        """Natural-log scores with no value, which leave an empty softmax empty. Returns as `add` does."""
+        return self.add(np.where(self._sum == 0, -np.inf, sinks[..., None] / self._ln_base))
+
     def normalise(self, total: Array) -> Array:
         return np.where(self._sum == 0, np.float32(0), total / self._sum)
 

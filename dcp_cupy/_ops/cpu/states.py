@@ -7,7 +7,7 @@ import numpy as np
 from dcp_cupy._arrays import FLOAT32, Array
 from dcp_cupy._mailbox import Mailbox
 from dcp_cupy._ops.cpu.softmax import Softmax
-from dcp_cupy._ops.interface import Cut, Partials
+from dcp_cupy._ops.interface import LOG2_E, Cut, Partials, Result
 
 
 def _incoming(lse: Array) -> Array:
@@ -33,14 +33,21 @@ def _weighted(out: Array, lse: Array, weight: Array) -> Array:
 
 
 @np.errstate(all="ignore")
-def _blend(outs: Sequence[Array], lses: Sequence[Array], log2_base: float, out: Array, lse: Array) -> None:
+def _blend(outs: Sequence[Array], lses: Sequence[Array], log2_base: float, result: Result) -> None:
     weights = np.stack(lses, axis=-1)
     softmax = Softmax(weights.shape[:-1], log2_base)
     softmax.add(weights)
+    if result.sinks is not None:
+        weights *= softmax.add_sinks(result.sinks)
     total = sum(_weighted(outs[i], lses[i], weights[..., i]) for i in range(len(outs)))
-    out[...] = softmax.normalise(total)
-    if lse is not None:
-        lse[...] = softmax.lse()
+    result.out[...] = softmax.normalise(total)
+    if result.lse is not None:
+        result.lse[...] = softmax.lse()
+
+
+def accumulate(part: Result, running: Result, result: Result) -> None:
+    _blend([running.out, part.out], [running.lse, part.lse], LOG2_E, running)
+    _blend([running.out], [running.lse], LOG2_E, result)
 
 
 def merge(
@@ -52,14 +59,14 @@ def merge(
     lse: Array,
 ) -> None:
     rebased = [_incoming(each) * np.float32(factor) for each, factor in zip(lses, rebase, strict=True)]
-    _blend(outs, rebased, log2_base, out, lse)
+    _blend(outs, rebased, log2_base, Result(out, lse))
 
 
-def reduce(partials: Partials, out: Array, lse: Array) -> None:
-    if out is None:
-        lse[...] = _lse_of(partials)
+def reduce(partials: Partials, result: Result) -> None:
+    if result.out is None:
+        result.lse[...] = _lse_of(partials)
     else:
-        _blend([partials.out], [_lse_of(partials)], partials.log2_base, out, lse)
+        _blend([partials.out], [_lse_of(partials)], partials.log2_base, result)
 
 
 def _message(slot: Array, partials: Partials, cut: Cut) -> tuple[Array, Array]:
@@ -79,21 +86,20 @@ def post(partials: Partials, cut: Cut, mailbox: Mailbox) -> None:
         out[...], lse[...] = partials.out[rows, heads], all_lse[rows, heads]
 
 
-def collect(partials: Partials, cut: Cut, mailbox: Mailbox, out: Array, lse: Array) -> None:
-    rows = slice(cut.first_token, cut.first_token + cut.tokens)
+def collect(partials: Partials, cut: Cut, mailbox: Mailbox, result: Result) -> None:
     outs, lses = zip(*(_message(slot, partials, cut) for slot in mailbox.inbox), strict=True)
-    _blend(outs, lses, partials.log2_base, out[rows], None if lse is None else lse[rows])
+    _blend(outs, lses, partials.log2_base, result.rows(slice(cut.first_token, cut.first_token + cut.tokens)))
 
 
 @np.errstate(all="ignore")
-def rescale(
-    partial: Array, lses: Array, rank: int, log2_base: float, out: Array, lse: Array, lse_first: int
-) -> None:
+def rescale(partial: Array, lses: Array, rank: int, log2_base: float, result: Result, lse_first: int) -> None:
     weights = np.moveaxis(lses, 0, -1).copy()
     softmax = Softmax(weights.shape[:-1], log2_base)
     softmax.add(weights)
+    if result.sinks is not None:
+        weights *= softmax.add_sinks(result.sinks.reshape(-1))
     weighted = _weighted(partial, lses[rank], softmax.normalise(weights)[..., rank])
-    groups, tokens, heads, dim = out.shape
-    out[...] = weighted.reshape(tokens, groups, heads, dim).swapaxes(0, 1)
-    if lse is not None:
-        lse[...] = softmax.lse()[:, lse_first : lse_first + lse.shape[1]]
+    groups, tokens, heads, dim = result.out.shape
+    result.out[...] = weighted.reshape(tokens, groups, heads, dim).swapaxes(0, 1)
+    if result.lse is not None:
+        result.lse[...] = softmax.lse()[:, lse_first : lse_first + heads]

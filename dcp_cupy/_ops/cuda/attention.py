@@ -3,18 +3,22 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dcp_cupy._arena import Request
+import cupy
+
+from dcp_cupy._arena import ALIGNMENT, Request
 from dcp_cupy._arrays import FLOAT32, Array
-from dcp_cupy._ops.cuda import launcher, memory, programs
+from dcp_cupy._ops.cuda import launcher, memory, programs, tokens
 from dcp_cupy._ops.cuda.abi import Record
 from dcp_cupy._ops.cuda.schedule import Scheduler, WorkList
 from dcp_cupy._ops.interface import LOG2_E, Partials
+from dcp_cupy._spans import Spans
 from dcp_cupy._step import Geometry, Step
 from dcp_cupy._watch import Watch
 
 
 class Pages(NamedTuple):
-    cache: Record
+    keys_and_values: Record
+    parts: Record
     attend: launcher.Kernel
 
 
@@ -23,54 +27,71 @@ def _aligned(array: Array) -> bool:
     return array.data.ptr % 16 == 0 and all(stride % 16 == 0 for stride in strides)
 
 
+def _cache(k: Array, v: Array) -> Record:
+    return Record("Cache", k=k, v=v, pages=len(k), heads=k.shape[2], k_dim=k.shape[3], v_dim=v.shape[3])
+
+
 class CudaAttender:
     def __init__(self, geometry: Geometry, watch: Watch) -> None:
         g = self._geometry = geometry
-        if max(g.qk_dim, g.v_dim) > programs.MAX_HEAD_DIM:
-            raise ValueError(f"head_dim must be at most {programs.MAX_HEAD_DIM} on the GPU, got {g.qk_dim}")
-        layers = launcher.card(), g.dtype, g.qk_dim, g.v_dim
-        self._portable = programs.portable_loop(*layers)
-        self._loop = programs.fast_loop(*layers) or self._portable
-        launcher.load(self._loop.program)
+        self._portable = programs.portable_loop(launcher.card(), g)
+        loop = programs.fast_loop(launcher.card(), g) or self._portable
+        if g.split_bytes is not None:  # each block after the first needs room for a split
+            block_bytes = loop.unit_rows * (g.v_dim * g.dtype.itemsize + 4)
+            loop = loop._replace(
+                blocks=min(loop.blocks, 1 + max(0, g.split_bytes - 2 * ALIGNMENT) // block_bytes)
+            )
+        self._loop = loop
+        launcher.load(loop.program)
         launcher.load(programs.combine(g.dtype, splits=True))
+        extra_rows = (loop.blocks - 1) * loop.unit_rows
+        self.split_scratch: tuple[Request, ...] = ((extra_rows, g.v_dim), g.dtype), ((extra_rows,), FLOAT32)
 
-        self._scheduler = Scheduler(geometry, self._loop)
+        self._scheduler = Scheduler(geometry, loop)
         self._uploader = memory.Uploader(self._scheduler.capacities(), watch)
-        self._scoring = Record("Scoring", scale=g.scale)
+        self._rows: dict[tuple[int, int], Record] = {}
+        self._scoring = Record(
+            "Scoring",
+            slopes=g.scoring.slopes and cupy.asarray(g.scoring.slopes, FLOAT32),
+            scale=g.scoring.scale,
+            softcap=g.scoring.softcap or 0,
+            window=g.scoring.window,
+        )
+        work = WorkList(*self._uploader.arrays)
         self.plan_record = Record(
             "Plan",
-            **WorkList(*self._uploader.arrays)._asdict(),
+            **(work if g.paged else work._replace(table=None))._asdict(),
             status=memory.seen_from_device(watch.status),
             ranks=g.layout.size,
             rank=g.rank,
             interleave=g.layout.interleave,
             page_size=g.page_size,
             heads=g.q_heads,
-            heads_per_kv=self._scheduler.heads_per_kv,
+            chunk_rows=g.chunk_rows,
             unit_heads=self._scheduler.unit_heads,
-            unit_rows=self._loop.unit_rows,
+            unit_rows=loop.unit_rows,
         )
 
-    def bind(self, k: Array, v: Array) -> Pages:
-        cache = Record("Cache", k=k, v=v, pages=len(k), heads=k.shape[2], k_dim=k.shape[3], v_dim=v.shape[3])
+    def bind(self, k: Array, v: Array, parts: Sequence[Array]) -> Pages:
         loop = self._loop if _aligned(k) and _aligned(v) else self._portable
-        return Pages(cache, launcher.load(loop.program)["attend"])
+        return Pages(_cache(k, v), _cache(*parts), launcher.load(loop.program)["attend"])
 
     def plan(self, step: Step) -> None:
         self._uploader.upload(self._scheduler.schedule(step))
+        self._step = step
 
-    def scratch(self, rows: int) -> tuple[Request, ...]:
-        g, extra_rows = self._geometry, self._loop.blocks * self._loop.unit_rows
-        return (
-            ((rows, g.q_heads, g.v_dim), g.dtype),
-            ((rows, g.q_heads), FLOAT32),
-            ((extra_rows, g.v_dim), g.dtype),
-            ((extra_rows,), FLOAT32),
-        )
-
-    def attend(self, q: Array, pages: Pages, scratch: Sequence[Array]) -> Partials:
-        _, rows, heads_per_rank, _ = q.shape
+    def attend(
+        self, q: Array, pages: Pages, scratch: Sequence[Array], first_row: int, batch_rows: int
+    ) -> Partials:
+        if (rows := self._rows.get((first_row, batch_rows))) is None:
+            rows = self._rows[first_row, batch_rows] = Record("Rows", first=first_row, batch=batch_rows)
         plan = self.plan_record
-        pages.attend(self._loop.blocks, q, heads_per_rank, rows, pages.cache, plan, self._scoring, *scratch)
+        pages.attend(
+            self._loop.blocks, q, q.shape[2], rows, pages.keys_and_values, plan, self._scoring, *scratch
+        )
         out, lse, extra_out, extra_lse = scratch
         return Partials(out, lse, LOG2_E, None, (extra_out, extra_lse, plan, rows))
+
+    def read(self, pages: Pages, spans: Spans, parts: Sequence[Array]) -> None:
+        width = self._step.table.shape[1]
+        tokens.read_pages(pages.parts, self.plan_record, width, spans, self._geometry.rank, *parts)

@@ -41,12 +41,19 @@ class Program:
     dtype: DType
     defines: tuple[tuple[str, int], ...] = ()
     shared_bytes: int = 0  # dynamic shared memory per block
+    arch_specific: bool = False  # whether it uses instructions that later GPUs lack
 
     def options(self, arch: int) -> list[str]:
         elem = next(name for name, dtype in C_TYPES.items() if dtype == self.dtype)
         ptx = "bf16" if self.dtype == BFLOAT16 else "f16"
         defines = [("ELEM", elem), ("ELEM_PTX", f'"{ptx}"'), *self.defines]
-        return ["-std=c++17", f"-arch=sm_{arch}", *(f"-D{name}={value}" for name, value in defines)]
+        target = f"sm_{arch}{'a' * self.arch_specific}"
+        return [
+            "-std=c++17",
+            "-default-device",
+            f"-arch={target}",
+            *(f"-D{name}={value}" for name, value in defines),
+        ]
 
 
 @functools.cache

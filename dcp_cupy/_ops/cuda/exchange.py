@@ -11,7 +11,8 @@ from dcp_cupy._ops.cuda import launcher, programs
 from dcp_cupy._ops.cuda.abi import Record
 from dcp_cupy._ops.cuda.parcels import NOMINAL_BLOCKS, Parcels, cut_message
 from dcp_cupy._ops.cuda.programs import THREADS
-from dcp_cupy._ops.interface import Cut, Partials, Store
+from dcp_cupy._ops.cuda.tokens import token_blocks
+from dcp_cupy._ops.interface import Cut, Partials, Result, Store
 
 _send = launcher.loader(programs.send)
 _combine = launcher.loader(programs.combine)
@@ -19,7 +20,8 @@ _rows = launcher.loader(programs.rows)
 _pull = launcher.loader(programs.pull)
 
 _MOST_STATES = 32  # per launch, as in `States`
-_NO_SPLITS = None, None, None, 0
+_NO_SPLITS = None, None, None, None
+_NO_QUERIES = None, None, 0, None, 0, None, None
 _NO_STORE = None, None, 0, None, None
 
 
@@ -54,8 +56,16 @@ def _whole(array: Array, blocks: int = 1) -> Parcels:
 
 
 def copy(source: Array, target: Array) -> None:
-    parcels = _whole(source)
-    _rows(source.dtype)["copy"](parcels.blocks, source, target, parcels.record, blocks_y=len(source))
+    parcels, kernel = _whole(target), _rows(source.dtype)["copy"]
+    kernel(parcels.blocks, source, source.shape[1], target, parcels.record, blocks_y=len(source))
+
+
+def _storing(store: Store) -> tuple[Any, ...]:
+    return *store.parts, len(store.parts[0]), store.pages.parts, store.attender.plan_record
+
+
+def store(store: Store) -> None:
+    _send(store.parts[0].dtype)["send"](token_blocks(*store.parts), *_NO_QUERIES, *_storing(store))
 
 
 def send(parts: Sequence[Array], out: Array, mailbox: Mailbox | None, store: Store | None) -> None:
@@ -65,13 +75,8 @@ def send(parts: Sequence[Array], out: Array, mailbox: Mailbox | None, store: Sto
     else:
         parcels, box = _whole(out), None
         blocks = query_blocks = parcels.blocks
-    storing: tuple[Any, ...] = _NO_STORE
-    if store:
-        attender, pages, k, v = store
-        rows, heads, k_dim = k.shape
-        vectors = ceil_div(k_dim * k.itemsize, 16) + ceil_div(v.shape[2] * k.itemsize, 16)
-        blocks += ceil_div(rows * heads * vectors, THREADS)
-        storing = k, v, rows, pages.cache, attender.plan_record
+    storing = _NO_STORE if store is None else _storing(store)
+    blocks += 0 if store is None else token_blocks(*store.parts)
     first, rest = parts[0], parts[1] if len(parts) > 1 else None
     _send(out.dtype)["send"](
         blocks, first, rest, first.shape[2], parcels.record, query_blocks, box, out, *storing
@@ -90,11 +95,11 @@ def _launch(name: str, blocks: int, partials: Partials, *arguments: Any) -> None
     kernel(blocks, out, lse, local_lens, *(splits or _NO_SPLITS), *arguments)
 
 
-def reduce(partials: Partials, out: Array, lse: Array) -> None:
-    tokens, heads, dim = partials.out.shape
+def reduce(partials: Partials, result: Result) -> None:
+    (tokens, heads, dim), (out, lse, sinks) = partials.out.shape, result
     cut, has_splits = Cut(0, tokens, heads, 1), partials.splits is not None
     parcels = cut_message(cut, 0 if out is None else dim, partials.out.itemsize, NOMINAL_BLOCKS, has_splits)
-    _launch("reduce", parcels.blocks, partials, parcels.record, out, lse)
+    _launch("reduce", parcels.blocks, partials, parcels.record, partials.log2_base, sinks, out, lse)
 
 
 def post(partials: Partials, cut: Cut, mailbox: Mailbox) -> None:
@@ -102,27 +107,32 @@ def post(partials: Partials, cut: Cut, mailbox: Mailbox) -> None:
     _launch("post", parcels.blocks, partials, parcels.record, _packed(mailbox))
 
 
-def collect(partials: Partials, cut: Cut, mailbox: Mailbox, out: Array, lse: Array) -> None:
+def collect(partials: Partials, cut: Cut, mailbox: Mailbox, result: Result) -> None:
+    out, lse, sinks = result
     parcels = cut_message(cut, out.shape[2], out.itemsize, NOMINAL_BLOCKS)
     kernel = _combine(out.dtype, partials.splits is not None)["collect"]
-    kernel(parcels.blocks, parcels.record, _packed(mailbox), partials.log2_base, out, lse)
+    kernel(parcels.blocks, parcels.record, _packed(mailbox), partials.log2_base, sinks, out, lse)
 
 
-def post_and_collect(partials: Partials, cut: Cut, mailbox: Mailbox, out: Array, lse: Array) -> None:
-    channels = mailbox.peers.channels if mailbox.peers else 0
-    parcels = _cut(partials, cut, channels)
-    blocks = min(parcels.blocks, channels)
-    _launch("exchange", blocks, partials, parcels.record, _packed(mailbox), partials.log2_base, out, lse)
+def post_and_collect(partials: Partials, cut: Cut, mailbox: Any, result: Result) -> None:
+    parcels, (out, lse, sinks) = _cut(partials, cut, mailbox.peers.channels), result
+    blocks = min(parcels.blocks, mailbox.peers.channels)
+    _launch(
+        "exchange", blocks, partials, parcels.record, _packed(mailbox), partials.log2_base, sinks, out, lse
+    )
 
 
-def rescale(
-    partial: Array, lses: Array, rank: int, log2_base: float, out: Array, lse: Array, lse_first: int
-) -> None:
-    tokens, heads, dim = partial.shape
+def rescale(partial: Array, lses: Array, rank: int, log2_base: float, result: Result, lse_first: int) -> None:
+    (tokens, heads, dim), (out, lse, sinks) = partial.shape, result
     blocks = ceil_div(tokens * heads * ceil_div(dim * partial.itemsize, 64), THREADS)
     weighting = partial, lses, len(lses), rank, log2_base, tokens, heads, dim
-    lse_heads = 0 if lse is None else lse.shape[1]
-    _rows(partial.dtype)["rescale"](blocks, *weighting, out, out.shape[2], lse, lse_first, lse_heads)
+    _rows(partial.dtype)["rescale"](blocks, *weighting, sinks, out, out.shape[2], lse, lse_first)
+
+
+def accumulate(part: Result, running: Result, result: Result) -> None:
+    (tokens, heads, dim), (out, lse, sinks) = part.out.shape, result
+    blocks, kernel = ceil_div(32 * tokens * heads, THREADS), _rows(out.dtype)["accumulate"]
+    kernel(blocks, part.out, part.lse, tokens, heads, dim, running.out, running.lse, sinks, out, lse)
 
 
 def merge(

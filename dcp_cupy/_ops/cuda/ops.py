@@ -6,7 +6,7 @@ from typing import Any
 import cupy
 
 from dcp_cupy._arrays import BYTE, Array
-from dcp_cupy._ops.cuda import exchange, memory
+from dcp_cupy._ops.cuda import blas, exchange, memory, tokens
 from dcp_cupy._ops.cuda.attention import CudaAttender
 from dcp_cupy._ops.cuda.recording import CudaRecording
 from dcp_cupy._step import Geometry
@@ -26,6 +26,10 @@ class CudaOps:
     collect = staticmethod(exchange.collect)
     post_and_collect = staticmethod(exchange.post_and_collect)
     rescale = staticmethod(exchange.rescale)
+    store = staticmethod(exchange.store)
+    accumulate = staticmethod(exchange.accumulate)
+    deinterleave = staticmethod(tokens.deinterleave)
+    multiply = staticmethod(blas.multiply)
     merge = staticmethod(exchange.merge)
 
     def new_watch(self, timeout: float) -> Watch:

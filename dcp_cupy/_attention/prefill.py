@@ -1,0 +1,171 @@
+"""Attention that moves KV instead of Q: each rank gathers the context, and attends with its own heads."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from dcp_cupy._arena import Request, footprint
+from dcp_cupy._arrays import FLOAT32, Array, DType, Shape
+from dcp_cupy._attention import workspace
+from dcp_cupy._errors import ArenaError
+from dcp_cupy._exchange.kv import gather_spans, scratch_for_spans
+from dcp_cupy._groups.group import Group
+from dcp_cupy._layout import Layout
+from dcp_cupy._ops.interface import Result, Store
+from dcp_cupy._spans import Spans
+from dcp_cupy._step import Geometry, Step
+
+Read = Callable[[Spans, Sequence[Array]], None]  # packs this rank's tokens of some spans
+
+
+def own_heads(g: Geometry, heads: int) -> Geometry:
+    """The layer as one rank sees it when it has a chunk of the whole context, and `heads` query heads."""
+    first = 0 if heads == g.q_heads else g.rank * heads
+    scoring = dataclasses.replace(
+        g.scoring, slopes=g.scoring.slopes and g.scoring.slopes[first : first + heads]
+    )
+    return dataclasses.replace(
+        g,
+        layout=Layout(1),
+        rank=0,
+        page_size=1,
+        paged=False,
+        q_heads=heads,
+        first_head=first,
+        scoring=scoring,
+    )
+
+
+def expanded(g: Geometry, qk_dim: int, v_dim: int) -> Geometry:
+    """MLA once the latent has been projected: every head has keys and values of its own."""
+    return dataclasses.replace(
+        g, heads_per_kv=1, first_head=0, qk_dim=qk_dim, v_dim=v_dim, values_in_keys=False
+    )
+
+
+class Prefiller:
+    """For one `Attention` and one shape of query."""
+
+    def __init__(
+        self,
+        group: Group,
+        layout: Layout,
+        g: Geometry,
+        token: Sequence[tuple[Shape, DType]],
+        budget: int,
+        expands: bool,
+    ) -> None:
+        self._group, self._layout, self._token, self._expands = group, layout, token, expands
+        self._context_bytes = workspace.context_share(budget)
+        row_bytes = budget - self._context_bytes - workspace.split_share(budget)
+        rows = workspace.most_rows(g.max_tokens, lambda n: footprint(self._row_scratch(g, n)), row_bytes)
+        if not rows:
+            needed = footprint(self._row_scratch(g, 1))
+            raise ArenaError(
+                f"one query needs {needed} bytes of scratch, but workspace_bytes leaves it {row_bytes}"
+            )
+        self._geometry = dataclasses.replace(g, chunk_rows=rows, split_bytes=workspace.split_share(budget))
+        self._attender = group._ops.attender(self._geometry, group._watch)
+
+    def __call__(
+        self,
+        step: Step,
+        q: Sequence[Array],
+        up_proj: Sequence[Array],
+        store: Store | None,
+        read: Read,
+        result: Result,
+    ) -> None:
+        g, group, xp = self._geometry, self._group, self._group.xp
+        starts = g.scoring.first_visible(step.seq_lens - step.q_lens)
+        context = Spans(self._layout, starts, np.where(step.q_lens > 0, step.seq_lens - starts, 0))
+        chunks = [chunk for _, chunk in workspace.chunks(context, self._chunk_bytes, self._context_bytes)]
+        # Room for the largest chunk, or the refusal, comes before anything is written.
+        for_rows = self._row_scratch(g, min(step.tokens, g.chunk_rows)) + self._attender.split_scratch
+        group.arena._make_room(footprint(for_rows) + max(map(self._chunk_bytes, chunks), default=0))
+
+        if store:
+            group._ops.store(store)
+        padding = result.rows(slice(step.tokens, None))
+        padding.out.fill(0)
+        if padding.lse is not None:
+            padding.lse.fill(-np.inf)
+        # In float32, or every chunk would add a rounding.
+        shape = step.tokens, g.q_heads, g.v_dim
+        running = (
+            Result(xp.zeros(shape, FLOAT32), xp.full(shape[:2], -np.inf, FLOAT32))
+            if len(chunks) > 1
+            else None
+        )
+        weights = self._side_by_side(up_proj) if self._expands else None
+        for chunk in chunks:
+            with group.arena.scratch(*self._chunk_scratch(chunk.tokens)) as (first, second, *room):
+                gather_spans(group, chunk, functools.partial(read, chunk), (first, second))
+                k, v = self._expand(first, second, weights, *room) if self._expands else (first, second)
+                self._attend(step, chunk, q, k[:, None], v[:, None], running, result)
+
+    @staticmethod
+    def _row_scratch(g: Geometry, rows: int) -> tuple[Request, ...]:
+        """Queries, a state with its splits reduced, and the same before that."""
+        return ((1, rows, g.q_heads, g.qk_dim), g.dtype), *workspace.result_scratch(g, rows) * 2
+
+    def _chunk_scratch(self, tokens: int) -> tuple[Request, ...]:
+        g = self._geometry
+        parts = tuple(((tokens, *shape), dtype) for shape, dtype in self._token)
+        if not self._expands:
+            return parts
+        projected = g.qk_dim - self._token[1][0][1] + g.v_dim  # a key without its rope part, and a value
+        return *parts, ((tokens, g.q_heads, projected), g.dtype), ((1, tokens, g.q_heads, g.qk_dim), g.dtype)
+
+    def _chunk_bytes(self, chunk: Spans) -> int:
+        return footprint(self._chunk_scratch(chunk.tokens) + scratch_for_spans(chunk, self._token))
+
+    def _side_by_side(self, up_proj: Sequence[Array]) -> Array:
+        """Both projections of all heads as one matrix."""
+        w_uk, w_uv = up_proj
+        heads, latent_dim, width = w_uk.shape
+        weights = self._group.xp.empty((latent_dim, heads, width + w_uv.shape[2]), w_uk.dtype)
+        self._group._ops.send([w_uk, w_uv], weights.swapaxes(0, 1)[None], None, None)
+        return weights.reshape(latent_dim, -1)
+
+    def _expand(
+        self, latent: Array, rope: Array, weights: Array, projected: Array, keys: Array
+    ) -> tuple[Array, Array]:
+        ops, (tokens, heads, _), v_dim = self._group._ops, projected.shape, self._geometry.v_dim
+        ops.multiply(latent[:, 0], weights, projected.reshape(tokens, -1))
+        shared_rope = ops.xp.broadcast_to(rope, (tokens, heads, rope.shape[2]))
+        ops.send([projected[..., :-v_dim], shared_rope], keys, None, None)
+        return keys[0], projected[..., -v_dim:]
+
+    def _attend(
+        self,
+        step: Step,
+        chunk: Spans,
+        q: Sequence[Array],
+        k: Array,
+        v: Array,
+        running: Result | None,
+        result: Result,
+    ) -> None:
+        """The queries of the requests that have keys in this chunk, whose positions count from its start."""
+        g, ops, attender = self._geometry, self._group._ops, self._attender
+        present = np.flatnonzero(chunk.lens)
+        local = Step(
+            (step.seq_lens - chunk.starts)[present], step.q_lens[present], key_counts=chunk.lens[present]
+        )
+        attender.plan(local)
+        pages, base = attender.bind(k, v, (k, v)), int(step.first_rows[present[0]])
+        for first in range(0, local.tokens, g.chunk_rows):
+            count = min(g.chunk_rows, local.tokens - first)
+            rows = slice(base + first, base + first + count)
+            requests = *self._row_scratch(g, count), *attender.split_scratch
+            with self._group.arena.scratch(*requests) as (queries, out, lse, *scratch):
+                ops.send([part[rows] for part in q], queries, None, None)
+                partials = attender.attend(queries, pages, scratch, first, local.tokens)
+                if running is None:
+                    ops.reduce(partials, result.rows(rows))
+                else:
+                    ops.reduce(partials, Result(out, lse))
+                    ops.accumulate(Result(out, lse), running.rows(rows), result.rows(rows))

@@ -1,0 +1,51 @@
+"""How `run` and `prefill` divide their scratch memory.
+
+Whatever decides the size of a message must come out the same on every rank, so it may not depend on the GPU.
+That is why the splits, whose number does, get a fixed share.
+"""
+
+import bisect
+from collections.abc import Callable, Iterator
+
+from dcp_cupy._arena import Request
+from dcp_cupy._arrays import FLOAT32
+from dcp_cupy._errors import ArenaError
+from dcp_cupy._spans import Spans
+from dcp_cupy._step import Geometry
+
+DEFAULT_BYTES = 512 << 20  # for `prefill` and `gather`, without `workspace_bytes`
+
+
+def split_share(workspace: int) -> int:
+    return workspace // 4
+
+
+def context_share(workspace: int) -> int:
+    """For the gathered KV of `prefill`. Its queries get what this and the splits leave."""
+    return workspace // 2
+
+
+def result_scratch(g: Geometry, rows: int) -> tuple[Request, Request]:
+    return ((rows, g.q_heads, g.v_dim), g.dtype), ((rows, g.q_heads), FLOAT32)
+
+
+def most_rows(limit: int, nbytes: Callable[[int], int], budget: int) -> int:
+    """The most rows, up to `limit`, that fit. It may be 0."""
+    return bisect.bisect_right(range(1, limit + 1), budget, key=nbytes)
+
+
+def chunks(spans: Spans, nbytes: Callable[[Spans], int], budget: int) -> Iterator[tuple[int, Spans]]:
+    """Cuts the spans, laid end to end, into chunks that fit. Gives each with its first row."""
+    if not spans.tokens:
+        return
+    needed = nbytes(spans)
+    if needed <= budget:
+        yield 0, spans
+        return
+    if spans.tokens == 1:
+        raise ArenaError(f"one token needs {needed} bytes of scratch, but workspace_bytes leaves it {budget}")
+    # A chunk whose tokens crowd on one rank needs more than its share, and is cut again.
+    size = max(1, min(spans.tokens - 1, spans.tokens * budget * 15 // (needed * 16)))
+    for first in range(0, spans.tokens, size):
+        for offset, chunk in chunks(spans.only_rows(first, size), nbytes, budget):
+            yield first + offset, chunk

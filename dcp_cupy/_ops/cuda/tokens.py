@@ -1,0 +1,94 @@
+"""Launches kernels/exchange/tokens.cu. See `Ops` for what each function does."""
+
+import math
+from collections.abc import Sequence
+
+import cupy
+import numpy as np
+
+from dcp_cupy._arrays import FLOAT32, Array, ceil_div
+from dcp_cupy._ops.cuda import launcher, programs
+from dcp_cupy._ops.cuda.abi import Record
+from dcp_cupy._ops.cuda.programs import THREADS
+from dcp_cupy._spans import Spans
+from dcp_cupy._step import ragged, starts_of
+
+_tokens = launcher.loader(programs.tokens)
+_MOST_TARGETS = 4  # per launch, as in `Targets`
+_BLOCK_BYTES = 32768
+
+
+def token_blocks(first: Array, second: Array) -> int:
+    """The blocks that take a thread for each vector of two [rows, heads, width] arrays, as in token.cuh."""
+    rows, heads, dim = first.shape
+    vectors = ceil_div(dim * first.itemsize, 16) + ceil_div(second.shape[2] * first.itemsize, 16)
+    return ceil_div(rows * heads * vectors, THREADS)
+
+
+def read_pages(
+    cache: Record, plan: Record, width: int, spans: Spans, rank: int, first: Array, second: Array
+) -> None:
+    counts = spans.counts[rank]
+    table = np.array(
+        [counts.cumsum(), spans.firsts[rank] - starts_of(counts), np.arange(len(counts)) * width]
+    )
+    kernel = _tokens(first.dtype)["read_pages"]
+    kernel(
+        token_blocks(first, second), cache, plan, cupy.asarray(table), len(counts), len(first), first, second
+    )
+
+
+def _runs(out: Array) -> tuple[int, int, int] | None:
+    """A row of `out` as (runs, bytes in a run, stride between runs), if it is so simple."""
+    axes = [axis for axis in zip(out.shape[1:], out.strides[1:], strict=True) if axis[0] > 1]
+    run_bytes = out.itemsize
+    while axes and axes[-1][1] == run_bytes:
+        run_bytes *= axes.pop()[0]
+    if len(axes) > 1:
+        return None
+    runs, stride = axes[0] if axes else (1, 0)
+    return runs, run_bytes, stride
+
+
+def deinterleave(
+    inbox: Array, offsets: Sequence[int], spans: Spans, outs: Sequence[Array], out_starts: Array
+) -> None:
+    ends = spans.lens.cumsum()
+    rows = ends - spans.lens
+    table = np.empty((3 + spans.layout.size, len(ends)), np.int64)
+    table[0], table[1], table[2] = ends, spans.starts - rows, 0 if out_starts is None else out_starts - rows
+    table[3:] = starts_of(spans.counts) - spans.firsts
+    shared = (
+        inbox,
+        inbox.strides[0],
+        cupy.asarray(table),
+        len(ends),
+        spans.layout.size,
+        spans.layout.interleave,
+    )
+
+    targets = []
+    for out, offset in zip(outs, offsets, strict=False):
+        if not out.size:
+            continue
+        if (shape := _runs(out)) is None:
+            dense = cupy.empty((spans.tokens, *out.shape[1:]), out.dtype)
+            deinterleave(inbox, [offset], spans, [dense], None)
+            span, index = ragged(spans.lens)
+            out[slice(None) if out_starts is None else cupy.asarray(out_starts[span] + index)] = dense
+            continue
+        runs, run_bytes, run_stride = shape
+        unit = math.gcd(
+            16, out.data.ptr, out.strides[0], run_stride, run_bytes, inbox.data.ptr, inbox.strides[0]
+        )
+        targets.append((out.data.ptr, out.strides[0], run_stride, offset, runs, run_bytes, unit))
+
+    names = "address", "row_stride", "run_stride", "offset", "runs", "run_bytes", "unit"
+    for first in range(0, len(targets), _MOST_TARGETS):
+        batch = targets[first : first + _MOST_TARGETS]
+        block_rows = min(THREADS, ceil_div(_BLOCK_BYTES, max(target[4] * target[5] for target in batch)))
+        record = Record("Targets", **dict(zip(names, zip(*batch, strict=True), strict=True)))
+        kernel = _tokens(FLOAT32)["deinterleave"]  # it moves bytes, so any instantiation will do
+        kernel(
+            ceil_div(spans.tokens, block_rows), *shared, spans.tokens, block_rows, record, blocks_y=len(batch)
+        )

@@ -1,0 +1,39 @@
+"""A run of global positions from each request, and how the ranks hold them."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from dcp_cupy._arrays import Array, DType, Shape, round_up
+from dcp_cupy._layout import Layout
+
+
+class Spans:
+    """Request i's positions `starts[i]` up to `starts[i] + lens[i]`.
+
+    Attributes:
+        firsts: `[W, requests]`, the local index of each rank's first token of each span.
+        counts: `[W, requests]`, how many tokens of it the rank has.
+        totals: how many tokens each rank has in all.
+    """
+
+    def __init__(self, layout: Layout, starts: Array, lens: Array) -> None:
+        self.layout, self.starts, self.lens = layout, starts, lens
+        bounds = layout.local_len(np.array([starts, starts + lens])[:, None], np.arange(layout.size)[:, None])
+        self.firsts, self.counts = bounds[0], bounds[1] - bounds[0]
+        self.totals: list[int] = self.counts.sum(axis=1).tolist()
+        self.tokens = sum(self.totals)
+
+    def only_rows(self, first: int, count: int) -> "Spans":
+        """What falls in these rows when the spans are laid end to end."""
+        offsets = self.lens.cumsum() - self.lens
+        before, upto = np.clip(np.stack([first - offsets, first + count - offsets]), 0, self.lens)
+        return Spans(self.layout, self.starts + before, upto - before)
+
+    def slot_offsets(self, rows: Sequence[tuple[Shape, DType]]) -> list[int]:
+        """Where each kind of row starts in a mailbox slot, and last the size of the slot."""
+        offsets = [0]
+        for shape, dtype in rows:
+            offsets.append(round_up(offsets[-1] + max(self.totals) * math.prod(shape) * dtype.itemsize, 16))
+        return offsets

@@ -1,0 +1,54 @@
+// The softmax on tensor-core accumulators, which mma.sync and wgmma lay out alike.
+//
+// A warp has 16 rows. Of each 8 columns n, a lane holds x[n][2 * half + i]: row lane / 4 + 8 * half, column
+// 8 * n + lane % 4 * 2 + i.
+#pragma once
+
+#include "common/scores.cuh"
+
+struct FragmentRows {
+  RowScores rules[2];
+  Softmax softmax[2];
+
+  __device__ FragmentRows(const Plan& plan, const Scoring& scoring, const Piece& piece, int first_row) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      rules[half] = RowScores(plan, scoring, piece, first_row + 8 * half + threadIdx.x % 32 / 4);
+  }
+
+  // Takes in the dot products with 16 * N keys from local key `key` on. Leaves their weights as the left
+  // operands of N products with the values, and returns what each half's earlier output shrinks by.
+  template <int N>
+  __device__ float2 weigh(float (&dots)[2 * N][4], int key, const Plan& plan, const Scoring& scoring,
+                          unsigned (&weights)[N][4]) {
+    const auto each = [&](auto visit) {
+#pragma unroll
+      for (int i = 0; i < 8 * N; ++i) visit(dots[i / 4][i % 4], i % 4 / 2, key + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2);
+    };
+    each([&](float& x, int half, int at) { x = rules[half].score(plan, scoring, x, at); });
+    if (key < max(rules[0].begin, rules[1].begin) || key + 16 * N > min(rules[0].end, rules[1].end))
+      each([&](float& x, int half, int at) { x = rules[half].masked(x, at); });
+
+    float peak[2] = {NEGATIVE_INFINITY, NEGATIVE_INFINITY};
+    each([&](float& x, int half, int) { peak[half] = fmaxf(peak[half], x); });
+    const float2 factor = {softmax[0].raise(max_over_lanes(peak[0], 1, 4)),
+                           softmax[1].raise(max_over_lanes(peak[1], 1, 4))};
+    each([&](float& x, int half, int) { x = softmax[half].add(x); });
+#pragma unroll
+    for (int i = 0; i < 4 * N; ++i) weights[i / 4][i % 4] = pack_word(dots[i / 2] + i % 2 * 2);
+    return factor;
+  }
+
+  // Each lane has summed only its own columns. Call this once, after the last keys.
+  __device__ void join_sums() {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) softmax[half].sum = sum_over_lanes(softmax[half].sum, 1, 4);
+  }
+};
+
+template <int N>
+__device__ inline void rescale(float (&out)[N][4], float2 factor) {
+  if (!__any_sync(WHOLE_WARP, factor.x != 1 || factor.y != 1)) return;
+#pragma unroll
+  for (int i = 0; i < 4 * N; ++i) out[i / 4][i % 4] *= i % 4 < 2 ? factor.x : factor.y;
+}

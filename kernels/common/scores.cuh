@@ -1,0 +1,34 @@
+// The one mask and the one score rule. Both are defined on global positions.
+//
+// Defines: BIASED, 1 if there is a softcap or ALiBi.
+#pragma once
+
+#include "common/work.cuh"
+
+// What one query row makes of the keys of a piece.
+struct RowScores {
+  int begin, end;  // the local keys that it sees
+  int position;
+  float slope;
+
+  RowScores() = default;
+
+  __device__ RowScores(const Plan& plan, const Scoring& scoring, const Piece& piece, int row)
+      : position(piece.position + row / plan.unit_heads) {
+    begin = local_length(plan, max(position + 1, 0) - scoring.window);
+    end = min(piece.end, local_length(plan, position + 1));
+    slope = BIASED && scoring.slopes ? scoring.slopes[piece.head_of(plan, row)] : 0;
+  }
+
+  __device__ float score(const Plan& plan, const Scoring& scoring, float dot, int key) const {
+    float score = dot * scoring.scale;
+    if (BIASED && scoring.softcap) score = scoring.softcap * tanhf(score / scoring.softcap);
+    if (BIASED && scoring.slopes) {
+      const int run = key / plan.interleave;
+      score += slope * ((run * (plan.ranks - 1) + plan.rank) * plan.interleave + key - position);
+    }
+    return score;
+  }
+
+  __device__ float masked(float score, int key) const { return key >= begin && key < end ? score : NEGATIVE_INFINITY; }
+};
