@@ -4,9 +4,10 @@ import functools
 from typing import Any
 
 from bench import command, timing, tools
-from bench.shapes import HEAD_DIM, SHAPES
+from bench.shapes import SHAPES
 from bench.wire import free_wire_group
 from bench.workload import Workload
+from dcp_cupy._attention.workspace import result_scratch
 
 
 def kernel_microseconds(name: str) -> float:
@@ -16,12 +17,13 @@ def kernel_microseconds(name: str) -> float:
         work = Workload(shape, group)
         work.layers("a2a")  # checks the result
         attn = work.attention("a2a")
-        q = tools.normal(shape.ranks, shape.tokens, shape.heads_per_rank, HEAD_DIM, spread=4)
-        with group.arena.scratch(*attn._attender.scratch(shape.tokens)) as scratch:
+        q = tools.normal(shape.ranks, shape.tokens, shape.heads_per_rank, shape.qk_dim, spread=4)
+        requests = result_scratch(attn._geometry, shape.tokens) + attn._attender.split_scratch
+        with group.arena.scratch(*requests) as scratch:
 
             def call(pages: Any) -> None:
                 work.write_q()
-                attn._attender.attend(q, pages, scratch)
+                attn._attender.attend(q, pages, scratch, 0, shape.tokens)
 
             calls = [functools.partial(call, attn.wrap_cache(*arrays)._pages) for arrays in work.caches]
             return timing.microseconds({name: timing.captured(group, timing.at_least(8, calls))})[name]

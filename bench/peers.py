@@ -12,11 +12,12 @@ from typing import Any
 
 import cupy
 import torch
+from vllm.third_party.flashmla import flash_mla_interface as flashmla
 from vllm.v1.attention.ops import dcp as vllm_dcp
 from vllm.vllm_flash_attn.flash_attn_interface import flash_attn_varlen_func
 
 from bench import tools
-from bench.shapes import HEAD_DIM, Shape
+from bench.shapes import HEAD_DIM, LATENT_DIM, MLA_SCALE, ROPE_DIM, Shape
 from bench.timing import Call, Timed
 
 Attend = Callable[[Any, Sequence[Any]], tuple[Any, Any]]  # (q, a cache's arrays) -> (out, lse)
@@ -77,9 +78,53 @@ def captured(calls: Sequence[Call]) -> Timed:
     return Timed(lambda: (graph.replay(), calls), len(calls))  # the calls keep their tensors alive
 
 
-def attention_kernels(shape: Shape, table: Any) -> dict[str, Attend]:
-    table, lens = _ints(table), _ints([shape.context] * shape.requests)
-    q_starts = _ints(range(0, shape.tokens + 1, shape.q_len))
+def _batch(shape: Shape, table: Any) -> tuple[Any, Any, Any, Any]:
+    """The page table, the local lengths, and where each request's queries and pages start."""
+    starts = range(0, shape.tokens + 1, shape.q_len), range(0, shape.pages + 1, table.shape[1])
+    return _ints(table), _ints([shape.context] * shape.requests), _ints(starts[0]), _ints(starts[1])
+
+
+def _workspace() -> Any:
+    return torch.zeros(2**30, dtype=torch.uint8, device="cuda")
+
+
+def mla_kernels(shape: Shape, table: Any) -> dict[str, Attend]:
+    table, lens, q_starts, page_starts = _batch(shape, table)
+    schedule, causal = flashmla.get_mla_metadata()[0], shape.q_len > 1
+
+    def halves(x: Any) -> tuple[Any, Any]:
+        return x[..., :LATENT_DIM], x[..., LATENT_DIM:]
+
+    def flash_mla(q: Any, cache: Sequence[Any]) -> tuple[Any, Any]:
+        by_request = q.unflatten(0, (shape.requests, shape.q_len))
+        out, lse = flashmla.flash_mla_with_kvcache(
+            by_request, cache[0][:, :, None], table, lens, LATENT_DIM, schedule, None, MLA_SCALE, causal
+        )
+        return out.flatten(0, 1), lse.transpose(1, 2).flatten(0, 1)
+
+    def fa3(q: Any, cache: Sequence[Any]) -> tuple[Any, Any]:
+        (q_latent, q_rope), (latent, rope) = halves(q), halves(cache[0][:, :, None])
+        out, lse = flash_attn_varlen_func(
+            q_rope, rope, latent, shape.q_len, q_starts, shape.context, q_v=q_latent, seqused_k=lens,
+            block_table=table, softmax_scale=MLA_SCALE, causal=True, return_softmax_lse=True, fa_version=3,
+        )  # fmt: skip
+        return out, lse.T
+
+    kernels: dict[str, Attend] = {"FlashMLA": flash_mla, "FA3": fa3}
+    if importlib.util.find_spec("flashinfer"):
+        import flashinfer
+
+        wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(_workspace(), backend="fa3")
+        wrapper.plan(
+            q_starts, page_starts, table.flatten(), lens, shape.heads, LATENT_DIM, ROPE_DIM, shape.page_size,
+            causal, MLA_SCALE, torch.bfloat16, torch.bfloat16,
+        )  # fmt: skip
+        kernels["FlashInfer"] = lambda q, cache: wrapper.run(*halves(q), *halves(cache[0]), return_lse=True)
+    return kernels
+
+
+def gqa_kernels(shape: Shape, table: Any) -> dict[str, Attend]:
+    table, lens, q_starts, page_starts = _batch(shape, table)
     sharded_mask = (
         {"cp_world_size": shape.ranks, "cp_tot_seqused_k": lens * shape.ranks} if shape.q_len > 1 else {}
     )
@@ -95,10 +140,9 @@ def attention_kernels(shape: Shape, table: Any) -> dict[str, Attend]:
     if importlib.util.find_spec("flashinfer"):
         import flashinfer
 
-        workspace = torch.zeros(2**30, dtype=torch.uint8, device="cuda")
-        wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, backend="fa2")
+        wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(_workspace(), backend="fa2")
         wrapper.plan(
-            q_starts, _ints(range(0, shape.pages + 1, table.shape[1])), table.flatten(),
+            q_starts, page_starts, table.flatten(),
             _ints([shape.page_size] * shape.requests), shape.heads, shape.kv_heads, HEAD_DIM, shape.page_size,
             causal=shape.q_len > 1, q_data_type=torch.bfloat16,
         )  # fmt: skip
@@ -124,7 +168,7 @@ def layers(
 
     return {
         f"{kernel} + {name}": [layer(attend, combine, arrays) for arrays in caches]
-        for kernel, attend in attention_kernels(shape, table).items()
+        for kernel, attend in (mla_kernels if shape.mla else gqa_kernels)(shape, table).items()
         for name, combine in COMBINES.items()
     }
 

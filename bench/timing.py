@@ -63,6 +63,18 @@ def host_microseconds(call: Call, burst: int = 20) -> float:
     return statistics.median(samples)
 
 
+def wall_microseconds(call: Call) -> float:
+    """The median time from the start of one eager call on an idle GPU until its work is done."""
+    samples = []
+    for _ in range(2 + 2 * ROUNDS):
+        drain()
+        start = time.perf_counter()
+        call()
+        drain()
+        samples.append(1e6 * (time.perf_counter() - start))
+    return statistics.median(samples[2:])
+
+
 def read_bandwidth() -> float:
     """Bytes a microsecond, for a kernel that only reads 2 GiB of random data."""
     data, sink = tools.normal(2**30), cupy.zeros(1, cupy.uint32)
