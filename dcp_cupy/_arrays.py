@@ -42,7 +42,7 @@ def data_type(name: str, value: Any) -> DType:
 
 
 def integer(name: str, value: Any, least: int = 1, most: int = INT32_MAX) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, numbers.Integral)):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if not least <= int(value) <= most:
         raise ValueError(f"{name} must be from {least} to {most}, got {value}")
@@ -83,10 +83,11 @@ def host_integers(name: str, values: Any, ndim: int) -> Array:
 def host_lengths(name: str, values: Any) -> Array:
     """A new int64 vector of lengths, each of which fits an int32."""
     array = host_integers(name, values, 1)
-    if array.size and not 0 <= array.min() <= array.max() <= INT32_MAX:
+    lengths = array.astype(np.int64)
+    if np.bitwise_or.reduce(lengths) >> 31:  # one pass finds both the negative and the huge
         at = int(np.argmax((array < 0) | (array > INT32_MAX)))
         raise ValueError(f"{name}[{at}] must be from 0 to {INT32_MAX}, got {array[at]}")
-    return array.astype(np.int64)
+    return lengths
 
 
 def check_array(

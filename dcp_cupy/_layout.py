@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from dcp_cupy._arrays import integer
 
 
@@ -38,3 +40,12 @@ class Layout:
         whole_runs, last = length // self.interleave, self.owner(length)
         runs = whole_runs // self.size + (rank < last)
         return runs * self.interleave + (rank == last) * (length % self.interleave)
+
+
+def local_lens(layout: Layout, lengths: Any, rank: Any) -> Any:
+    """`Layout.local_len` for int64 NumPy arrays, in few passes: it is on the path of every step."""
+    size, interleave = layout.size, layout.interleave
+    if interleave == 1:
+        return (lengths + (size - 1 - rank)) // size
+    turns, rest = np.divmod(lengths, size * interleave)
+    return turns * interleave + np.minimum(np.maximum(rest - rank * interleave, 0), interleave)

@@ -15,7 +15,7 @@ def message_bytes(rows: int, row_bytes: int) -> int:
 class PeerLinks:
     """What kernels need to write into other ranks' inboxes, and to wait for their own."""
 
-    destinations: Array  # uint64 [W]: the address of this rank's slot in each rank's inbox
+    destinations: list[int]  # the address of this rank's slot in each rank's inbox
     control: Array  # uint32: a failure mark, then each channel's round count
     status: Array  # the group's status words
     channels: int  # blocks that may wait at once; the same on every rank

@@ -1,12 +1,18 @@
 """A run of global positions from each request, and how the ranks hold them."""
 
+import functools
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from dcp_cupy._arrays import Array, DType, Shape, round_up
-from dcp_cupy._layout import Layout
+from dcp_cupy._layout import Layout, local_lens
+
+
+@functools.cache
+def _column_of_ranks(size: int) -> Array:
+    return np.arange(size)[:, None]
 
 
 class Spans:
@@ -20,9 +26,9 @@ class Spans:
 
     def __init__(self, layout: Layout, starts: Array, lens: Array) -> None:
         self.layout, self.starts, self.lens = layout, starts, lens
-        bounds = layout.local_len(np.array([starts, starts + lens])[:, None], np.arange(layout.size)[:, None])
-        self.firsts, self.counts = bounds[0], bounds[1] - bounds[0]
-        self.totals: list[int] = self.counts.sum(axis=1).tolist()
+        self.firsts = local_lens(layout, starts, _column_of_ranks(layout.size))
+        self.counts = local_lens(layout, starts + lens, _column_of_ranks(layout.size)) - self.firsts
+        self.totals: list[int] = np.add.reduce(self.counts, axis=1).tolist()
         self.tokens = sum(self.totals)
 
     def only_rows(self, first: int, count: int) -> "Spans":

@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from dcp_cupy._arrays import INT32_MAX, Array, DType
-from dcp_cupy._layout import Layout
+from dcp_cupy._arrays import INT32_MAX, Array, DType, round_up
+from dcp_cupy._layout import Layout, local_lens
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,14 @@ class Geometry:
         """The heads fall into groups of this many that read one KV head."""
         return math.gcd(self.q_heads, self.heads_per_kv, self.first_head)
 
+    @cached_property
+    def padded_v_dim(self) -> int:
+        """The width of a partial result's row in scratch memory: whole vectors of 16 bytes."""
+        return round_up(self.v_dim, 16 // self.dtype.itemsize)
+
+    def unpadded(self, out: Array) -> Array:
+        return out if self.padded_v_dim == self.v_dim else out[..., : self.v_dim]
+
     def kv_head(self, head: Array) -> Array:
         return (self.first_head + head) // self.heads_per_kv
 
@@ -84,15 +92,15 @@ class Step:
         """The step of the queries in these rows alone."""
         if first == 0 and count >= self.tokens:
             return self
-        lengths = np.stack([first - self.first_rows, first + count - self.first_rows])
+        lengths = np.array([first - self.first_rows, first + count - self.first_rows])
         before, upto = np.clip(lengths, 0, self.q_lens)
         return replace(self, seq_lens=self.seq_lens - self.q_lens + upto, q_lens=upto - before)
 
     def visible_keys(self, g: Geometry, request: Array, position: Array) -> tuple[Array, Array]:
         """The local keys [begin, end) that a query of this request at this position sees."""
-        bounds = np.stack([g.scoring.first_visible(position), np.maximum(position + 1, 0)])
+        bounds = np.array([g.scoring.first_visible(position), np.maximum(position + 1, 0)])
         bounds = (
-            g.layout.local_len(bounds, g.rank) if g.paged else np.minimum(bounds, self.key_counts[request])
+            local_lens(g.layout, bounds, g.rank) if g.paged else np.minimum(bounds, self.key_counts[request])
         )
         return bounds[0], bounds[1]
 

@@ -71,7 +71,8 @@ class Llama:
     def _attend(self, name: str, x: Any, rotation: tuple[Any, Any], cache: dcp.Cache) -> Any:
         spec = self.attn.spec
         q, k, v = (
-            self._linear(f"{name}.{part}_proj", x).reshape(len(x), -1, self.config["head_dim"]) for part in "qkv"
+            self._linear(f"{name}.{part}_proj", x).reshape(len(x), -1, self.config["head_dim"])
+            for part in "qkv"
         )
         q, k, v = (
             y.astype(spec.dtype, copy=False)

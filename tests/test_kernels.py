@@ -56,7 +56,18 @@ def test_every_kernel_compiles_for_every_architecture():
 def test_the_launcher_lays_out_structs_as_the_compiler_does(monkeypatch):
     read = compiler.read_source
     checks = ['#include "common/args.cuh"']
-    for name in ("Mailbox", "Parcels", "Plan", "Rows", "Scoring", "Cache", "States", "Targets", "Sources"):
+    for name in (
+        "Divisor",
+        "Mailbox",
+        "Parcels",
+        "Plan",
+        "Rows",
+        "Scoring",
+        "Cache",
+        "States",
+        "Targets",
+        "Sources",
+    ):
         layout = abi.record_layout(name, FLOAT16)
         checks.append(f"static_assert(sizeof({name}) == {layout.size});")
         for field, offset in zip(layout.names, layout.offsets, strict=True):

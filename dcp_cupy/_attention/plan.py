@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from dcp_cupy._arrays import INT32, INT32_MAX, Array, ceil_div, host_integers, host_lengths
+from dcp_cupy._layout import local_lens
 from dcp_cupy._step import Geometry, Step, ragged
 
 
@@ -47,8 +48,8 @@ def _check_lengths(g: Geometry, seq_lens: Array, q_lens: Array, table: Array) ->
 
 def _pages_in_use(g: Geometry, seq_lens: Array, q_lens: Array) -> tuple[Array, Array]:
     """Each request's columns [first, end) of the table: all its pages but those behind every window."""
-    bounds = np.stack([g.scoring.first_visible(seq_lens - q_lens), seq_lens])
-    first_key, end_key = g.layout.local_len(bounds, g.rank)
+    bounds = np.array([g.scoring.first_visible(seq_lens - q_lens), seq_lens])
+    first_key, end_key = local_lens(g.layout, bounds, g.rank)
     first = first_key // g.page_size
     return first, np.where(first_key < end_key, ceil_div(end_key, g.page_size), first)
 

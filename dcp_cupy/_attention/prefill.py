@@ -167,5 +167,5 @@ class Prefiller:
                 if running is None:
                     ops.reduce(partials, result.rows(rows))
                 else:
-                    ops.reduce(partials, Result(out, lse))
-                    ops.accumulate(Result(out, lse), running.rows(rows), result.rows(rows))
+                    ops.reduce(partials, part := Result(g.unpadded(out), lse))
+                    ops.accumulate(part, running.rows(rows), result.rows(rows))

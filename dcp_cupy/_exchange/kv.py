@@ -38,8 +38,9 @@ def gather_kv(
     check_group(group)
     refuse_capture(group, "gather_kv")
     lens = host_lengths("lens", lens)
-    starts = np.zeros_like(lens) if starts is None else _one_each("starts", starts, lens)
-    if (starts + lens).max(initial=0) > INT32_MAX:
+    if starts is None:
+        starts = np.zeros(len(lens), np.int64)
+    elif ((starts := _one_each("starts", starts, lens)) + lens).max(initial=0) > INT32_MAX:
         raise ValueError(f"starts + lens must be at most {INT32_MAX}, got {(starts + lens).max()}")
     spans = Spans(Layout(group.size, interleave), starts, lens)
 
@@ -53,7 +54,7 @@ def gather_kv(
             wanted = f"the {spans.totals[group.rank]} rows that rank {group.rank} owns"
             raise ValueError(f"{name} must be plain data with {wanted}, got {part.dtype} {list(part.shape)}")
     out_starts = None if out_starts is None else _one_each("out_starts", out_starts, lens)
-    outs = _outs(group, parts, out, several, lens, out_starts)
+    outs = _outs(group, parts, out, several, spans, out_starts)
 
     def pack(packed: Sequence[Array]) -> None:
         for target, part in zip(packed, parts.values(), strict=True):
@@ -81,11 +82,11 @@ def _one_each(name: str, values: Any, lens: Array) -> Array:
 
 
 def _outs(
-    group: Group, parts: dict[str, Array], out: Any, several: bool, lens: Array, out_starts: Array
+    group: Group, parts: dict[str, Array], out: Any, several: bool, spans: Spans, out_starts: Array
 ) -> list[Array]:
     if several and out is not None and (not isinstance(out, tuple | list) or len(out) != len(parts)):
         raise TypeError(f"out must be a tuple of {len(parts)} arrays, as rows is")
-    needed = int(lens.sum()) if out_starts is None else _rows_reached(lens, out_starts)
+    needed = spans.tokens if out_starts is None else _rows_reached(spans.lens, out_starts)
     outs: dict[str, Array] = {}
     for i, (name, part) in enumerate(parts.items()):
         name, given, rows = name.replace("rows", "out"), out[i] if several and out else out, needed
@@ -105,8 +106,11 @@ def _rows_reached(lens: Array, out_starts: Array) -> int:
 
 
 def scratch_for_spans(spans: Spans, rows: Sequence[tuple[Shape, DType]]) -> tuple[Request, Request]:
+    return _mailbox_scratch(spans.layout.size, spans.slot_offsets(rows)[-1])
+
+
+def _mailbox_scratch(size: int, slot: int) -> tuple[Request, Request]:
     """An outbox, and an inbox unless there is only one rank."""
-    slot, size = spans.slot_offsets(rows)[-1], spans.layout.size
     return ((1, slot), BYTE), ((size if size > 1 else 0, slot), BYTE)
 
 
@@ -120,7 +124,7 @@ def gather_spans(
     """`source` fills dense arrays with this rank's rows for each of `outs`, or is a whole slot already."""
     rows = [(out.shape[1:], out.dtype) for out in outs]
     offsets, count = spans.slot_offsets(rows), spans.totals[group.rank]
-    with group.arena.scratch(*scratch_for_spans(spans, rows)) as (outbox, inbox):
+    with group.arena.scratch(*_mailbox_scratch(group.size, offsets[-1])) as (outbox, inbox):
         if callable(source):
             packed = [
                 outbox[0, offset : offset + count * math.prod(shape) * dtype.itemsize]

@@ -17,6 +17,7 @@ from dcp_cupy._ops.cuda.parcels import BUFFER_BYTES
 from dcp_cupy._ops.cuda.programs import THREADS
 from dcp_cupy._watch import SILENT_RANK, Watch, poll
 
+_MOST_PEERS = 32  # as in `Mailbox` of kernels/common/args.cuh
 _SELF_TEST_SECONDS = 5.0
 _SELF_TEST_LAUNCHES = 2
 
@@ -84,6 +85,8 @@ class CudaTransport(Transport):
         return self._mailbox
 
     def _open(self) -> Mailbox:
+        if self.size > _MOST_PEERS:
+            raise NoPeerMemoryError(f"peer memory is for at most {_MOST_PEERS} ranks")
         self._ops.warm_up(FLOAT32)
         if self.rank == 0 or not self.ranks_share_process:
             self._seat = _seats.take()
@@ -102,7 +105,7 @@ class CudaTransport(Transport):
         self._inbox.data.memset_async(0xFF, self._inbox.nbytes)
         control = cupy.zeros(1 + channels, np.uint32)
         self.watch.wait(self._ops.idle, "peer set-up")
-        destinations = cupy.asarray(np.array(self._map_inboxes(self._inbox), np.uint64))
+        destinations = self._map_inboxes(self._inbox)
         status = memory.seen_from_device(self.watch.status)
         links = PeerLinks(destinations, control, status, channels, greedy, self.watch.timeout)
         self._self_test(links)

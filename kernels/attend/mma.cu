@@ -96,7 +96,7 @@ __device__ void write_results(const Handover& from, int apart, const Plan& plan,
       blend.add({a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}, from.lse[source]);
     }
     const State state = blend.result();
-    results.out_row(plan, piece, row).store(column, state.out);
+    *reinterpret_cast<uint4*>(results.out_row(plan, piece, row) + column) = state.out;
     if (column == 0) results.lse_of(plan, piece, row) = state.lse;
   }
 }
@@ -142,8 +142,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll
       for (int tile = 0; tile < STAGES; ++tile)
         prefetch_row(paged.row(part, pages[tile], key_in(tile)), lane < 16 ? QK_DIM : V_DIM);
-      wait_for_prior_kernel();
-      admit_next_kernel();
+      follow_prior_kernel();
     }
 
     // The queries pass through the stage that is filled last.

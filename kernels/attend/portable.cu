@@ -35,8 +35,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   const int lane = threadIdx.x % 32, warp_row = threadIdx.x / 32 * WARP_ROWS;
   const Queries queries{q, heads_per_rank};
   const Results results{out, lse, extra_out, extra_lse, V_DIM};
-  wait_for_prior_kernel();
-  admit_next_kernel();
+  follow_prior_kernel();
 
   for_each_piece(plan, rows, [&](const Piece& piece, bool) {
     const PagedRows paged{plan, cache, piece};
@@ -102,7 +101,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
         softmax[i].sum = sum_over_lanes(softmax[i].sum, 1, 32);
         if (row >= piece.rows) continue;
         if (lane == 0) results.lse_of(plan, piece, row) = softmax[i].lse();
-        Elem* to = reinterpret_cast<Elem*>(results.out_row(plan, piece, row).data);
+        Elem* to = results.out_row(plan, piece, row);
 #pragma unroll
         for (int j = 0; j < LANE_COLUMNS; ++j)
           if (32 * j + lane < V_DIM) to[32 * j + lane] = Elem(total[i][j] * softmax[i].normaliser());

@@ -76,9 +76,9 @@ __device__ void write_output(Shared& shared, int group, const Output& out, const
   }
   __syncthreads();
   for (int row = threadIdx.x / 32; row < piece.rows; row += 2 * GROUP / 32) {
-    const Row to = results.out_row(plan, piece, row);
+    uint4* to = reinterpret_cast<uint4*>(results.out_row(plan, piece, row));
     for (int vector = lane; vector < V_DIM / VEC; vector += 32)
-      to.store(vector * VEC, *reinterpret_cast<const uint4*>(shared.q + staged.at(row / 16 * 16, row % 16, vector)));
+      to[vector] = *reinterpret_cast<const uint4*>(shared.q + staged.at(row / 16 * 16, row % 16, vector));
   }
 }
 
@@ -111,8 +111,7 @@ extern "C" __global__ void __launch_bounds__(2 * GROUP)
     if (is_first) {
       // As in mma.cu: only L2 may be touched before the kernel ahead has stored this step's tokens.
       if (group == 1) prefetch_row(paged.row(cache.k, page, key_in(0)), QK_DIM);
-      wait_for_prior_kernel();
-      admit_next_kernel();
+      follow_prior_kernel();
     }
     if (group == 0) {
       const char* query = own_row < piece.rows ? queries.row(plan, piece, own_row) : nullptr;

@@ -28,9 +28,19 @@ struct View {
   }
 };
 
+// A number to divide by with one multiplication. The dividend must not be negative.
+struct Divisor {
+  int value;
+  unsigned multiplier;
+  int shift;
+};
+
+__device__ inline int operator/(unsigned n, const Divisor& d) { return (__umulhi(n, d.multiplier) + n) >> d.shift; }
+__device__ inline int operator%(unsigned n, const Divisor& d) { return n - n / d * d.value; }
+
 // Where messages go to and come from. Message p is for rank p; slot p of the inbox is from rank p.
 struct Mailbox {
-  const unsigned long long* peers;  // peer memory only: this rank's slot in each rank's inbox
+  unsigned long long peers[32];     // peer memory only: this rank's slot in each rank's inbox
   unsigned char* outbox;            // otherwise: a send buffer with one slot per message
   unsigned char* inbox;
   unsigned* control;  // peer memory only: a failure mark, then each channel's round count
@@ -46,12 +56,13 @@ struct Mailbox {
 struct Parcels {
   int first_token;
   int tokens;
-  int heads;
+  Divisor heads;
   int dim;
+  Divisor row_vectors;
   int messages;     // one per rank, or 1 if every rank gets the same
   int count;        // parcels per message
-  int vectors;      // per parcel: a power of two, at most the block size
-  int split_lanes;  // lanes of a warp that share the splits of one vector
+  int log2_vectors;  // per parcel: at most the block size
+  int log2_lanes;   // of a warp, that share the splits of one vector
 };
 
 // One step's work. The arrays stay where they are, so a captured graph sees every later plan.
@@ -66,16 +77,16 @@ struct Plan {
   int ranks;
   int rank;
   int interleave;
-  int page_size;
+  Divisor page_size;
   int heads;
-  int chunk_rows;  // a launch takes at most this many tokens
-  int unit_heads;  // query heads in a unit
+  Divisor unit_heads;  // query heads in a unit
   int unit_rows;   // the most rows in a unit
 };
 
 // The rows of a batch that one launch takes. Its arrays start at row `first`.
 struct Rows {
   int first;
+  int chunk;  // which chunk of the batch they are
   int batch;  // the rows of the whole batch, padding included
 };
 

@@ -17,6 +17,11 @@ __device__ inline void admit_next_kernel() {
 #endif
 }
 
+__device__ inline void follow_prior_kernel() {
+  wait_for_prior_kernel();
+  admit_next_kernel();
+}
+
 __device__ inline float fast_exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));

@@ -36,7 +36,7 @@ struct Softmax {
     return factor;
   }
 
-  __device__ float normaliser() const { return sum == 0 ? 0 : 1 / sum; }
+  __device__ float normaliser() const { return sum == 0 ? 0 : __fdividef(1, sum); }
   __device__ float lse() const { return peak + __fdividef(__log2f(sum), log2_base); }
 };
 
@@ -68,6 +68,20 @@ __device__ inline float incoming_lse(float lse, bool has_keys) {
   return lse == -NEGATIVE_INFINITY || (lse != lse && !has_keys) ? NEGATIVE_INFINITY : lse;
 }
 
+// Calls `use(Batch<N>())` with the smallest N of 2, 4 and 8 that holds `count`, or with 8. Short exchanges
+// are bound by how many instructions one warp runs, so idle slots of an unrolled loop are not free.
+template <int N>
+struct Batch {
+  static constexpr int size = N;
+};
+
+template <class Use>
+__device__ inline void in_batches(int count, Use use) {
+  if (count <= 2) return use(Batch<2>());
+  if (count <= 4) return use(Batch<4>());
+  use(Batch<8>());
+}
+
 // Merges states, one vector wide.
 struct Blend {
   Softmax softmax;
@@ -88,6 +102,22 @@ struct Blend {
     add(out, state.lse);
   }
 
+  template <int N>
+  __device__ void add(const State (&states)[N]) {
+    float peak = states[0].lse;
+#pragma unroll
+    for (int i = 1; i < N; ++i) peak = fmaxf(peak, states[i].lse);
+    shrink(softmax.raise(peak));
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      float out[VEC];
+      unpack(states[i].has_output() ? states[i].out : splat(0), out);
+      const float share = softmax.add(states[i].lse);
+#pragma unroll
+      for (int j = 0; j < VEC; ++j) total[j] += out[j] * share;
+    }
+  }
+
   __device__ void add_sink(float sink) { shrink(softmax.add_sink(sink)); }
 
   __device__ void shrink(float factor) {
@@ -97,6 +127,7 @@ struct Blend {
 
   // Joins the blends of the lanes that are a multiple of `apart` apart. The whole warp must call it.
   __device__ void join_lanes(int apart) {
+    if (apart == 32) return;
     shrink(softmax.raise(max_over_lanes(softmax.peak, apart, 32)));
     for (int bit = apart; bit < 32; bit *= 2) {
       softmax.sum += __shfl_xor_sync(WHOLE_WARP, softmax.sum, bit);

@@ -106,8 +106,3 @@ template <class ViewType, class... Index>
 __device__ inline Row row_of(const ViewType& view, int dim, Index... index) {
   return {view.at(index...), view.stride[sizeof...(Index)], dim};
 }
-
-// Row `index` of a dense array.
-__device__ inline Row dense_row(const Elem* rows, int dim, long long index) {
-  return {(char*)(rows + index * dim), sizeof(Elem), dim};
-}

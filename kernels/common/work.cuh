@@ -46,7 +46,7 @@ struct Queries {
 };
 
 // A unit's first piece goes to the dense [tokens, heads] rows. Each block but the first may continue one
-// unit, and has `plan.unit_rows` extra rows for that.
+// unit, and has `plan.unit_rows` extra rows for that. Rows are padded to whole vectors.
 struct Results {
   Elem* out;
   float* lse;
@@ -54,8 +54,8 @@ struct Results {
   float* extra_lse;
   int dim;
 
-  __device__ Row out_row(const Plan& plan, const Piece& piece, int row) const {
-    return dense_row(piece.continues ? extra_out : out, dim, index(plan, piece, row));
+  __device__ Elem* out_row(const Plan& plan, const Piece& piece, int row) const {
+    return (piece.continues ? extra_out : out) + index(plan, piece, row) * round_up(dim, VEC);
   }
 
   __device__ float& lse_of(const Plan& plan, const Piece& piece, int row) const {
@@ -73,7 +73,7 @@ struct Results {
 // or leaves this chunk to padding.
 template <class Attend>
 __device__ inline void for_each_piece(const Plan& plan, const Rows& rows, Attend attend) {
-  const int2* cuts = reinterpret_cast<const int2*>(plan.cuts) + rows.first / plan.chunk_rows * (gridDim.x + 1);
+  const int2* cuts = reinterpret_cast<const int2*>(plan.cuts) + rows.chunk * (gridDim.x + 1);
   const int2 from = cuts[blockIdx.x], to = cuts[blockIdx.x + 1];
   const int planned = *plan.tokens, stop = planned > rows.batch || planned <= rows.first ? 0 : to.x + (to.y > 0);
   for (int index = from.x; index < stop; ++index) {

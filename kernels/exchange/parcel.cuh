@@ -16,17 +16,16 @@ struct Spot {
   long long vector_in_message, lse_in_message;  // and in the whole message
 
   __device__ Spot(const Parcels& parcels, unsigned parcel, int index) {
-    const unsigned per_row = max(1, ceil_div(parcels.dim, VEC));
-    const unsigned first = parcel * parcels.vectors, row = (first + index) / per_row;
+    const int first = parcel << parcels.log2_vectors, row = (first + index) / parcels.row_vectors;
     token = row / parcels.heads;
     head = row % parcels.heads;
-    column = (first + index) % per_row * VEC;
-    exists = index < parcels.vectors && token < parcels.tokens;
+    column = (first + index) % parcels.row_vectors * VEC;
+    exists = index >> parcels.log2_vectors == 0 && token < parcels.tokens;
     token += parcels.first_token;
     leads_row = index == 0 || column == 0;
     vector_at = 16 * index;
-    lse_at = 16 * parcels.vectors + 4 * (row - first / per_row);
+    lse_at = (16 << parcels.log2_vectors) + 4 * (row - first / parcels.row_vectors);
     vector_in_message = 16ll * (first + index);
-    lse_in_message = 16ll * per_row * parcels.tokens * parcels.heads + 4ll * row;
+    lse_in_message = 16ll * parcels.row_vectors.value * parcels.tokens * parcels.heads.value + 4ll * row;
   }
 };

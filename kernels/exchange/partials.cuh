@@ -7,6 +7,21 @@
 #include "common/status.cuh"
 #include "exchange/parcel.cuh"
 
+// Which vector of a parcel a thread reads, and of which messages. Warps divide the vectors and then the
+// messages. With splits, several lanes share each vector.
+struct Share {
+  int index, split, first_message, message_step;
+
+  __device__ explicit Share(const Parcels& parcels) {
+    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    const int log2_columns = SPLITS ? 5 - parcels.log2_lanes : 5, log2_warps = parcels.log2_vectors - log2_columns;
+    split = lane >> log2_columns;
+    first_message = warp >> log2_warps;
+    message_step = WARPS >> log2_warps;
+    index = (warp - (first_message << log2_warps) << log2_columns) + lane - (split << log2_columns);
+  }
+};
+
 struct Partials {
   const View<Elem, 3>& out;  // the first split
   const View<float, 2>& lse;
@@ -16,82 +31,99 @@ struct Partials {
   const Plan& plan;
   const Rows& rows;
 
-  // Calls `emit(message, spot, state)` once for each vector of this parcel of each message. Warps divide
-  // the vectors and then the messages; `split_lanes` lanes share the splits of a vector.
-  template <class Emit>
-  __device__ void reduce(const Parcels& parcels, unsigned parcel, Emit emit) const {
-    constexpr int BATCH = SPLITS ? 2 : 8;  // messages in flight
-    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    const int columns = SPLITS ? 32 / parcels.split_lanes : 32;
-    const int column_warps = parcels.vectors / columns, step = WARPS / column_warps;
-    const Spot spot(parcels, parcel, warp % column_warps * columns + lane % columns);
-
-    for (int first = warp / column_warps; first < parcels.messages; first += BATCH * step) {
-      State states[BATCH];
-      int2 splits[BATCH] = {};
-#pragma unroll
-      for (int i = 0; i < BATCH; ++i) {
-        const int message = first + i * step, head = message * parcels.heads + spot.head;
-        if (message >= parcels.messages || !spot.exists) continue;
-        states[i] = {row_of(out, parcels.dim, spot.token, head).load(spot.column), lse(spot.token, head)};
-        if (SPLITS) splits[i] = splits_of(spot.token, head);
-      }
-      const Kind kind = spot.exists ? kind_of(spot.token) : EMPTY;
-#pragma unroll
-      for (int i = 0; i < BATCH; ++i) {
-        const int message = first + i * step;
-        if (message >= parcels.messages) break;
-        State state = states[i];
-        if (kind == EMPTY || kind == UNFIT) {
-          state.lse = kind == EMPTY ? NEGATIVE_INFINITY : NOT_A_NUMBER;
-          splits[i].y = 1;
-        } else if (!SPLITS) {
-          state.lse = incoming_lse(state.lse, kind == HAS_KEYS);
-        }
-        if (SPLITS && __any_sync(WHOLE_WARP, splits[i].y > 1))
-          state = fold(state, splits[i], parcels, spot.column, lane / columns);
-        if (spot.exists && lane < columns) emit(message, spot, state);
-      }
+  // Calls `emit(message, spot, state)` once for each vector of this parcel of each message. Every thread
+  // calls `start()` before it reads a result: what comes before overlaps the kernel ahead.
+  template <class Start, class Emit>
+  __device__ void reduce(const Parcels& parcels, unsigned parcel, Start start, Emit emit) const {
+    const Share share(parcels);
+    const Spot spot(parcels, parcel, share.index);
+#if SPLITS
+    Splits next = locate(parcels, spot, share.first_message);
+    start();
+    for (int message = share.first_message; message < parcels.messages; message += share.message_step) {
+      const Splits splits = next;
+      next = locate(parcels, spot, message + share.message_step);
+      const State state = fold(splits, parcels, share.split);
+      if (spot.exists && share.split == 0) emit(message, spot, state);
     }
+#else
+    start();
+    if (!spot.exists) return;
+    const int keys = local_lens.data ? max(local_lens(spot.token), 0) : -1;
+    in_batches((parcels.messages << parcels.log2_vectors) / THREADS, [&](auto batch) {
+      constexpr int N = decltype(batch)::size;
+      for (int first = share.first_message; first < parcels.messages; first += N * share.message_step) {
+        State states[N];
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+          const int message = first + i * share.message_step, head = message * parcels.heads.value + spot.head;
+          if (message < parcels.messages)
+            states[i] = {row_of(out, parcels.dim, spot.token, head).load(spot.column), lse(spot.token, head)};
+        }
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+          if (first + i * share.message_step >= parcels.messages) break;
+          states[i].lse = keys ? incoming_lse(states[i].lse, keys > 0) : NEGATIVE_INFINITY;
+          emit(first + i * share.message_step, spot, states[i]);
+        }
+      }
+    });
+#endif
+  }
+
+  // Starts to fetch what `reduce` will read for a later parcel.
+  __device__ void prefetch(const Parcels& parcels, unsigned parcel) const {
+    const Share share(parcels);
+    const Spot spot(parcels, parcel, share.index);
+    if (!spot.exists) return;
+    for (int message = share.first_message + share.index % 8 * share.message_step; message < parcels.messages;
+         message += 8 * share.message_step)
+      prefetch_to_l2(out.at(spot.token, message * parcels.heads.value + spot.head, spot.column));
   }
 
  private:
-  enum Kind { EMPTY, UNKNOWN, HAS_KEYS, UNFIT };
+  // The splits of one vector. A count of 0 means padding, and -1 that the plan does not fit the batch.
+  struct Splits {
+    int count;
+    int first_row, second_row, column;
+  };
 
-  __device__ Kind kind_of(int token) const {
-    if (!SPLITS) return !local_lens.data ? UNKNOWN : local_lens(token) > 0 ? HAS_KEYS : EMPTY;
+  __device__ Splits locate(const Parcels& parcels, const Spot& spot, int message) const {
+    if (!spot.exists || message >= parcels.messages) return {};
+    const int head = message * parcels.heads.value + spot.head, row = rows.first + spot.token;
     const int planned = *plan.tokens;
-    if (planned <= rows.batch) return rows.first + token < planned ? HAS_KEYS : EMPTY;
-    report(plan.status, TOO_FEW_ROWS);
-    return UNFIT;
+    const int2 entry = reinterpret_cast<const int2*>(plan.splits)[(row * plan.heads + head) / plan.unit_heads];
+    const int count = planned > rows.batch ? -1 : row < planned ? entry.y : 0;
+    return {count, spot.token * plan.heads + head, entry.x + head % plan.unit_heads, spot.column};
   }
 
-  // (The extra row of the second split, the number of splits). Stale for a padding row.
-  __device__ int2 splits_of(int token, int head) const {
-    const int groups = plan.heads / plan.unit_heads, row = rows.first + token;
-    const int2 entry = reinterpret_cast<const int2*>(plan.splits)[row * groups + head / plan.unit_heads];
-    return {entry.x + head % plan.unit_heads, entry.y};
-  }
-
-  // The order is fixed by the shape alone, so the same input gives the same bits.
-  __device__ State fold(const State& first, int2 splits, const Parcels& parcels, int column, int share) const {
-    constexpr int BATCH = 8;
-    const int lanes = parcels.split_lanes;
+  // The order is fixed by the shape and the plan alone, so the same input gives the same bits.
+  __device__ State fold(const Splits& splits, const Parcels& parcels, int own) const {
+    const int lanes = 1 << parcels.log2_lanes, pitch = round_up(parcels.dim, VEC);
+    const int most = 2 << __any_sync(WHOLE_WARP, splits.count > 2 * lanes) + __any_sync(WHOLE_WARP, splits.count > 4 * lanes);
     Blend blend;
-    if (share == 0) blend.add(first);
-    for (int from = share; from < splits.y - 1; from += BATCH * lanes) {
-      State states[BATCH];
+    in_batches(most, [&](auto batch) {
+      constexpr int N = decltype(batch)::size;
+      for (int from = own; from < splits.count; from += N * lanes) {
+        State states[N];
 #pragma unroll
-      for (int i = 0; i < BATCH; ++i) {
-        const int split = from + i * lanes, row = splits.x + split * plan.unit_rows;
-        states[i].lse = NEGATIVE_INFINITY;
-        if (split < splits.y - 1) states[i] = {dense_row(extra_out, parcels.dim, row).load(column), extra_lse[row]};
+        for (int i = 0; i < N; ++i) {
+          const int split = from + i * lanes;
+          const bool is_first = i == 0 && split == 0;
+          const int row = is_first ? splits.first_row : splits.second_row + (split - 1) * plan.unit_rows;
+          const Elem* outs = is_first ? reinterpret_cast<const Elem*>(out.data) : extra_out;
+          const float* lses = is_first ? reinterpret_cast<const float*>(lse.data) : extra_lse;
+          states[i].lse = NEGATIVE_INFINITY;
+          if (split < splits.count)
+            states[i] = {*reinterpret_cast<const uint4*>(outs + splits.column + 1ll * row * pitch), lses[row]};
+        }
+        blend.add(states);
       }
-#pragma unroll
-      for (int i = 0; i < BATCH; ++i) blend.add(states[i]);
-    }
-    blend.join_lanes(32 / lanes);
-    return blend.result();
+    });
+    blend.join_lanes(32 >> parcels.log2_lanes);
+    if (splits.count >= 0) return blend.result();
+    report(plan.status, TOO_FEW_ROWS);
+    return {nan_vector(), NOT_A_NUMBER};
   }
 };
 

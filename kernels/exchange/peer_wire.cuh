@@ -21,12 +21,19 @@ __device__ inline bool arrived(uint4 v) { return max(max(v.x, v.y), max(v.z, v.w
 class PeerWire {
  public:
   // Once a wait has expired, nothing more is sent and every result is NaN, in later launches too.
-  bool failed;
+  bool failed = false;
 
-  // Construct after wait_for_prior_kernel().
-  __device__ explicit PeerWire(const Mailbox& box)
-      : failed(load_system_word(box.control)), box(box), round(box.control[1 + blockIdx.x]) {
+  __device__ explicit PeerWire(const Mailbox& box) : box(box) {}
+
+  // Waits for the kernel ahead. Every thread calls it before it touches the wire or any input, as late as
+  // it can; further calls do nothing.
+  __device__ void start() {
+    if (started) return;
+    started = true;
+    wait_for_prior_kernel();
     if (box.greedy) admit_next_kernel();
+    failed = load_system_word(box.control);
+    round = box.control[1 + blockIdx.x];
   }
 
   __device__ void send(int rank, int at, unsigned word) const {
@@ -81,10 +88,11 @@ class PeerWire {
 
  private:
   const Mailbox& box;
-  unsigned round;
+  bool started = false;
+  unsigned round = 0;
 
   __device__ static unsigned unmistakable(unsigned word) { return min(word, VACANT - 1); }
   __device__ int buffer() const { return (2 * blockIdx.x + round % 2) * BUFFER_BYTES; }
-  __device__ char* destination(int rank) const { return (char*)__ldg(box.peers + rank) + buffer(); }
+  __device__ char* destination(int rank) const { return (char*)box.peers[rank] + buffer(); }
   __device__ char* source(int rank) const { return (char*)box.inbox + rank * box.slot_bytes + buffer(); }
 };

@@ -7,8 +7,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     copy(View<Elem, 4> from, int filled, View<Elem, 4> to, Parcels parcels) {
   const Spot spot(parcels, blockIdx.x, threadIdx.x);
   const int outer = blockIdx.y;
-  wait_for_prior_kernel();
-  admit_next_kernel();
+  follow_prior_kernel();
   if (!spot.exists) return;
   uint4 data = splat(0);
   if (spot.token < filled) data = row_of(from, parcels.dim, outer, spot.token, spot.head).load(spot.column);
@@ -19,13 +18,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     merge(const __grid_constant__ States states, Parcels parcels, float log2_base, View<Elem, 3> out,
           View<float, 2> lse) {
   const Spot spot(parcels, blockIdx.x, threadIdx.x);
-  wait_for_prior_kernel();
-  admit_next_kernel();
+  follow_prior_kernel();
   if (!spot.exists) return;
   Blend blend(log2_base);
 #pragma unroll 2
   for (int i = 0; i < states.count; ++i) {
-    blend.add({row_of(states.out[i], parcels.dim, spot.token, spot.head).load(spot.column),
+    blend.add(State{row_of(states.out[i], parcels.dim, spot.token, spot.head).load(spot.column),
                incoming_lse(states.lse[i](spot.token, spot.head), false) * states.rebase[i]});
   }
   const State state = blend.result();
@@ -39,8 +37,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     accumulate(View<Elem, 3> partial, View<float, 2> partial_lse, int tokens, int heads, int dim, float* running,
                float* running_lse, View<float, 1> sinks, View<Elem, 3> out, View<float, 2> lse) {
   const int row = blockIdx.x * WARPS + threadIdx.x / 32, token = row / heads, head = row % heads;
-  wait_for_prior_kernel();
-  admit_next_kernel();
+  follow_prior_kernel();
   if (token >= tokens) return;
   const float before = running_lse[row];
   __syncwarp();
@@ -51,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     for (int i = 0; i < VEC; ++i) earlier[i] = column + i < dim ? values[i] : 0;
     Blend blend;
     blend.add(earlier, before);
-    blend.add({row_of(partial, dim, token, head).load(column), partial_lse(token, head)});
+    blend.add(State{row_of(partial, dim, token, head).load(column), partial_lse(token, head)});
 #pragma unroll
     for (int i = 0; i < VEC; ++i)
       if (column + i < dim) values[i] = blend.total[i] * blend.softmax.normaliser();
@@ -76,8 +73,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const unsigned team = ceil_div(dim, BATCH * VEC), index = blockIdx.x * THREADS + threadIdx.x;
   const unsigned row = index / team;
   const int member = index % team, token = row / heads, head = row % heads;
-  wait_for_prior_kernel();
-  admit_next_kernel();
+  follow_prior_kernel();
   if (token >= tokens) return;
 
   uint4 vectors[BATCH];

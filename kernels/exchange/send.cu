@@ -1,4 +1,5 @@
 // A layer's first launch: moves this rank's query heads and stores the new tokens that it owns.
+#include "common/softmax.cuh"
 #include "exchange/peer_wire.cuh"
 #include "kv/token.cuh"
 
@@ -20,38 +21,42 @@ struct JoinedRows {
 // Pushes this rank's heads to every peer, and copies theirs to `out` as they arrive.
 __device__ void gather(const JoinedRows& q, const Parcels& parcels, int channels, const Mailbox& box,
                        const View<Elem, 4>& out) {
-  constexpr int BATCH = 8;
   // When a parcel is smaller than the block, the spare threads divide the ranks.
-  const int first_rank = threadIdx.x / parcels.vectors, step = THREADS / parcels.vectors;
+  const int first_rank = threadIdx.x >> parcels.log2_vectors, step = THREADS >> parcels.log2_vectors;
+  const auto is_peer = [&](int rank) { return rank < box.ranks && rank != box.rank; };
   PeerWire wire(box);
   wire.run(parcels.count, channels, [&](unsigned parcel) {
-    const Spot spot(parcels, parcel, threadIdx.x % parcels.vectors);
-    if (!spot.exists) return;
+    const Spot spot(parcels, parcel, threadIdx.x - (first_rank << parcels.log2_vectors));
+    Row to = row_of(out, parcels.dim, first_rank, spot.token, spot.head);
+    wire.start();
+    if (!spot.exists || first_rank >= box.ranks) return;
     const uint4 mine = q.load(spot);
+#pragma unroll 1
     for (int rank = first_rank; rank < box.ranks; rank += step)
       if (rank != box.rank) wire.send(rank, spot.vector_at, mine);
 
-    for (int first = first_rank; first < box.ranks; first += BATCH * step) {
-      uint4 theirs[BATCH];
-      const auto is_peer = [&](int rank) { return rank < box.ranks && rank != box.rank; };
-      wire.await([&] {
+    const auto receive = [&](auto batch) {
+      constexpr int N = decltype(batch)::size;
+      for (int first = first_rank; first < box.ranks; first += N * step) {
+        uint4 theirs[N];
+        wire.await([&] {
 #pragma unroll
-        for (int i = 0; i < BATCH; ++i)
-          theirs[i] = is_peer(first + i * step) ? wire.peek_vector(first + i * step, spot.vector_at) : mine;
-        int missing = -1;
+          for (int i = 0; i < N; ++i)
+            theirs[i] = is_peer(first + i * step) ? wire.peek_vector(first + i * step, spot.vector_at) : mine;
+          int missing = -1;
 #pragma unroll
-        for (int i = 0; i < BATCH; ++i)
-          if (is_peer(first + i * step) && !arrived(theirs[i])) missing = first + i * step;
-        return missing;
-      });
+          for (int i = 0; i < N; ++i)
+            if (is_peer(first + i * step) && !arrived(theirs[i])) missing = first + i * step;
+          return missing;
+        });
 #pragma unroll
-      for (int i = 0; i < BATCH; ++i) {
-        const int rank = first + i * step;
-        if (rank >= box.ranks) break;
-        row_of(out, parcels.dim, rank, spot.token, spot.head).store(spot.column, wire.failed ? nan_vector() : theirs[i]);
-        if (is_peer(rank)) wire.vacate_vector(rank, spot.vector_at);
+        for (int i = 0; i < N && first + i * step < box.ranks; ++i, to.data += step * out.stride[0]) {
+          to.store(spot.column, wire.failed ? nan_vector() : theirs[i]);
+          if (is_peer(first + i * step)) wire.vacate_vector(first + i * step, spot.vector_at);
+        }
       }
-    }
+    };
+    box.ranks <= step ? receive(Batch<1>()) : receive(Batch<4>());
   });
 }
 
@@ -71,13 +76,12 @@ __device__ void store(long long index, const View<Elem, 3>& k, const View<Elem, 
 
 // The first `query_blocks` blocks move the queries: to every rank's `out[this rank]` over peer memory, or
 // without a mailbox to `out[0]`. The other blocks store `rows` rows of `k` and `v`.
-extern "C" __global__ void __launch_bounds__(THREADS, 2)
-    send(View<Elem, 3> q, View<Elem, 3> q_rest, int first_dim, Parcels parcels, int query_blocks, Mailbox box,
+extern "C" __global__ void __launch_bounds__(THREADS, 3)
+    send(View<Elem, 3> q, View<Elem, 3> q_rest, int first_dim, Parcels parcels, int query_blocks, const __grid_constant__ Mailbox box,
          View<Elem, 4> out, View<Elem, 3> k, View<Elem, 3> v, int rows, Cache cache, Plan plan) {
   const JoinedRows joined{q, q_rest, first_dim, parcels.dim};
-  wait_for_prior_kernel();
-  if (blockIdx.x < query_blocks && box.peers) return gather(joined, parcels, query_blocks, box, out);
-  admit_next_kernel();
+  if (blockIdx.x < query_blocks && box.control) return gather(joined, parcels, query_blocks, box, out);
+  follow_prior_kernel();
   if (blockIdx.x >= query_blocks)
     return store(1ll * (blockIdx.x - query_blocks) * THREADS + threadIdx.x, k, v, rows, cache, plan);
   const Spot spot(parcels, blockIdx.x, threadIdx.x);

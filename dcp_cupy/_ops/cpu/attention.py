@@ -52,7 +52,7 @@ class CpuAttender:
         self, q: Array, pages: Pages, scratch: Sequence[Array], first_row: int, batch_rows: int
     ) -> Partials:
         step = self._step.only_rows(first_row, q.shape[1])
-        out, lse = scratch
+        out, lse = self._geometry.unpadded(scratch[0]), scratch[1]
         out[step.tokens :], lse[step.tokens :] = 0, -np.inf
         block = max(1, _BLOCK_ROWS // self._geometry.q_heads)
         for request in np.flatnonzero(step.q_lens).tolist():

@@ -14,7 +14,7 @@ from typing import Any
 from dcp_cupy._arrays import DType
 from dcp_cupy._ops.cuda.compiler import C_TYPES, Program, read_source
 
-_SCALARS = {"int": "i", "long long": "q", "unsigned long long": "Q", "float": "f"}
+_SCALARS = {"int": "i", "unsigned": "I", "long long": "q", "unsigned long long": "Q", "float": "f"}
 _DECLARATION = re.compile(r"(?P<type>.+?)\s*\b(?P<name>\w+)(?:\[(?P<count>\d+)\])?")
 
 
@@ -26,6 +26,11 @@ class Record:
     def __init__(self, name: str, /, **fields: Any) -> None:
         self.name, self.fields = name, fields
         self.packed: bytes | None = None
+
+
+def divisor(value: int) -> Record:
+    shift = (value - 1).bit_length()
+    return Record("Divisor", value=value, multiplier=((2**shift - value) << 32) // value + 1, shift=shift)
 
 
 @dataclass(frozen=True)
@@ -80,7 +85,11 @@ def _repeated(item: _Type, count: int) -> _Type:
 
 @functools.cache
 def record_layout(name: str, elem: DType) -> "Signature":
-    body = re.search(rf"^struct {name} {{(.*?)^}};", read_source("common/args.cuh"), re.MULTILINE | re.DOTALL)
+    body = re.search(
+        rf"^struct (?:alignas\(64\) )?{name} {{(.*?)^}};",
+        read_source("common/args.cuh"),
+        re.MULTILINE | re.DOTALL,
+    )
     if body is None:
         raise TypeError(f"kernels cannot take a {name}")
     return Signature(name, re.sub(r"//.*", "", body[1]).split(";")[:-1], elem)

@@ -8,7 +8,7 @@ import cupy
 from dcp_cupy._arena import ALIGNMENT, Request
 from dcp_cupy._arrays import FLOAT32, Array
 from dcp_cupy._ops.cuda import launcher, memory, programs, tokens
-from dcp_cupy._ops.cuda.abi import Record
+from dcp_cupy._ops.cuda.abi import Record, divisor
 from dcp_cupy._ops.cuda.schedule import Scheduler, WorkList
 from dcp_cupy._ops.interface import LOG2_E, Partials
 from dcp_cupy._spans import Spans
@@ -37,7 +37,7 @@ class CudaAttender:
         self._portable = programs.portable_loop(launcher.card(), g)
         loop = programs.fast_loop(launcher.card(), g) or self._portable
         if g.split_bytes is not None:  # each block after the first needs room for a split
-            block_bytes = loop.unit_rows * (g.v_dim * g.dtype.itemsize + 4)
+            block_bytes = loop.unit_rows * (g.padded_v_dim * g.dtype.itemsize + 4)
             loop = loop._replace(
                 blocks=min(loop.blocks, 1 + max(0, g.split_bytes - 2 * ALIGNMENT) // block_bytes)
             )
@@ -45,7 +45,10 @@ class CudaAttender:
         launcher.load(loop.program)
         launcher.load(programs.combine(g.dtype, splits=True))
         extra_rows = (loop.blocks - 1) * loop.unit_rows
-        self.split_scratch: tuple[Request, ...] = ((extra_rows, g.v_dim), g.dtype), ((extra_rows,), FLOAT32)
+        self.split_scratch: tuple[Request, ...] = (
+            ((extra_rows, g.padded_v_dim), g.dtype),
+            ((extra_rows,), FLOAT32),
+        )
 
         self._scheduler = Scheduler(geometry, loop)
         self._uploader = memory.Uploader(self._scheduler.capacities(), watch)
@@ -65,10 +68,9 @@ class CudaAttender:
             ranks=g.layout.size,
             rank=g.rank,
             interleave=g.layout.interleave,
-            page_size=g.page_size,
+            page_size=divisor(g.page_size),
             heads=g.q_heads,
-            chunk_rows=g.chunk_rows,
-            unit_heads=self._scheduler.unit_heads,
+            unit_heads=divisor(self._scheduler.unit_heads),
             unit_rows=loop.unit_rows,
         )
 
@@ -84,13 +86,16 @@ class CudaAttender:
         self, q: Array, pages: Pages, scratch: Sequence[Array], first_row: int, batch_rows: int
     ) -> Partials:
         if (rows := self._rows.get((first_row, batch_rows))) is None:
-            rows = self._rows[first_row, batch_rows] = Record("Rows", first=first_row, batch=batch_rows)
+            chunk = first_row // self._geometry.chunk_rows
+            rows = self._rows[first_row, batch_rows] = Record(
+                "Rows", first=first_row, chunk=chunk, batch=batch_rows
+            )
         plan = self.plan_record
         pages.attend(
             self._loop.blocks, q, q.shape[2], rows, pages.keys_and_values, plan, self._scoring, *scratch
         )
         out, lse, extra_out, extra_lse = scratch
-        return Partials(out, lse, LOG2_E, None, (extra_out, extra_lse, plan, rows))
+        return Partials(self._geometry.unpadded(out), lse, LOG2_E, None, (extra_out, extra_lse, plan, rows))
 
     def read(self, pages: Pages, spans: Spans, parts: Sequence[Array]) -> None:
         width = self._step.table.shape[1]

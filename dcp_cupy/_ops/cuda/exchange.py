@@ -35,7 +35,7 @@ def _packed(mailbox: Mailbox) -> Record:
         peers = mailbox.peers
         mailbox.packed = Record(
             "Mailbox",
-            peers=peers and peers.destinations,
+            peers=peers.destinations if peers else (),
             outbox=mailbox.outbox,
             inbox=mailbox.inbox,
             control=peers and peers.control,

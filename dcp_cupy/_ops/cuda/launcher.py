@@ -55,13 +55,15 @@ class _Frame(threading.local):
 class Kernel:
     """`kernel(blocks, *arguments)` checks the arguments and launches on the current stream.
 
-    The block size is the kernel's launch bound. A program that calls `wait_for_prior_kernel` is launched
+    The block size is the kernel's launch bound. A program that waits for its prior kernel is launched
     chained where the GPU can: it may start before the kernel ahead of it in the stream has ended.
     """
 
     def __init__(self, raw: Any, signature: abi.Signature, shared_bytes: int, chained: bool) -> None:
         if shared_bytes:
             raw.max_dynamic_shared_size_bytes = shared_bytes
+        if chained:  # an SM must drain to change its split of L1, so kernels that overlap ask for the same
+            raw.preferred_shared_memory_carveout = 100
         self._raw = raw
         self._function = driver.CUfunction(raw.kernel.ptr)
         self._pack_into = signature.pack_into
@@ -86,7 +88,7 @@ def load(program: compiler.Program) -> dict[str, Kernel]:
     with _loading:
         if key not in _loaded:
             arch = card().arch
-            chained = arch >= 90 and "wait_for_prior_kernel" in compiler.read_source(program.path)
+            chained = arch >= 90 and "_prior_kernel" in compiler.read_source(program.path)
             with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
                 file.write(compiler.cubin(program, arch))
                 file.flush()

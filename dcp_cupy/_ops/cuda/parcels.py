@@ -4,7 +4,7 @@ import functools
 from typing import NamedTuple
 
 from dcp_cupy._arrays import INT32_MAX, ceil_div
-from dcp_cupy._ops.cuda.abi import Record
+from dcp_cupy._ops.cuda.abi import Record, divisor
 from dcp_cupy._ops.cuda.programs import THREADS
 from dcp_cupy._ops.interface import Cut
 
@@ -39,5 +39,13 @@ def cut_message(cut: Cut, dim: int, itemsize: int, blocks: int = 1, splits: bool
         lanes *= 2
     vectors = min(max(_power_of_two_from(ceil_div(total, blocks)), 32 // lanes), THREADS // lanes)
     count = ceil_div(total, vectors)
-    record = Record("Parcels", **cut._asdict(), dim=dim, count=count, vectors=vectors, split_lanes=lanes)
+    record = Record(
+        "Parcels",
+        **cut._asdict() | {"heads": divisor(cut.heads)},
+        dim=dim,
+        row_vectors=divisor(per_row),
+        count=count,
+        log2_vectors=vectors.bit_length() - 1,
+        log2_lanes=lanes.bit_length() - 1,
+    )
     return Parcels(record, count)

@@ -80,7 +80,7 @@ class Scheduler:
         offset = index * self._unit_tokens
         tokens = np.minimum(step.q_lens[request] - offset, self._unit_tokens)
         position = (step.seq_lens - step.q_lens)[request] + offset
-        begins, ends = step.visible_keys(g, request, np.stack([position, position + tokens - 1]))
+        begins, ends = step.visible_keys(g, request, np.array([position, position + tokens - 1]))
         table = request * step.table.shape[1] if g.paged else starts_of(step.key_counts)[request]
 
         units = np.empty((lines, len(request), per_run, _UNIT_WORDS), INT32)

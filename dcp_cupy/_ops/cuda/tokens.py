@@ -1,5 +1,6 @@
 """Launches kernels/exchange/tokens.cu. See `Ops` for what each function does."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -83,12 +84,18 @@ def deinterleave(
         )
         targets.append((out.data.ptr, out.strides[0], run_stride, offset, runs, run_bytes, unit))
 
-    names = "address", "row_stride", "run_stride", "offset", "runs", "run_bytes", "unit"
+    kernel = _tokens(FLOAT32)["deinterleave"]  # it moves bytes, so any instantiation will do
     for first in range(0, len(targets), _MOST_TARGETS):
-        batch = targets[first : first + _MOST_TARGETS]
-        block_rows = min(THREADS, ceil_div(_BLOCK_BYTES, max(target[4] * target[5] for target in batch)))
-        record = Record("Targets", **dict(zip(names, zip(*batch, strict=True), strict=True)))
-        kernel = _tokens(FLOAT32)["deinterleave"]  # it moves bytes, so any instantiation will do
+        batch = tuple(targets[first : first + _MOST_TARGETS])
+        record, block_rows = _targets(batch)
         kernel(
             ceil_div(spans.tokens, block_rows), *shared, spans.tokens, block_rows, record, blocks_y=len(batch)
         )
+
+
+@functools.lru_cache(maxsize=256)
+def _targets(targets: tuple[tuple[int, ...], ...]) -> tuple[Record, int]:
+    """Their record, and the rows that a block takes."""
+    names = "address", "row_stride", "run_stride", "offset", "runs", "run_bytes", "unit"
+    record = Record("Targets", **dict(zip(names, zip(*targets, strict=True), strict=True)))
+    return record, min(THREADS, ceil_div(_BLOCK_BYTES, max(target[4] * target[5] for target in targets)))
