@@ -31,6 +31,8 @@ SHAPES = {
     "head of 20": Scenario(context=(300, 0), dim=20),
     "narrow values": Scenario(context=(900, 0), dim=192, v_dim=128),
     "odd pages": Scenario(ranks=3, context=(500, 0), heads_per_kv=3, page_size=5, interleave=7),
+    "pages of 24": Scenario(context=(900, 0), page_size=24, window=333, dim=128),
+    "pages of 256": Scenario(context=(3000, 0), page_size=256, window=1111, dim=128),
     "pages of one": Scenario(context=(500, 0), page_size=1, interleave=3),
     "sliced": Scenario(context=(400, 0), strides="sliced", cache_strides="sliced"),
     "unaligned": Scenario(context=(400, 0), strides="odd", cache_strides="odd"),
@@ -52,6 +54,9 @@ MLA = Scenario(
 MLA_SHAPES = {
     "24 heads": {"ranks": 4, "heads_per_kv": 24, "seed": 1},
     "96 heads": {"ranks": 3, "heads_per_kv": 96, "dtype": "float16", "page_size": 64},
+    "odd pages": {"page_size": 5, "sinks": True},
+    "many pieces": {"context": (200,) * 150, "steps": ((1,) * 150,), "heads_per_kv": 8, "page_size": 128},
+    "narrow rope": {"mla": (512, 24), "heads_per_kv": 16},
     "one head": {"ranks": 1, "heads_per_kv": 1},
     "many splits": {"context": (20000,), "steps": ((2,),), "sinks": True},
     "no rope": {"mla": (512, 0), "heads_per_kv": 16, "seed": 1},
@@ -76,6 +81,12 @@ def test_accuracy(device, strategy, dtype):
 @pytest.mark.parametrize("name", SHAPES)
 def test_shapes(device, name):
     check(SHAPES[name], device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [name for name, scenario in SHAPES.items() if scenario.page_size == 16])
+def test_shapes_in_pages_too_small_for_the_copy_engine(name):
+    check(dataclasses.replace(SHAPES[name], page_size=4), "cuda")
 
 
 @pytest.mark.parametrize(("ranks", "scatter"), [(2, False), (2, True), (3, False)])

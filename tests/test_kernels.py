@@ -19,8 +19,14 @@ SHARED_BYTES = {80: 166912, 87: 166912, 90: 232448, 100: 232448, 101: 232448, 10
 
 
 def loops(arch, spec):
-    layers = programs.Card(arch, 100, SHARED_BYTES.get(arch, 101376)), geometry_of(spec)
-    return [loop.program for loop in (programs.portable_loop(*layers), programs.fast_loop(*layers)) if loop]
+    """The portable loop, and the fast ones for pages that do and do not suit the tensor copy engine."""
+    card = programs.Card(arch, 100, SHARED_BYTES.get(arch, 101376))
+    fast = [programs.fast_loop(card, geometry_of(spec, page_size=size)) for size in (16, 5)]
+    return list(
+        dict.fromkeys(
+            loop.program for loop in (programs.portable_loop(card, geometry_of(spec)), *fast) if loop
+        )
+    )
 
 
 def every_program(arch, dtype):
@@ -46,7 +52,7 @@ def test_every_kernel_compiles_for_every_architecture():
     jobs = [(program, arch) for arch, dtype in targets for program in every_program(arch, dtype)]
     jobs += [(programs.pull(dtype), 90) for dtype in SUM_TYPES]
     for arch, (qk_dim, v_dim) in itertools.product((86, 90), [(8, 256), (72, 72), (192, 128), (256, 256)]):
-        jobs.append((loops(arch, dcp.GQA(1, 1, qk_dim, v_dim=v_dim))[1], arch))
+        jobs += [(program, arch) for program in loops(arch, dcp.GQA(1, 1, qk_dim, v_dim=v_dim))[1:]]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for (program, _), cubin in zip(jobs, pool.map(lambda job: compiler.cubin(*job), jobs), strict=True):
             kernels = abi.signatures(program)
@@ -58,6 +64,7 @@ def test_the_launcher_lays_out_structs_as_the_compiler_does(monkeypatch):
     checks = ['#include "common/args.cuh"']
     for name in (
         "Divisor",
+        "Boxes",
         "Mailbox",
         "Parcels",
         "Plan",

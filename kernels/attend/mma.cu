@@ -52,7 +52,8 @@ struct WarpRows : FragmentRows {
     }
 
     unsigned weights[N][4];
-    rescale(out, weigh(scores, key, plan, scoring, weights));
+    rescale(out, weigh(scores, key, plan, scoring));
+    pack_weights(scores, weights);
 
 #pragma unroll
     for (int n = 0; n < N; ++n) {
@@ -73,7 +74,7 @@ struct WarpRows : FragmentRows {
     for (int half = 0; half < 2; ++half) {
       const int row = threadIdx.x / 32 * 16 + 8 * half + lane / 4;
       const float normaliser = softmax[half].normaliser();
-      if (lane % 4 == 0) to.lse[row] = softmax[half].lse();
+      if (lane % 4 == 0) to.lse[row] = lse(half);
 #pragma unroll
       for (int n = 0; n < 2 * V_STEPS; ++n) {
         *reinterpret_cast<float2*>(&to.out[row][8 * n + lane % 4 * 2]) = {out[n][2 * half] * normaliser,

@@ -1,153 +1,174 @@
-// Absorbed MLA on Hopper's wgmma, for 16-bit types. The values are the first V_DIM columns of the keys.
+// Absorbed MLA with a latent of 512 on Hopper's wgmma and tensor copy engine, for 16-bit types.
 //
-// Defines: QK_DIM (a multiple of 8), V_DIM (a multiple of 128), BIASED.
+// Defines: QK_DIM (512, plus a rope part of up to 64 in steps of 8), V_DIM (512), BIASED.
 //
-// A block has 64 query rows, two buffers of 64 keys and two warpgroups, each of which holds half of the
-// output's columns. The first also computes the scores; the second meanwhile fetches the next keys.
-#include "common/fragments.cuh"
-#include "common/wgmma.cuh"
-#include "kv/paged.cuh"
-#include "kv/tile.cuh"
+// A block has 64 query rows and three warpgroups. The scorer keeps the queries' latent part in registers,
+// which leaves shared memory room for three tiles of 64 keys. It puts each tile's weights in the place of
+// its rope part. The two mixers each hold half of the output's columns, and work one tile behind.
+#include "attend/output.cuh"
+#include "kv/boxes.cuh"
 
-constexpr int SIDE = 64;  // query rows, and keys in a tile
-constexpr int GROUP = 128;
-constexpr int OWN_PANELS = V_DIM / 128;  // of output columns, for each warpgroup
-using RowTile = Tile<SIDE, QK_DIM>;
+static_assert(V_DIM == 512 && QK_DIM >= 512 && QK_DIM <= 576, "see above");
+constexpr int SIDE = 64, STAGES = 3, LATENT_PANELS = 8;
+using KeyTile = Tile<SIDE, 576>;
+using Panel = Tile<SIDE, 64>;
+using Tiles = BoxedTiles<SIDE>;
+constexpr int PANELS = ceil_div(QK_DIM, 64);
+// The mixers need 160 registers, which leaves the scorer one step short of holding the whole latent part.
+constexpr int HELD_STEPS = V_DIM / 16 - 1;
+constexpr int SCORER_BARRIER = 1, BLOCK_BARRIER = 2;  // numbers
 
 struct Shared {
-  char q[RowTile::BYTES];
-  char keys[2][RowTile::BYTES];
-  // From each thread of the first warpgroup to its twin in the second.
-  uint4 weights[SIDE / 16][GROUP];
-  float2 factors[GROUP];
+  char tiles[STAGES][KeyTile::BYTES];
+  char q_rope[Panel::BYTES];
+  Strip q_rest;
+  float2 factors[STAGES][SIDE / 2];  // for each pair of rows that a lane holds
+  Ring<STAGES> ring;
+  Barrier weighed[STAGES];
+
+  __device__ KeyTile tile(unsigned use) const { return {shared_address(tiles[use % STAGES])}; }
+  __device__ Panel weights(unsigned use) const { return {tile(use).base + LATENT_PANELS * Panel::BYTES}; }
+  __device__ float2& factor(unsigned use) { return factors[use % STAGES][threadIdx.x % WARPGROUP / 4]; }
 };
-static_assert(sizeof(Shared) == 3 * RowTile::BYTES + 9216, "as programs.py reserves");
+static_assert(sizeof(Shared) <= SHARED_BYTES, "as programs.py reserves");
 
-using Output = float[8 * OWN_PANELS][4];
+__device__ inline int first_row() { return threadIdx.x % WARPGROUP / 32 * 16; }
 
-// The first warpgroup's part of a tile: the weights, for both warpgroups.
-__device__ void score_tile(Shared& shared, const RowTile& keys, int key, FragmentRows& mine, const Plan& plan,
-                           const Scoring& scoring) {
-  const RowTile q{shared_address(shared.q)};
-  float dots[SIDE / 8][4] = {};
-  wgmma_batch(dots, [&] {
-#pragma unroll
-    for (int step = 0; step < ceil_div(QK_DIM, 16); ++step)
-      wgmma_rows_by_rows(dots, q.at(0, 0, 2 * step), keys.at(0, 0, 2 * step));
-  });
-  unsigned weights[SIDE / 16][4];
-  shared.factors[threadIdx.x] = mine.weigh(dots, key, plan, scoring, weights);
-#pragma unroll
-  for (int n = 0; n < SIDE / 16; ++n)
-    shared.weights[n][threadIdx.x] = {weights[n][0], weights[n][1], weights[n][2], weights[n][3]};
+// A whole warp starts the copy of a tile, once its buffer is free.
+__device__ inline void feed(Shared& shared, const Tiles& tiles, const TensorMap& map, unsigned use, int tile, int2 box) {
+  if (tile < tiles.count) tiles.copy<0, PANELS>(shared.tile(use + tile), map, box, shared.ring.claim(use + tile));
 }
 
-__device__ void add_values(const Shared& shared, const RowTile& keys, int group, Output& out) {
-  unsigned weights[SIDE / 16][4];
+__device__ void score(Shared& shared, const Tiles& tiles, const TensorMap& map, unsigned use, bool is_first,
+                      const Queries& queries, const Scoring& scoring, const Results& results) {
+  const Plan& plan = tiles.plan;
+  const Piece& piece = tiles.piece;
+  const int lane = threadIdx.x % 32, warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0);
+  const int own_row = first_row() + lane % 16;
+  const char* query = own_row < piece.rows ? queries.row(plan, piece, own_row) : nullptr;
+  FragmentRows mine(plan, scoring, piece, first_row());
+
+  // Warp i starts on tile i. As in sm90_gqa.cu, only L2 may be touched before the kernel ahead has ended.
+  const int2 box = tiles.locate(warp);
+  if (warp >= 2 || is_first) tiles.prefetch<PANELS>(map, box);
+  follow_prior_kernel();
+  // The queries pass through the buffer that is filled last.
+  const Tile<SIDE, V_DIM> q_latent{shared.tile(use + 2).base};
+  const Tile<SIDE, QK_DIM - V_DIM> q_rope{shared_address(shared.q_rope)};
+  if (warp < 2) feed(shared, tiles, map, use, warp, box);
+  q_latent.fill(first_row(), query, 0, queries.view.data);
+  q_rope.fill(first_row(), query ? query + V_DIM * sizeof(Elem) : nullptr, 0, queries.view.data);
+  commit_copies();
+  wait_for_copies<0>();
+  __syncwarp();
+  unsigned q[HELD_STEPS][4];
 #pragma unroll
-  for (int n = 0; n < SIDE / 16; ++n) {
-    const uint4 v = shared.weights[n][threadIdx.x % GROUP];
-    weights[n][0] = v.x, weights[n][1] = v.y, weights[n][2] = v.z, weights[n][3] = v.w;
+  for (int step = 0; step < HELD_STEPS; ++step)
+    load_matrices(q[step], q_latent.at(first_row(), lane % 16, 2 * step + lane / 16));
+  shared.q_rest.vectors[lane / 16][own_row] = load_shared(q_latent.at(first_row(), lane % 16, 2 * HELD_STEPS + lane / 16));
+  publish_shared();
+  meet(SCORER_BARRIER, WARPGROUP);
+  if (warp == 2) feed(shared, tiles, map, use, warp, box);
+
+  // If the next tile is there, the mixers hear of a tile only once the next one's products have started.
+  // Theirs then run under its softmax, instead of competing with it and leaving the tensor cores idle after.
+  bool owed = false;
+  for (int tile = 0; tile < tiles.count; ++tile) {
+    const KeyTile keys = shared.tile(use + tile);
+    shared.ring.await(use + tile);
+    float dots[SIDE / 8][4];
+    wgmma_start(dots, [&] {
+      wgmma_from_registers<false, true>(dots, q[0], keys.base);
+#pragma unroll
+      for (int step = 1; step < HELD_STEPS; ++step)
+        wgmma_from_registers<true, true>(dots, q[step], keys.at(0, 0, 2 * step));
+      wgmma_strip_by_rows(dots, shared.q_rest, keys.at(0, 0, 2 * HELD_STEPS));
+#pragma unroll
+      for (int step = 0; step < ceil_div(QK_DIM - V_DIM, 16); ++step)
+        wgmma_rows_by_rows<true>(dots, q_rope.at(0, 0, 2 * step), keys.at(0, 0, V_DIM / 8 + 2 * step));
+    });
+    if (owed) shared.weighed[(use + tile - 1) % STAGES].arrive();
+    wgmma_finish(dots);
+    meet(SCORER_BARRIER, WARPGROUP);  // no warp reads the rope part any more
+    tiles.clear_strangers<LATENT_PANELS>(keys, tile, SCORER_BARRIER);
+
+    shared.factor(use + tile) = mine.weigh(dots, tiles.key(tile), plan, scoring);
+    unsigned weights[SIDE / 16][4];
+    pack_weights(dots, weights);
+#pragma unroll
+    for (int n = 0; n < SIDE / 16; ++n)
+      store_matrices(shared.weights(use + tile).at(first_row(), lane % 16, 2 * n + lane / 16), weights[n]);
+    publish_shared();
+    owed = tile + 1 < tiles.count && shared.ring.has_landed(use + tile + 1);
+    if (!owed) shared.weighed[(use + tile) % STAGES].arrive();
   }
-  rescale(out, shared.factors[threadIdx.x % GROUP]);
-  const RowTile own{keys.base + group * OWN_PANELS * RowTile::PANEL_BYTES};
-  wgmma_batch(out, [&] {
-#pragma unroll
-    for (int n = 0; n < SIDE / 16; ++n) {
-#pragma unroll
-      for (int panel = 0; panel < OWN_PANELS; ++panel)
-        wgmma_registers_by_panel(out + 8 * panel, weights[n], own.at(16 * n, 0, 8 * panel));
-    }
-  });
+  const float2 normaliser = write_lse(mine, first_row(), plan, piece, results);
+  meet(BLOCK_BARRIER, 3 * WARPGROUP);
+  shared.factor(0) = normaliser;
+  meet(BLOCK_BARRIER, 3 * WARPGROUP);
 }
 
-// The output passes through the queries' place, so that whole vectors go to global memory.
-__device__ void write_output(Shared& shared, int group, const Output& out, const Plan& plan, const Piece& piece,
-                             const Results& results) {
-  const RowTile staged{0};
-  const int lane = threadIdx.x % 32, first_row = threadIdx.x % GROUP / 32 * 16;
-  const float2 normaliser = shared.factors[threadIdx.x % GROUP];
-  char* own = shared.q + group * OWN_PANELS * RowTile::PANEL_BYTES + lane % 4 * 4;
+__device__ void mix(Shared& shared, const Tiles& tiles, const TensorMap& map, unsigned use, int half, const Results& results) {
+  const int own_panels = half * LATENT_PANELS / 2 * Panel::BYTES;
+  float total[V_DIM / 16][4] = {};
+  follow_prior_kernel();
+  for (int tile = 0; tile < tiles.count; ++tile) {
+    // A warp of the first mixer refills the buffer, and one of the second fetches the tile after into L2.
+    const unsigned each = use + tile;
+    const int2 ahead = first_row() == 0 ? tiles.locate(tile + STAGES + half) : int2{0, -1};
+    shared.weighed[each % STAGES].wait(each / STAGES);
+    rescale(total, shared.factor(each));
+    const KeyTile values{shared.tile(each).base + own_panels};
+    wgmma_start(total, [&] {
 #pragma unroll
-  for (int i = 0; i < 16 * OWN_PANELS; ++i) {
-    const float factor = i % 2 ? normaliser.y : normaliser.x;
-    const float pair[2] = {out[i / 2][i % 2 * 2] * factor, out[i / 2][i % 2 * 2 + 1] * factor};
-    *reinterpret_cast<unsigned*>(own + staged.at(first_row, lane / 4 + i % 2 * 8, i / 2)) = pack_word(pair);
+      for (int n = 0; n < SIDE / 16; ++n)
+        wgmma_rows_by_panels(total, shared.weights(each).at(0, 0, 2 * n), values.at(16 * n, 0, 0));
+    });
+    wgmma_finish(total);
+    shared.ring.release(each);
+    if (first_row() == 0 && half == 0) feed(shared, tiles, map, use, tile + STAGES, ahead);
+    if (first_row() == 0 && half == 1) tiles.prefetch<PANELS>(map, ahead);
   }
-  __syncthreads();
-  for (int row = threadIdx.x / 32; row < piece.rows; row += 2 * GROUP / 32) {
-    uint4* to = reinterpret_cast<uint4*>(results.out_row(plan, piece, row));
-    for (int vector = lane; vector < V_DIM / VEC; vector += 32)
-      to[vector] = *reinterpret_cast<const uint4*>(shared.q + staged.at(row / 16 * 16, row % 16, vector));
-  }
+  meet(BLOCK_BARRIER, 3 * WARPGROUP);  // every tile is done with
+  meet(BLOCK_BARRIER, 3 * WARPGROUP);  // the normalisers are there
+  const KeyTile staged{shared.tile(0).base + own_panels};
+  write_output<V_DIM / 2 / VEC>(total, shared.factor(0), staged, first_row(), first_row(), half * V_DIM / 2,
+                                tiles.plan, tiles.piece, results);
+  publish_shared();
 }
 
-extern "C" __global__ void __launch_bounds__(2 * GROUP)
+extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1)
     attend(View<Elem, 4> q, int heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring scoring, Elem* out,
-           float* lse, Elem* extra_out, float* extra_lse) {
+           float* lse, Elem* extra_out, float* extra_lse, const __grid_constant__ Boxes boxes) {
   extern __shared__ __align__(1024) char bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(bytes);
-  const int group = __shfl_sync(WHOLE_WARP, threadIdx.x / GROUP, 0);  // so the compiler sees it is uniform
-  const int lane = threadIdx.x % 32, first_row = threadIdx.x % GROUP / 32 * 16, own_row = first_row + lane % 16;
-  const Queries queries{q, heads_per_rank};
   const Results results{out, lse, extra_out, extra_lse, V_DIM};
+  const int group = warpgroup_index();
+  if (threadIdx.x == 0) {
+    shared.ring.init(2 * WARPGROUP / 32);
+    for (Barrier& barrier : shared.weighed) barrier.init(WARPGROUP);
+    publish_shared();
+  }
+  __syncthreads();
 
-  for_each_piece(plan, rows, [&](const Piece& piece, bool is_first) {
-    // In the second warpgroup, lanes 0 to 15 look up the tile to copy and lanes 16 to 31 the one after,
-    // which is fetched into L2: two buffers alone would keep too little in flight.
-    const PagedRows paged{plan, cache, piece};
-    const auto key_in = [&](int tile) { return piece.begin + (tile + lane / 16) * SIDE + own_row; };
-    const auto buffer = [&](int tile) { return RowTile{shared_address(shared.keys[tile % 2])}; };
-    const int tiles = ceil_div(piece.end - piece.begin, SIDE);
-    int page = paged.page(key_in(0));
-    const auto start_tile = [&](int tile) {
-      const char* row = paged.row(cache.k, page, key_in(tile));
-      page = paged.page(key_in(tile + 1));
-      if (tile < tiles) buffer(tile).fill(first_row, row, 0, q.data);
-      if (lane >= 16) prefetch_row(row, QK_DIM);
-    };
-
-    FragmentRows mine(plan, scoring, piece, first_row);
-    if (is_first) {
-      // As in mma.cu: only L2 may be touched before the kernel ahead has stored this step's tokens.
-      if (group == 1) prefetch_row(paged.row(cache.k, page, key_in(0)), QK_DIM);
-      follow_prior_kernel();
-    }
-    if (group == 0) {
-      const char* query = own_row < piece.rows ? queries.row(plan, piece, own_row) : nullptr;
-      RowTile{shared_address(shared.q)}.fill(first_row, query, 0, q.data);
-    } else {
-      start_tile(0);
-    }
-
-    Output total = {};
-    for (int tile = 0;; ++tile) {
-      commit_copies();
-      wait_for_copies<0>();
-      publish_to_wgmma();
-      __syncthreads();  // this tile has landed, and the last one is done with
-      if (tile == tiles) break;
-      if (group == 0) {
-        score_tile(shared, buffer(tile), piece.begin + tile * SIDE, mine, plan, scoring);
-      } else {
-        start_tile(tile + 1);
-      }
-      __syncthreads();
-      add_values(shared, buffer(tile), group, total);
-    }
-
-    if (group == 0) {
-      mine.join_sums();
-      shared.factors[threadIdx.x] = {mine.softmax[0].normaliser(), mine.softmax[1].normaliser()};
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int row = first_row + 8 * half + lane / 4;
-        if (lane % 4 == 0 && row < piece.rows) results.lse_of(plan, piece, row) = mine.softmax[half].lse();
-      }
-    }
-    __syncthreads();
-    write_output(shared, group, total, plan, piece, results);
-    __syncthreads();
-  });
-  wait_for_prior_kernel();
+  // The output of a piece passes through the ring, so the next piece waits for it.
+  const auto each_piece = [&](auto work) {
+    unsigned use = 0;
+    for_each_piece(plan, rows, [&](const Piece& piece, bool is_first) {
+      const Tiles tiles(plan, cache, piece, boxes.rows);
+      if (!is_first) meet(BLOCK_BARRIER, 3 * WARPGROUP);
+      work(tiles, use, is_first);
+      use += tiles.count;
+    });
+    follow_prior_kernel();
+  };
+  if (group == 0) {
+    take_registers<184>();
+    each_piece([&](const Tiles& tiles, unsigned use, bool is_first) {
+      score(shared, tiles, boxes.k, use, is_first, {q, heads_per_rank}, scoring, results);
+    });
+  } else {
+    yield_registers<160>();
+    each_piece([&](const Tiles& tiles, unsigned use, bool) { mix(shared, tiles, boxes.k, use, group - 1, results); });
+  }
 }

@@ -109,6 +109,19 @@ struct Cache {
   int v_dim;
 };
 
+// The driver's description of an array, for Hopper's tensor copy engine.
+struct alignas(64) TensorMap {
+  unsigned long long words[16];
+};
+
+// A cache as that engine reads it. See kv/boxes.cuh.
+struct Boxes {
+  TensorMap k;
+  TensorMap v;
+  int rows;
+  int padding[15];
+};
+
 // Attention states to merge, each with the factor that takes its LSE to the base of the result.
 struct States {
   View<Elem, 3> out[32];

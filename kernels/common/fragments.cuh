@@ -8,7 +8,7 @@
 
 struct FragmentRows {
   RowScores rules[2];
-  Softmax softmax[2];
+  Softmax softmax[2] = {{1}, {1}};  // in base 2, which saves a multiplication for each score
 
   __device__ FragmentRows(const Plan& plan, const Scoring& scoring, const Piece& piece, int first_row) {
 #pragma unroll
@@ -16,17 +16,16 @@ struct FragmentRows {
       rules[half] = RowScores(plan, scoring, piece, first_row + 8 * half + threadIdx.x % 32 / 4);
   }
 
-  // Takes in the dot products with 16 * N keys from local key `key` on. Leaves their weights as the left
-  // operands of N products with the values, and returns what each half's earlier output shrinks by.
+  // Turns the dot products with 8 * N keys, from local key `key` on, into their weights. Returns what each
+  // half's earlier output shrinks by.
   template <int N>
-  __device__ float2 weigh(float (&dots)[2 * N][4], int key, const Plan& plan, const Scoring& scoring,
-                          unsigned (&weights)[N][4]) {
+  __device__ float2 weigh(float (&dots)[N][4], int key, const Plan& plan, const Scoring& scoring) {
     const auto each = [&](auto visit) {
 #pragma unroll
-      for (int i = 0; i < 8 * N; ++i) visit(dots[i / 4][i % 4], i % 4 / 2, key + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2);
+      for (int i = 0; i < 4 * N; ++i) visit(dots[i / 4][i % 4], i % 4 / 2, key + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2);
     };
-    each([&](float& x, int half, int at) { x = rules[half].score(plan, scoring, x, at); });
-    if (key < max(rules[0].begin, rules[1].begin) || key + 16 * N > min(rules[0].end, rules[1].end))
+    each([&](float& x, int half, int at) { x = rules[half].score(plan, scoring, x, at, LOG2_E); });
+    if (key < max(rules[0].begin, rules[1].begin) || key + 8 * N > min(rules[0].end, rules[1].end))
       each([&](float& x, int half, int at) { x = rules[half].masked(x, at); });
 
     float peak[2] = {NEGATIVE_INFINITY, NEGATIVE_INFINITY};
@@ -34,8 +33,6 @@ struct FragmentRows {
     const float2 factor = {softmax[0].raise(max_over_lanes(peak[0], 1, 4)),
                            softmax[1].raise(max_over_lanes(peak[1], 1, 4))};
     each([&](float& x, int half, int) { x = softmax[half].add(x); });
-#pragma unroll
-    for (int i = 0; i < 4 * N; ++i) weights[i / 4][i % 4] = pack_word(dots[i / 2] + i % 2 * 2);
     return factor;
   }
 
@@ -44,7 +41,16 @@ struct FragmentRows {
 #pragma unroll
     for (int half = 0; half < 2; ++half) softmax[half].sum = sum_over_lanes(softmax[half].sum, 1, 4);
   }
+
+  __device__ float lse(int half) const { return softmax[half].lse() * (1 / LOG2_E); }
 };
+
+// Rounds weights into the left operands of N products with 16 values each.
+template <int N>
+__device__ inline void pack_weights(const float (&weights)[2 * N][4], unsigned (&packed)[N][4]) {
+#pragma unroll
+  for (int i = 0; i < 4 * N; ++i) packed[i / 4][i % 4] = pack_word(weights[i / 2] + i % 2 * 2);
+}
 
 template <int N>
 __device__ inline void rescale(float (&out)[N][4], float2 factor) {

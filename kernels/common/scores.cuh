@@ -15,19 +15,21 @@ struct RowScores {
 
   __device__ RowScores(const Plan& plan, const Scoring& scoring, const Piece& piece, int row)
       : position(piece.position + row / plan.unit_heads) {
-    begin = local_length(plan, max(position + 1, 0) - scoring.window);
+    begin = max(piece.begin, local_length(plan, max(position + 1, 0) - scoring.window));
     end = min(piece.end, local_length(plan, position + 1));
     slope = BIASED && scoring.slopes ? scoring.slopes[piece.head_of(plan, row)] : 0;
   }
 
-  __device__ float score(const Plan& plan, const Scoring& scoring, float dot, int key) const {
+  // The score, times `unit`.
+  __device__ float score(const Plan& plan, const Scoring& scoring, float dot, int key, float unit = 1) const {
+    if (!BIASED) return dot * (scoring.scale * unit);
     float score = dot * scoring.scale;
-    if (BIASED && scoring.softcap) score = scoring.softcap * tanhf(score / scoring.softcap);
-    if (BIASED && scoring.slopes) {
+    if (scoring.softcap) score = scoring.softcap * tanhf(score / scoring.softcap);
+    if (scoring.slopes) {
       const int run = key / plan.interleave;
       score += slope * ((run * (plan.ranks - 1) + plan.rank) * plan.interleave + key - position);
     }
-    return score;
+    return score * unit;
   }
 
   __device__ float masked(float score, int key) const { return key >= begin && key < end ? score : NEGATIVE_INFINITY; }

@@ -1,10 +1,14 @@
-// Hopper's warpgroup products (sm_90a), 64 x 64 x 16 at a time, on the panels of kv/tile.cuh.
+// Hopper's warpgroup products (sm_90a), on the panels of kv/tile.cuh. Each is 64 rows by 16 deep.
+//
+// Accumulators are laid out as common/fragments.cuh says. With KEEP false they are overwritten.
 #pragma once
 
-#include "common/ptx.cuh"
+#include "common/hopper.cuh"
 
-// Makes this thread's writes to shared memory visible to wgmma. A barrier must follow.
-__device__ inline void publish_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+constexpr int WARPGROUP = 128;
+
+// This thread's warpgroup, in a way that shows the compiler that a warp agrees on it.
+__device__ inline int warpgroup_index() { return __shfl_sync(WHOLE_WARP, threadIdx.x / WARPGROUP, 0); }
 
 // Keeps the compiler from moving uses of the accumulators across the start or the end of a batch.
 template <int N>
@@ -13,41 +17,84 @@ __device__ inline void pin(float (&x)[N][4]) {
   for (int i = 0; i < 4 * N; ++i) asm volatile("" : "+f"(x[i / 4][i % 4])::"memory");
 }
 
-// Runs the products that `issue` starts, and waits for them.
+// Starts the products that `issue` names, as one batch.
 template <int N, class Issue>
-__device__ inline void wgmma_batch(float (&accumulators)[N][4], Issue issue) {
+__device__ inline void wgmma_start(float (&accumulators)[N][4], Issue issue) {
   pin(accumulators);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   issue();
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+}
+
+// Waits for all batches but the LATER last ones.
+template <int LATER = 0, int N>
+__device__ inline void wgmma_finish(float (&accumulators)[N][4]) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LATER) : "memory");
   pin(accumulators);
 }
 
-// An operand in a panel: 128-byte swizzle, with groups of 8 rows 1024 bytes apart.
+// An operand with the 128-byte swizzle, whose groups of 8 rows are 1024 bytes apart and whose panels 8192.
 __device__ inline unsigned long long panel_descriptor(unsigned address) {
-  return (address & 0x3ffff) >> 4 | 64ull << 16 | 64ull << 32 | 1ull << 62;
+  return (address & 0x3ffff) >> 4 | 512ull << 16 | 64ull << 32 | 1ull << 62;
 }
 
-#define WGMMA_NAME "wgmma.mma_async.sync.aligned.m64n64k16.f32." ELEM_PTX "." ELEM_PTX
-#define WGMMA_RESULT                                                                                     \
-  " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21," \
-  " %22, %23, %24, %25, %26, %27, %28, %29, %30, %31},"
-#define WGMMA_FOUR(x) "+f"(x[0]), "+f"(x[1]), "+f"(x[2]), "+f"(x[3])
-#define WGMMA_OPERANDS(c)                                                                                  \
-  WGMMA_FOUR(c[0]), WGMMA_FOUR(c[1]), WGMMA_FOUR(c[2]), WGMMA_FOUR(c[3]), WGMMA_FOUR(c[4]), WGMMA_FOUR(c[5]), \
-      WGMMA_FOUR(c[6]), WGMMA_FOUR(c[7])
+#define WGMMA(N) "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." ELEM_PTX "." ELEM_PTX
+#define FIRST_32 \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define SECOND_32 \
+  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define SECOND_64 \
+  "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
+  "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, " \
+  "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
+  "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define TIE_4(x) "+f"(x[0]), "+f"(x[1]), "+f"(x[2]), "+f"(x[3])
+#define TIE_16(c) TIE_4((c)[0]), TIE_4((c)[1]), TIE_4((c)[2]), TIE_4((c)[3])
+#define TIE_32(c) TIE_16(c), TIE_16(c + 4)
+#define TIE_64(c) TIE_32(c), TIE_32(c + 8)
 
-// c += a b^T, where `a` and `b` each point at 16 columns of a panel's 64 rows.
-__device__ inline void wgmma_rows_by_rows(float (*c)[4], unsigned a, unsigned b) {
-  asm volatile(WGMMA_NAME WGMMA_RESULT " %32, %33, 1, 1, 1, 0, 0;"
-               : WGMMA_OPERANDS(c)
+// c (+)= a b^T, where `a` points at 16 columns of a panel's 64 rows and `b` at those of 8 * N rows.
+template <bool KEEP, int N>
+__device__ inline void wgmma_rows_by_rows(float (&c)[N][4], unsigned a, unsigned b) {
+  static_assert(N == 8 || N == 16, "64 or 128 columns");
+  if constexpr (N == 8) {
+    asm volatile(WGMMA(64) " {" FIRST_32 "}, %32, %33, %34, 1, 1, 0, 0;"
+                 : TIE_32(c)
+                 : "l"(panel_descriptor(a)), "l"(panel_descriptor(b)), "n"(int(KEEP)));
+  } else {
+    asm volatile(WGMMA(128) " {" FIRST_32 ", " SECOND_32 "}, %64, %65, %66, 1, 1, 0, 0;"
+                 : TIE_64(c)
+                 : "l"(panel_descriptor(a)), "l"(panel_descriptor(b)), "n"(int(KEEP)));
+  }
+}
+
+// With `a` in registers, and 64 columns. BY_ROWS: c (+)= a b^T, for `b` as above. Otherwise c (+)= a b,
+// where `b` points at 16 whole rows of a panel.
+template <bool KEEP, bool BY_ROWS>
+__device__ inline void wgmma_from_registers(float (*c)[4], const unsigned (&a)[4], unsigned b) {
+  asm volatile(WGMMA(64) " {" FIRST_32 "}, {%32, %33, %34, %35}, %36, %37, 1, 1, %38;"
+               : TIE_32(c)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(panel_descriptor(b)), "n"(int(KEEP)),
+                 "n"(int(!BY_ROWS)));
+}
+
+// c += a b, where `a` points at 16 columns of a panel and `b` at 16 whole rows of four panels of 64 rows.
+__device__ inline void wgmma_rows_by_panels(float (&c)[32][4], unsigned a, unsigned b) {
+  asm volatile(WGMMA(256) " {" FIRST_32 ", " SECOND_32 ", " SECOND_64 "}, %128, %129, 1, 1, 1, 0, 1;"
+               : TIE_64(c), TIE_64(c + 16)
                : "l"(panel_descriptor(a)), "l"(panel_descriptor(b)));
 }
 
-// c += a b, where `a` is in registers and `b` points at 16 whole rows of a panel.
-__device__ inline void wgmma_registers_by_panel(float (*c)[4], const unsigned (&a)[4], unsigned b) {
-  asm volatile(WGMMA_NAME WGMMA_RESULT " {%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
-               : WGMMA_OPERANDS(c)
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(panel_descriptor(b)));
+// 64 rows of 16 columns with no padding: the first vector of every row, then the second.
+struct Strip {
+  uint4 vectors[2][64];
+};
+
+// c += a b^T, where `b` points at 16 columns of a panel's 64 rows.
+__device__ inline void wgmma_strip_by_rows(float (&c)[8][4], const Strip& a, unsigned b) {
+  // No swizzle: the two halves are 1024 bytes apart, and groups of 8 rows 128.
+  const unsigned long long strip = (shared_address(&a) & 0x3ffff) >> 4 | 64ull << 16 | 8ull << 32;
+  asm volatile(WGMMA(64) " {" FIRST_32 "}, %32, %33, 1, 1, 1, 0, 0;" : TIE_32(c) : "l"(strip), "l"(panel_descriptor(b)));
 }

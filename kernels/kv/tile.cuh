@@ -11,7 +11,7 @@ struct Tile {
   static constexpr int BYTES = PANELS * PANEL_BYTES;
   unsigned base;
 
-  // Row `row` of the 16 from `first` on, which is a multiple of 16.
+  // Row `row` of those from `first` on, which is a multiple of 8.
   __device__ unsigned at(int first, unsigned row, unsigned vector) const {
     return base + first * 128 + (row * 128 + (vector % 8 ^ row % 8) * 16) + vector / 8 * PANEL_BYTES;
   }

@@ -7,7 +7,7 @@ import cupy
 
 from dcp_cupy._arena import ALIGNMENT, Request
 from dcp_cupy._arrays import FLOAT32, Array
-from dcp_cupy._ops.cuda import launcher, memory, programs, tokens
+from dcp_cupy._ops.cuda import launcher, memory, programs, tensor_maps, tokens
 from dcp_cupy._ops.cuda.abi import Record, divisor
 from dcp_cupy._ops.cuda.schedule import Scheduler, WorkList
 from dcp_cupy._ops.interface import LOG2_E, Partials
@@ -20,6 +20,7 @@ class Pages(NamedTuple):
     keys_and_values: Record
     parts: Record
     attend: launcher.Kernel
+    boxes: tuple[Record, ...]  # the last argument of the loops that have it
 
 
 def _aligned(array: Array) -> bool:
@@ -75,8 +76,12 @@ class CudaAttender:
         )
 
     def bind(self, k: Array, v: Array, parts: Sequence[Array]) -> Pages:
-        loop = self._loop if _aligned(k) and _aligned(v) else self._portable
-        return Pages(_cache(k, v), _cache(*parts), launcher.load(loop.program)["attend"])
+        loop, boxes = self._loop if _aligned(k) and _aligned(v) else self._portable, None
+        if loop.box_rows and not (boxes := tensor_maps.boxes(k, v, loop.box_rows, self._geometry.paged)):
+            loop = self._portable
+        return Pages(
+            _cache(k, v), _cache(*parts), launcher.load(loop.program)["attend"], (boxes,) if boxes else ()
+        )
 
     def plan(self, step: Step) -> None:
         self._uploader.upload(self._scheduler.schedule(step))
@@ -92,7 +97,15 @@ class CudaAttender:
             )
         plan = self.plan_record
         pages.attend(
-            self._loop.blocks, q, q.shape[2], rows, pages.keys_and_values, plan, self._scoring, *scratch
+            self._loop.blocks,
+            q,
+            q.shape[2],
+            rows,
+            pages.keys_and_values,
+            plan,
+            self._scoring,
+            *scratch,
+            *pages.boxes,
         )
         out, lse, extra_out, extra_lse = scratch
         return Partials(self._geometry.unpadded(out), lse, LOG2_E, None, (extra_out, extra_lse, plan, rows))

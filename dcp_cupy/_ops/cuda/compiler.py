@@ -46,7 +46,12 @@ class Program:
     def options(self, arch: int) -> list[str]:
         elem = next(name for name, dtype in C_TYPES.items() if dtype == self.dtype)
         ptx = "bf16" if self.dtype == BFLOAT16 else "f16"
-        defines = [("ELEM", elem), ("ELEM_PTX", f'"{ptx}"'), *self.defines]
+        defines = [
+            ("ELEM", elem),
+            ("ELEM_PTX", f'"{ptx}"'),
+            ("SHARED_BYTES", self.shared_bytes),
+            *self.defines,
+        ]
         target = f"sm_{arch}{'a' * self.arch_specific}"
         return [
             "-std=c++17",

@@ -1,6 +1,7 @@
 """The instantiations of kernels/, and which attention loop takes what."""
 
 import itertools
+import math
 import os
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from dcp_cupy._step import Geometry
 THREADS = 256  # per block, in kernels/exchange/
 MAX_HEAD_DIM = 256
 MAX_LATENT_ROW = 1024
-_HANDOFF_BYTES = 9216  # between the warpgroups of sm90_mla.cu
+_SMALL_BYTES = 1024  # of shared memory, for a kernel's barriers and factors
 
 
 class Card(NamedTuple):
@@ -28,6 +29,7 @@ class Loop(NamedTuple):
     unit_rows: int  # the most query rows that share one pass over the keys
     free_rows: int  # up to this many rows, a key costs what reading it costs
     grain: int  # the keys are cut at multiples of this
+    box_rows: int = 0  # if the tensor copy engine fetches the keys, how many at a time
 
 
 def send(dtype: DType) -> Program:
@@ -68,21 +70,56 @@ def fast_loop(card: Card, g: Geometry) -> Loop | None:
     forbidden = os.environ.get("DCP_CUPY_PORTABLE", "0") != "0"
     if forbidden or card.arch < 80 or g.dtype.itemsize != 2 or g.qk_dim % 8 or g.v_dim % 8:
         return None
-    return _sm90_mla_loop(card, g) or _mma_loop(card, g)
+    hopper = (_sm90_mla, _sm90_mla_any) if g.values_in_keys else (_sm90_gqa,)
+    loops = (make(card, g) for make in (*(hopper if card.arch == 90 else ()), _mma))
+    return next((loop for loop in loops if loop), None)
 
 
-def _sm90_mla_loop(card: Card, g: Geometry) -> Loop | None:
-    shared_bytes = 3 * 64 * round_up(g.qk_dim, 64) * g.dtype.itemsize + _HANDOFF_BYTES
-    if card.arch != 90 or not g.values_in_keys or g.v_dim % 128 or shared_bytes > card.shared_bytes:
+def _row_bytes(dim: int) -> int:
+    """In a tile of kernels/kv/tile.cuh."""
+    return 2 * round_up(dim, 64)
+
+
+def _box_rows(g: Geometry, tile_keys: int) -> int:
+    """0 if the pages do not suit the tensor copy engine."""
+    rows = math.gcd(g.page_size, tile_keys) if g.paged else tile_keys
+    return rows if rows >= 8 else 0
+
+
+def _sm90_gqa(card: Card, g: Geometry) -> Loop | None:
+    keys = 128 if max(g.qk_dim, g.v_dim) <= 128 else 64
+    fixed_bytes = 128 * _row_bytes(max(g.qk_dim, g.v_dim)) + _SMALL_BYTES
+    stage_bytes = keys * (_row_bytes(g.qk_dim) + _row_bytes(g.v_dim))
+    stages = min(6, (card.shared_bytes - fixed_bytes) // stage_bytes)
+    if stages < 2 or not _box_rows(g, keys):
         return None
+    defines = *_defines(g), ("TILE_KEYS", keys), ("STAGES", stages)
+    program = Program(
+        "attend/sm90_gqa.cu", g.dtype, defines, fixed_bytes + stages * stage_bytes, arch_specific=True
+    )
+    return Loop(program, card.processors, 128, 128, keys, _box_rows(g, keys))
+
+
+def _sm90_mla(card: Card, g: Geometry) -> Loop | None:
+    if g.v_dim != 512 or g.qk_dim > 576 or not _box_rows(g, 64):
+        return None
+    shared_bytes = 64 * (3 * _row_bytes(576) + _row_bytes(64) + 32) + _SMALL_BYTES
     program = Program("attend/sm90_mla.cu", g.dtype, _defines(g), shared_bytes, arch_specific=True)
+    return Loop(program, card.processors, 64, 64, 64, _box_rows(g, 64))
+
+
+def _sm90_mla_any(card: Card, g: Geometry) -> Loop | None:
+    shared_bytes = 64 * (3 * _row_bytes(g.qk_dim) + _row_bytes(64)) + _SMALL_BYTES
+    if g.v_dim % 128 or shared_bytes > card.shared_bytes:
+        return None
+    program = Program("attend/sm90_mla_any.cu", g.dtype, _defines(g), shared_bytes, arch_specific=True)
     return Loop(program, card.processors, 64, 64, 64)
 
 
-def _mma_loop(card: Card, g: Geometry) -> Loop | None:
+def _mma(card: Card, g: Geometry) -> Loop | None:
     if max(g.qk_dim, g.v_dim) > MAX_HEAD_DIM:
         return None
-    key_bytes = (round_up(g.qk_dim, 64) + round_up(g.v_dim, 64)) * g.dtype.itemsize
+    key_bytes = _row_bytes(g.qk_dim) + _row_bytes(g.v_dim)
     for warps, stages in itertools.product((8, 4, 2), (3, 2)):
         if (shared_bytes := stages * 16 * warps * key_bytes) <= card.shared_bytes:
             defines = *_defines(g), ("WARPS", warps), ("STAGES", stages)

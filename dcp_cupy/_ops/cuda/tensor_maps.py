@@ -1,0 +1,43 @@
+"""Describes a cache to Hopper's tensor copy engine, as kernels/kv/boxes.cuh expects."""
+
+import ctypes
+
+from cuda.bindings import driver
+
+from dcp_cupy._arrays import Array
+from dcp_cupy._ops.cuda.abi import Record
+
+_MOST_STRIDE = 2**40
+
+
+def boxes(k: Array, v: Array, box_rows: int, paged: bool) -> Record | None:
+    """For aligned arrays of [pages, page size, KV heads, width]. None if the engine cannot walk them."""
+    arrays = (k, v) if paged else (k.swapaxes(0, 1), v.swapaxes(0, 1))
+    if not k.size or not all(0 < stride < _MOST_STRIDE for array in arrays for stride in _strides(array)):
+        return None
+    k_map, v_map = (Record("TensorMap", words=_encode(array, box_rows)) for array in arrays)
+    return Record("Boxes", k=k_map, v=v_map, rows=box_rows, padding=())
+
+
+def _strides(array: Array) -> list[int]:
+    """Of the KV heads, the slots and the pages. An axis of one may say anything, so it gets a valid one."""
+    return [array.strides[axis] if array.shape[axis] > 1 else 16 for axis in (2, 1, 0)]
+
+
+def _encode(array: Array, box_rows: int) -> list[int]:
+    status, tensor_map = driver.cuTensorMapEncodeTiled(
+        driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        array.ndim,
+        array.data.ptr,
+        [driver.cuuint64_t(size) for size in reversed(array.shape)],
+        [driver.cuuint64_t(stride) for stride in _strides(array)],
+        [driver.cuuint32_t(size) for size in (64, 1, box_rows, 1)],
+        [driver.cuuint32_t(1) for _ in array.shape],
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    if status:
+        raise RuntimeError(f"describing a cache of {array.shape}, {array.strides} failed: {status!r}")
+    return list((ctypes.c_uint64 * 16).from_address(tensor_map.getPtr()))

@@ -1,0 +1,129 @@
+// Absorbed MLA on Hopper's wgmma, for the page sizes and latents that sm90_mla.cu does not take.
+// The values are the first V_DIM columns of the keys.
+//
+// Defines: QK_DIM (a multiple of 8), V_DIM (a multiple of 128), BIASED.
+//
+// A block has 64 query rows, two buffers of 64 keys and two warpgroups, each of which holds half of the
+// output's columns. The first also computes the scores; the second meanwhile fetches the next keys.
+#include "attend/output.cuh"
+#include "common/wgmma.cuh"
+#include "kv/paged.cuh"
+#include "kv/tile.cuh"
+
+constexpr int SIDE = 64;  // query rows, and keys in a tile
+constexpr int OWN_PANELS = V_DIM / 128;  // of output columns, for each warpgroup
+using RowTile = Tile<SIDE, QK_DIM>;
+
+struct Shared {
+  char q[RowTile::BYTES];
+  char keys[2][RowTile::BYTES];
+  // From each thread of the first warpgroup to its twin in the second.
+  uint4 weights[SIDE / 16][WARPGROUP];
+  float2 factors[WARPGROUP];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES, "as programs.py reserves");
+
+using Output = float[8 * OWN_PANELS][4];
+
+// The first warpgroup's part of a tile: the weights, for both warpgroups.
+__device__ void score_tile(Shared& shared, const RowTile& keys, int key, FragmentRows& mine, const Plan& plan,
+                           const Scoring& scoring) {
+  const RowTile q{shared_address(shared.q)};
+  float dots[SIDE / 8][4] = {};
+  wgmma_start(dots, [&] {
+#pragma unroll
+    for (int step = 0; step < ceil_div(QK_DIM, 16); ++step)
+      wgmma_rows_by_rows<true>(dots, q.at(0, 0, 2 * step), keys.at(0, 0, 2 * step));
+  });
+  wgmma_finish(dots);
+  shared.factors[threadIdx.x] = mine.weigh(dots, key, plan, scoring);
+  unsigned weights[SIDE / 16][4];
+  pack_weights(dots, weights);
+#pragma unroll
+  for (int n = 0; n < SIDE / 16; ++n)
+    shared.weights[n][threadIdx.x] = {weights[n][0], weights[n][1], weights[n][2], weights[n][3]};
+}
+
+__device__ void add_values(const Shared& shared, const RowTile& keys, int group, Output& out) {
+  unsigned weights[SIDE / 16][4];
+#pragma unroll
+  for (int n = 0; n < SIDE / 16; ++n) {
+    const uint4 v = shared.weights[n][threadIdx.x % WARPGROUP];
+    weights[n][0] = v.x, weights[n][1] = v.y, weights[n][2] = v.z, weights[n][3] = v.w;
+  }
+  rescale(out, shared.factors[threadIdx.x % WARPGROUP]);
+  const RowTile own{keys.base + group * OWN_PANELS * RowTile::PANEL_BYTES};
+  wgmma_start(out, [&] {
+#pragma unroll
+    for (int n = 0; n < SIDE / 16; ++n) {
+#pragma unroll
+      for (int panel = 0; panel < OWN_PANELS; ++panel)
+        wgmma_from_registers<true, false>(out + 8 * panel, weights[n], own.at(16 * n, 0, 8 * panel));
+    }
+  });
+  wgmma_finish(out);
+}
+
+extern "C" __global__ void __launch_bounds__(2 * WARPGROUP)
+    attend(View<Elem, 4> q, int heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring scoring, Elem* out,
+           float* lse, Elem* extra_out, float* extra_lse) {
+  extern __shared__ __align__(1024) char bytes[];
+  Shared& shared = *reinterpret_cast<Shared*>(bytes);
+  const int group = warpgroup_index();
+  const int lane = threadIdx.x % 32, first_row = threadIdx.x % WARPGROUP / 32 * 16, own_row = first_row + lane % 16;
+  const Queries queries{q, heads_per_rank};
+  const Results results{out, lse, extra_out, extra_lse, V_DIM};
+
+  for_each_piece(plan, rows, [&](const Piece& piece, bool is_first) {
+    // In the second warpgroup, lanes 0 to 15 look up the tile to copy and lanes 16 to 31 the one after,
+    // which is fetched into L2: two buffers alone would keep too little in flight.
+    const PagedRows paged{plan, cache, piece};
+    const auto key_in = [&](int tile) { return piece.begin + (tile + lane / 16) * SIDE + own_row; };
+    const auto buffer = [&](int tile) { return RowTile{shared_address(shared.keys[tile % 2])}; };
+    const int tiles = ceil_div(piece.end - piece.begin, SIDE);
+    int page = paged.page(key_in(0));
+    const auto start_tile = [&](int tile) {
+      const char* row = paged.row(cache.k, page, key_in(tile));
+      page = paged.page(key_in(tile + 1));
+      if (tile < tiles) buffer(tile).fill(first_row, row, 0, q.data);
+      if (lane >= 16) prefetch_row(row, QK_DIM);
+    };
+
+    FragmentRows mine(plan, scoring, piece, first_row);
+    if (is_first) {
+      // As in mma.cu: only L2 may be touched before the kernel ahead has stored this step's tokens.
+      if (group == 1) prefetch_row(paged.row(cache.k, page, key_in(0)), QK_DIM);
+      follow_prior_kernel();
+    }
+    if (group == 0) {
+      const char* query = own_row < piece.rows ? queries.row(plan, piece, own_row) : nullptr;
+      RowTile{shared_address(shared.q)}.fill(first_row, query, 0, q.data);
+    } else {
+      start_tile(0);
+    }
+
+    Output total = {};
+    for (int tile = 0;; ++tile) {
+      commit_copies();
+      wait_for_copies<0>();
+      publish_shared();
+      __syncthreads();  // this tile has landed, and the last one is done with
+      if (tile == tiles) break;
+      if (group == 0) {
+        score_tile(shared, buffer(tile), piece.begin + tile * SIDE, mine, plan, scoring);
+      } else {
+        start_tile(tile + 1);
+      }
+      __syncthreads();
+      add_values(shared, buffer(tile), group, total);
+    }
+
+    if (group == 0) shared.factors[threadIdx.x] = write_lse(mine, first_row, plan, piece, results);
+    __syncthreads();
+    const RowTile staged{shared_address(shared.q) + group * OWN_PANELS * RowTile::PANEL_BYTES};
+    write_output<V_DIM / 2 / VEC>(total, shared.factors[threadIdx.x % WARPGROUP], staged, first_row, first_row,
+                                  group * V_DIM / 2, plan, piece, results);
+    __syncthreads();
+  });
+  wait_for_prior_kernel();
+}

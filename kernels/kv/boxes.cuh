@@ -1,0 +1,100 @@
+// Fetches a piece's rows with Hopper's tensor copy engine.
+//
+// A tensor map has the axes (column, KV head, slot, page), and a box is 64 columns of `box_rows` slots of
+// one page. Without pages, the slots are all the keys. dcp_cupy/_ops/cuda/tensor_maps.py makes the maps.
+#pragma once
+
+#include "common/wgmma.cuh"
+#include "kv/paged.cuh"
+#include "kv/tile.cuh"
+
+// A piece as tiles of KEYS keys. Lane i of a warp looks after box i of each tile.
+template <int KEYS>
+struct BoxedTiles {
+  const Plan& plan;
+  const Cache& cache;
+  const Piece& piece;
+  int box_rows;  // a power of two from 8 up to KEYS, which divides the page size
+  int first_key, count;
+
+  __device__ BoxedTiles(const Plan& plan, const Cache& cache, const Piece& piece, int box_rows)
+      : plan(plan), cache(cache), piece(piece), box_rows(box_rows) {
+    first_key = plan.table ? piece.begin & -box_rows : piece.begin;
+    count = piece.begin < piece.end ? ceil_div(piece.end - first_key, KEYS) : 0;
+  }
+
+  __device__ int key(int tile) const { return first_key + tile * KEYS; }
+
+  // This lane's (slot, page). Ask early: it is a load from global memory. A page of -1 gives zeros.
+  __device__ int2 locate(int tile) const {
+    const int at = key(tile) + own_row();
+    if (own_row() >= KEYS || at >= piece.end) return {0, -1};
+    if (!plan.table) return {piece.table + at, 0};
+    return {at % plan.page_size, PagedRows{plan, cache, piece}.page(at)};
+  }
+
+  // The whole warp starts the copy of panels [FIRST, END) of a tile.
+  template <int FIRST, int END, class TileType>
+  __device__ void copy(const TileType& to, const TensorMap& map, int2 box, Barrier& landed) const {
+    if (box.y >= cache.pages) report(plan.status, PAGE_OUTSIDE);
+    if (threadIdx.x % 32 == 0) landed.arrive_expecting((END - FIRST) * TileType::PANEL_BYTES);
+    __syncwarp();
+    if (own_row() < KEYS) {
+#pragma unroll
+      for (int panel = FIRST; panel < END; ++panel)
+        copy_box(to.at(own_row(), 0, 8 * panel), map, {64 * panel, piece.kv_head, box.x, box.y}, landed);
+    }
+    __syncwarp();
+  }
+
+  template <int PANELS>
+  __device__ void prefetch(const TensorMap& map, int2 box) const {
+#pragma unroll
+    for (int panel = 0; panel < PANELS; ++panel)
+      if (box.y >= 0) prefetch_box(map, {64 * panel, piece.kv_head, box.x, box.y});
+    __syncwarp();
+  }
+
+  // A box also brings the slots around the piece, which may hold NaN. As keys they are masked; as values
+  // they must be cleared, by a whole warpgroup, for which `barrier` is a free number.
+  template <int PANELS, class TileType>
+  __device__ void clear_strangers(const TileType& values, int tile, int barrier) const {
+    if (key(tile) >= piece.begin && key(tile + 1) <= piece.end) return;
+#pragma unroll 1
+    for (int row = threadIdx.x % WARPGROUP / 8; row < KEYS; row += WARPGROUP / 8) {
+      if (key(tile) + row >= piece.begin && key(tile) + row < piece.end) continue;
+#pragma unroll
+      for (int panel = 0; panel < PANELS; ++panel) store_shared(values.at(0, row, 8 * panel + threadIdx.x % 8), splat(0));
+    }
+    publish_shared();
+    meet(barrier, WARPGROUP);
+  }
+
+ private:
+  __device__ int own_row() const { return threadIdx.x % 32 * box_rows; }
+};
+
+// Buffers that tiles pass through in turn, across pieces. `use` counts the tiles that have gone before.
+template <int SIZE>
+struct Ring {
+  Barrier filled[SIZE], emptied[SIZE];
+
+  __device__ void init(int reading_warps) {
+    for (int i = 0; i < SIZE; ++i) filled[i].init(1), emptied[i].init(reading_warps);
+  }
+
+  // For the writer: waits for the buffer, and gives the barrier that its copies are to signal.
+  __device__ Barrier& claim(unsigned use) {
+    emptied[use % SIZE].wait(use / SIZE + 1);
+    return filled[use % SIZE];
+  }
+
+  __device__ void await(unsigned use) const { filled[use % SIZE].wait(use / SIZE); }
+
+  __device__ bool has_landed(unsigned use) const { return filled[use % SIZE].has_passed(use / SIZE); }
+
+  __device__ void release(unsigned use) {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) emptied[use % SIZE].arrive();
+  }
+};
