@@ -115,7 +115,7 @@ def test_mla_shapes(device, name):
 def test_the_portable_kernel_can_be_forced(scenario, monkeypatch):
     monkeypatch.setenv("DCP_CUPY_PORTABLE", "1")
     for attn, *_ in check(scenario, "cuda"):
-        assert attn._attender._loop.program.path == "attend/portable.cu"
+        assert {loop.program.path for loop in attn._attender._loops} == {"attend/portable.cu"}
 
 
 @st.composite

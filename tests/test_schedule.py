@@ -20,7 +20,7 @@ def schedule(seq_lens, q_lens, heads_per_kv, kv_heads, loop):
     )
     table = np.arange(len(q_lens) * (max(seq_lens) // 32 + 1)).reshape(len(q_lens), -1)
     scheduler = Scheduler(geometry, loop)
-    return scheduler, scheduler.schedule(make_step(geometry, seq_lens, q_lens, table))
+    return scheduler, scheduler.schedule(make_step(geometry, seq_lens, q_lens, table), loop)
 
 
 def pieces(work):

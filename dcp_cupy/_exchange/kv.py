@@ -1,5 +1,6 @@
 """`gather_kv`: sharded tokens, whole and in order on every rank."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,11 +8,14 @@ from typing import Any
 import numpy as np
 
 from dcp_cupy._arena import Request
-from dcp_cupy._arrays import BYTE, INT32_MAX, Array, DType, Shape, check_array, host_lengths
+from dcp_cupy._arrays import BYTE, INT32_MAX, Array, DType, Shape, check_array, host_lengths, integer
 from dcp_cupy._groups.group import Group, check_group
 from dcp_cupy._layout import Layout
 from dcp_cupy._ops.results import result
 from dcp_cupy._spans import Spans
+
+
+_layout = functools.lru_cache(Layout)
 
 
 def gather_kv(
@@ -42,7 +46,7 @@ def gather_kv(
         starts = np.zeros(len(lens), np.int64)
     elif ((starts := _one_each("starts", starts, lens)) + lens).max(initial=0) > INT32_MAX:
         raise ValueError(f"starts + lens must be at most {INT32_MAX}, got {(starts + lens).max()}")
-    spans = Spans(Layout(group.size, interleave), starts, lens)
+    spans = Spans(_layout(group.size, integer("interleave", interleave)), starts, lens)
 
     several = isinstance(rows, tuple | list)
     parts: dict[str, Array] = (

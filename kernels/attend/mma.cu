@@ -117,12 +117,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const int tile_row = 16 * warp + lane % 16;
     const auto key_in = [&](int tile) { return piece.begin + tile * TILE_KEYS + tile_row; };
     const int tiles = ceil_div(piece.end - piece.begin, TILE_KEYS);
+    const unsigned long long policy = l2_policy(piece.reads_keys_alone(plan));
     const auto start_tile = [&](int tile, int page) {
       if (tile < tiles) {
         const Stage stage(shared, tile % STAGES);
         const char* row = paged.row(part, page, key_in(tile));
-        stage.k.fill(16 * warp, row, 0, q.data);
-        stage.v.fill(16 * warp, row, 16, q.data);
+        stage.k.fill(16 * warp, row, 0, q.data, policy);
+        stage.v.fill(16 * warp, row, 16, q.data, policy);
       }
       commit_copies();
     };

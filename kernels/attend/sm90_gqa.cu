@@ -1,4 +1,4 @@
-// Paged split-KV attention on Hopper's wgmma and tensor copy engine, for 16-bit types: decode and prefill.
+// Paged split-KV attention on Hopper's wgmma and tensor copy engine, for 16-bit types and tall units.
 //
 // Defines: QK_DIM and V_DIM (multiples of 8), BIASED, TILE_KEYS (64 or 128), STAGES.
 //
@@ -38,8 +38,8 @@ __device__ void fetch(Shared& shared, const Tiles& tiles, const Boxes& boxes, un
   }
   for (int tile = 0; tile < tiles.count; ++tile, ++use) {
     const int2 after_next = tiles.locate(tile + 2);
-    tiles.copy<0, KeyTile::PANELS>(shared.key_tile(use), boxes.k, box, shared.keys.claim(use));
-    tiles.copy<0, ValueTile::PANELS>(shared.value_tile(use), boxes.v, box, shared.values.claim(use));
+    tiles.copy<KeyTile::PANELS>(shared.key_tile(use), boxes.k, box, shared.keys.claim(use));
+    tiles.copy<ValueTile::PANELS>(shared.value_tile(use), boxes.v, box, shared.values.claim(use));
     box = next, next = after_next;
   }
 }

@@ -36,7 +36,7 @@ __device__ inline int first_row() { return threadIdx.x % WARPGROUP / 32 * 16; }
 
 // A whole warp starts the copy of a tile, once its buffer is free.
 __device__ inline void feed(Shared& shared, const Tiles& tiles, const TensorMap& map, unsigned use, int tile, int2 box) {
-  if (tile < tiles.count) tiles.copy<0, PANELS>(shared.tile(use + tile), map, box, shared.ring.claim(use + tile));
+  if (tile < tiles.count) tiles.copy<PANELS>(shared.tile(use + tile), map, box, shared.ring.claim(use + tile));
 }
 
 __device__ void score(Shared& shared, const Tiles& tiles, const TensorMap& map, unsigned use, bool is_first,
@@ -50,7 +50,7 @@ __device__ void score(Shared& shared, const Tiles& tiles, const TensorMap& map, 
 
   // Warp i starts on tile i. As in sm90_gqa.cu, only L2 may be touched before the kernel ahead has ended.
   const int2 box = tiles.locate(warp);
-  if (warp >= 2 || is_first) tiles.prefetch<PANELS>(map, box);
+  if (is_first && warp < 2) tiles.prefetch<PANELS>(map, box);
   follow_prior_kernel();
   // The queries pass through the buffer that is filled last.
   const Tile<SIDE, V_DIM> q_latent{shared.tile(use + 2).base};
@@ -110,12 +110,13 @@ __device__ void score(Shared& shared, const Tiles& tiles, const TensorMap& map, 
 
 __device__ void mix(Shared& shared, const Tiles& tiles, const TensorMap& map, unsigned use, int half, const Results& results) {
   const int own_panels = half * LATENT_PANELS / 2 * Panel::BYTES;
+  const bool feeds = half == 0 && first_row() == 0;
   float total[V_DIM / 16][4] = {};
   follow_prior_kernel();
   for (int tile = 0; tile < tiles.count; ++tile) {
-    // A warp of the first mixer refills the buffer, and one of the second fetches the tile after into L2.
+    // A warp of the first mixer refills the buffer. Fetching further ahead, into L2, only slows the copies.
     const unsigned each = use + tile;
-    const int2 ahead = first_row() == 0 ? tiles.locate(tile + STAGES + half) : int2{0, -1};
+    const int2 ahead = feeds ? tiles.locate(tile + STAGES) : int2{0, -1};
     shared.weighed[each % STAGES].wait(each / STAGES);
     rescale(total, shared.factor(each));
     const KeyTile values{shared.tile(each).base + own_panels};
@@ -126,8 +127,7 @@ __device__ void mix(Shared& shared, const Tiles& tiles, const TensorMap& map, un
     });
     wgmma_finish(total);
     shared.ring.release(each);
-    if (first_row() == 0 && half == 0) feed(shared, tiles, map, use, tile + STAGES, ahead);
-    if (first_row() == 0 && half == 1) tiles.prefetch<PANELS>(map, ahead);
+    if (feeds) feed(shared, tiles, map, use, tile + STAGES, ahead);
   }
   meet(BLOCK_BARRIER, 3 * WARPGROUP);  // every tile is done with
   meet(BLOCK_BARRIER, 3 * WARPGROUP);  // the normalisers are there

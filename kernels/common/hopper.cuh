@@ -74,10 +74,12 @@ __device__ inline void yield_registers() {
 }
 
 // Copies the box at `at` to shared memory. What lies outside the tensor becomes zeros.
-__device__ inline void copy_box(unsigned to, const TensorMap& map, int4 at, const Barrier& landed) {
+__device__ inline void copy_box(unsigned to, const TensorMap& map, int4 at, const Barrier& landed,
+                                unsigned long long policy) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
-      ::"r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(landed.address())
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
+      ::"r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(landed.address()), "l"(policy)
       : "memory");
 }
 

@@ -72,10 +72,18 @@ __device__ inline unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
+// How L2 is to treat what a copy reads. Data that is read once goes first, and so displaces nothing else.
+__device__ inline unsigned long long l2_policy(bool read_once) {
+  unsigned long long once, usual;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(once));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(usual));
+  return read_once ? once : usual;
+}
+
 // Starts a copy of 16 bytes to shared memory. If `wanted` is false it reads nothing and writes zeros.
-__device__ inline void copy_async(unsigned to, const void* from, bool wanted) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "r"(wanted ? 16 : 0)
+__device__ inline void copy_async(unsigned to, const void* from, bool wanted, unsigned long long policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
+               "r"(wanted ? 16 : 0), "l"(policy)
                : "memory");
 }
 

@@ -30,6 +30,9 @@ __device__ inline int local_length(const Plan& plan, int length) {
 struct Piece : Unit {
   bool continues;  // whether an earlier block took the unit's first keys
 
+  // A unit that is far from full is the only one of its request and KV head, as in decode.
+  __device__ bool reads_keys_alone(const Plan& plan) const { return 2 * rows <= plan.unit_rows; }
+
   __device__ int token_of(const Plan& plan, int row) const { return token + row / plan.unit_heads; }
   __device__ int head_of(const Plan& plan, int row) const { return head + row % plan.unit_heads; }
 };

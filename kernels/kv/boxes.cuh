@@ -33,16 +33,17 @@ struct BoxedTiles {
     return {at % plan.page_size, PagedRows{plan, cache, piece}.page(at)};
   }
 
-  // The whole warp starts the copy of panels [FIRST, END) of a tile.
-  template <int FIRST, int END, class TileType>
+  // The whole warp starts the copy of a tile's first PANELS panels.
+  template <int PANELS, class TileType>
   __device__ void copy(const TileType& to, const TensorMap& map, int2 box, Barrier& landed) const {
     if (box.y >= cache.pages) report(plan.status, PAGE_OUTSIDE);
-    if (threadIdx.x % 32 == 0) landed.arrive_expecting((END - FIRST) * TileType::PANEL_BYTES);
+    if (threadIdx.x % 32 == 0) landed.arrive_expecting(PANELS * TileType::PANEL_BYTES);
     __syncwarp();
+    const unsigned long long policy = l2_policy(piece.reads_keys_alone(plan));
     if (own_row() < KEYS) {
 #pragma unroll
-      for (int panel = FIRST; panel < END; ++panel)
-        copy_box(to.at(own_row(), 0, 8 * panel), map, {64 * panel, piece.kv_head, box.x, box.y}, landed);
+      for (int panel = 0; panel < PANELS; ++panel)
+        copy_box(to.at(own_row(), 0, 8 * panel), map, {64 * panel, piece.kv_head, box.x, box.y}, landed, policy);
     }
     __syncwarp();
   }

@@ -18,7 +18,8 @@ struct Tile {
 
   // A warp starts the copy of the 16 rows from `first` on. Lane `first_lane + i` knows where row i is.
   // A null row gives zeros, as do the columns that pad DIM to a multiple of 16.
-  __device__ void fill(int first, const char* known, int first_lane, const char* any_address) const {
+  __device__ void fill(int first, const char* known, int first_lane, const char* any_address,
+                       unsigned long long policy = l2_policy(false)) const {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int pass = 0; pass < 4; ++pass) {
@@ -29,7 +30,7 @@ struct Tile {
         const int vector = 8 * panel + lane % 8;
         const bool wanted = from && vector < DIM / 8;
         if (vector < round_up(DIM, 16) / 8)
-          copy_async(at(first, row, vector), wanted ? from + 16 * vector : any_address, wanted);
+          copy_async(at(first, row, vector), wanted ? from + 16 * vector : any_address, wanted, policy);
       }
     }
   }

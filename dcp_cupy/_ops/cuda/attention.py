@@ -19,8 +19,8 @@ from dcp_cupy._watch import Watch
 class Pages(NamedTuple):
     keys_and_values: Record
     parts: Record
-    attend: launcher.Kernel
-    boxes: tuple[Record, ...]  # the last argument of the loops that have it
+    # For usual and for short steps: the kernel, and any arguments after the common ones.
+    launches: tuple[tuple[launcher.Kernel, tuple[Record, ...]], ...]
 
 
 def _aligned(array: Array) -> bool:
@@ -42,8 +42,9 @@ class CudaAttender:
             loop = loop._replace(
                 blocks=min(loop.blocks, 1 + max(0, g.split_bytes - 2 * ALIGNMENT) // block_bytes)
             )
-        self._loop = loop
-        launcher.load(loop.program)
+        self._loops = loop, programs.short_loop(launcher.card(), g, loop)
+        for each in self._loops:
+            launcher.load(each.program)
         launcher.load(programs.combine(g.dtype, splits=True))
         extra_rows = (loop.blocks - 1) * loop.unit_rows
         self.split_scratch: tuple[Request, ...] = (
@@ -76,15 +77,22 @@ class CudaAttender:
         )
 
     def bind(self, k: Array, v: Array, parts: Sequence[Array]) -> Pages:
-        loop, boxes = self._loop if _aligned(k) and _aligned(v) else self._portable, None
-        if loop.box_rows and not (boxes := tensor_maps.boxes(k, v, loop.box_rows, self._geometry.paged)):
-            loop = self._portable
         return Pages(
-            _cache(k, v), _cache(*parts), launcher.load(loop.program)["attend"], (boxes,) if boxes else ()
+            _cache(k, v), _cache(*parts), tuple(self._launch_for(loop, k, v) for loop in self._loops)
         )
 
+    def _launch_for(
+        self, loop: programs.Loop, k: Array, v: Array
+    ) -> tuple[launcher.Kernel, tuple[Record, ...]]:
+        fits, boxes = _aligned(k) and _aligned(v), None
+        if fits and loop.box_rows:
+            fits = (boxes := tensor_maps.boxes(k, v, loop.box_rows, self._geometry.paged)) is not None
+        return launcher.load((loop if fits else self._portable).program)["attend"], (boxes,) if boxes else ()
+
     def plan(self, step: Step) -> None:
-        self._uploader.upload(self._scheduler.schedule(step))
+        short = int(step.q_lens.max(initial=0)) * self._scheduler.unit_heads <= programs.SHORT_ROWS
+        self._uploader.upload(self._scheduler.schedule(step, self._loops[short]))
+        self._short = short
         self._step = step
 
     def attend(
@@ -96,8 +104,12 @@ class CudaAttender:
                 "Rows", first=first_row, chunk=chunk, batch=batch_rows
             )
         plan = self.plan_record
-        pages.attend(
-            self._loop.blocks,
+        # A graph may be captured under any plan, so a batch too large for short units never counts as short.
+        most_requests = self._geometry.max_requests
+        short = self._short and batch_rows * self._scheduler.unit_heads <= programs.SHORT_ROWS * most_requests
+        kernel, more = pages.launches[short]
+        kernel(
+            self._loops[0].blocks,
             q,
             q.shape[2],
             rows,
@@ -105,7 +117,7 @@ class CudaAttender:
             plan,
             self._scoring,
             *scratch,
-            *pages.boxes,
+            *more,
         )
         out, lse, extra_out, extra_lse = scratch
         return Partials(self._geometry.unpadded(out), lse, LOG2_E, None, (extra_out, extra_lse, plan, rows))

@@ -62,8 +62,6 @@ class Kernel:
     def __init__(self, raw: Any, signature: abi.Signature, shared_bytes: int, chained: bool) -> None:
         if shared_bytes:
             raw.max_dynamic_shared_size_bytes = shared_bytes
-        if chained:  # an SM must drain to change its split of L1, so kernels that overlap ask for the same
-            raw.preferred_shared_memory_carveout = 100
         self._raw = raw
         self._function = driver.CUfunction(raw.kernel.ptr)
         self._pack_into = signature.pack_into

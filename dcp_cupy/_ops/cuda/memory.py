@@ -1,6 +1,8 @@
 """Host memory that the GPU can reach, and questions about device memory."""
 
+import threading
 import types
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,6 +43,30 @@ def _shadow(array: Array) -> Array:
         "typestr": f"|V{array.itemsize}",
     }
     return np.asarray(types.SimpleNamespace(__array_interface__=interface))
+
+
+class _Stages(threading.local):
+    def __init__(self) -> None:
+        self.queues: dict[int, deque[tuple[Array, Any]]] = defaultdict(deque)  # for each GPU, oldest first
+
+
+_stages = _Stages()
+
+
+def upload(table: Array) -> Array:
+    """A device copy of a small contiguous int64 array. Far quicker on the host than `cupy.asarray`."""
+    queue, words = _stages.queues[cupy.cuda.runtime.getDevice()], table.reshape(-1).view(INT32)
+    stage, copied = (
+        queue.popleft() if queue and queue[0][1].done else (words[:0], cupy.cuda.Event(disable_timing=True))
+    )
+    if len(stage) < len(words):
+        stage = pinned_words(2 * len(words))
+    stage[: len(words)] = words
+    stream, target = cupy.cuda.get_current_stream(), cupy.empty(table.shape, table.dtype)
+    target.data.copy_from_host_async(stage.ctypes.data, table.nbytes, stream)
+    copied.record(stream)
+    queue.append((stage, copied))
+    return target
 
 
 class Uploader:

@@ -11,6 +11,7 @@ from dcp_cupy._step import Geometry
 
 THREADS = 256  # per block, in kernels/exchange/
 MAX_HEAD_DIM = 256
+SHORT_ROWS = 32
 MAX_LATENT_ROW = 1024
 _SMALL_BYTES = 1024  # of shared memory, for a kernel's barriers and factors
 
@@ -73,6 +74,15 @@ def fast_loop(card: Card, g: Geometry) -> Loop | None:
     hopper = (_sm90_mla, _sm90_mla_any) if g.values_in_keys else (_sm90_gqa,)
     loops = (make(card, g) for make in (*(hopper if card.arch == 90 else ()), _mma))
     return next((loop for loop in loops if loop), None)
+
+
+def short_loop(card: Card, g: Geometry, usual: Loop) -> Loop:
+    """The loop for steps whose units have at most SHORT_ROWS rows. It can follow the work lists of `usual`.
+
+    Such steps are bound by reading, and plain asynchronous copies read small pages faster than boxes do.
+    """
+    loop = _mma(card, g) if usual.box_rows and not g.values_in_keys else None
+    return loop._replace(blocks=usual.blocks) if loop and loop.unit_rows == usual.unit_rows else usual
 
 
 def _row_bytes(dim: int) -> int:

@@ -59,11 +59,12 @@ class Scheduler:
             splits=2 * g.max_tokens * groups,
         )
 
-    def schedule(self, step: Step) -> WorkList:
+    def schedule(self, step: Step, loop: Loop) -> WorkList:
+        """`loop` says what keys cost. It has the grid and the units of the loop given at construction."""
         g = self._geometry
         chunks, earlier_units = [], 0
         for first in range(0, max(1, step.tokens), g.chunk_rows):
-            cuts, units, splits = self._schedule_chunk(step.only_rows(first, g.chunk_rows))
+            cuts, units, splits = self._schedule_chunk(step.only_rows(first, g.chunk_rows), loop)
             cuts[:, 0] += earlier_units
             earlier_units += len(units)
             chunks.append((cuts, units, splits))
@@ -73,7 +74,7 @@ class Scheduler:
         table, slots = (step.table, step.slots) if g.paged else (_NOTHING, _NOTHING)
         return WorkList(np.array([step.tokens], INT32), cuts, units, table, slots, splits)
 
-    def _schedule_chunk(self, step: Step) -> tuple[Array, Array, Array]:
+    def _schedule_chunk(self, step: Step, loop: Loop) -> tuple[Array, Array, Array]:
         g, (lines, _, per_run) = self._geometry, self._first_heads.shape
         # A run is the tokens of a unit. It has one unit for each group of heads.
         request, index = ragged(ceil_div(step.q_lens, self._unit_tokens))
@@ -94,7 +95,7 @@ class Scheduler:
         units[..., 7] = self._kv_heads
         line = units[0].reshape(-1, _UNIT_WORDS)
         blocks, line_numbers = self._loop.blocks // lines, np.arange(lines)
-        line_cuts = self._cut(keys=line[:, 6] - line[:, 5], rows=line[:, 2], blocks=blocks)
+        line_cuts = self._cut(loop, keys=line[:, 6] - line[:, 5], rows=line[:, 2], blocks=blocks)
         cuts = np.zeros((self._loop.blocks + 1, 2), INT32)
         cuts[:, 0] = lines * len(line)
         by_line = cuts[: lines * blocks].reshape(lines, blocks, 2)
@@ -111,12 +112,13 @@ class Scheduler:
         splits[..., 1] = continued.reshape(-1, per_run, 1)[run] + 1
         return cuts, units.reshape(-1, _UNIT_WORDS), splits.reshape(step.tokens, per_run * lines, 2)
 
-    def _cut(self, keys: Array, rows: Array, blocks: int) -> Array:
+    @staticmethod
+    def _cut(loop: Loop, keys: Array, rows: Array, blocks: int) -> Array:
         """Where each block starts, as (unit, key offset). Costs are counted in grains of keys."""
-        grain = self._loop.grain
+        grain = loop.grain
         charge = _CHARGE // grain
         weights = np.ones(len(keys) + 1, np.int64)
-        weights[:-1] = ceil_div(rows, self._loop.free_rows)
+        weights[:-1] = ceil_div(rows, loop.free_rows)
         starts = np.zeros(len(keys) + 1, np.int64)
         np.cumsum(charge + ceil_div(keys, grain) * weights[:-1], out=starts[1:])
         share = max(_LEAST_SHARE // grain, weights.max(), ceil_div(starts[-1], blocks))

@@ -8,7 +8,7 @@ import cupy
 import numpy as np
 
 from dcp_cupy._arrays import FLOAT32, Array, ceil_div
-from dcp_cupy._ops.cuda import launcher, programs
+from dcp_cupy._ops.cuda import launcher, memory, programs
 from dcp_cupy._ops.cuda.abi import Record
 from dcp_cupy._ops.cuda.programs import THREADS
 from dcp_cupy._spans import Spans
@@ -35,7 +35,7 @@ def read_pages(
     )
     kernel = _tokens(first.dtype)["read_pages"]
     kernel(
-        token_blocks(first, second), cache, plan, cupy.asarray(table), len(counts), len(first), first, second
+        token_blocks(first, second), cache, plan, memory.upload(table), len(counts), len(first), first, second
     )
 
 
@@ -62,7 +62,7 @@ def deinterleave(
     shared = (
         inbox,
         inbox.strides[0],
-        cupy.asarray(table),
+        memory.upload(table),
         len(ends),
         spans.layout.size,
         spans.layout.interleave,
