@@ -105,7 +105,7 @@ def raises(device):
 
 def stalls(device):
     """Rank 1 stops answering while rank 0 has a live graph."""
-    group = dcp.init(device=device, timeout=8 if device == "cuda" else 2)
+    group = dcp.init(device=device, timeout=6 if device == "cuda" else 2)
     partial, lse = put(group, np.ones((1, 2, 8))), put(group, np.zeros((1, 2)))
     call = functools.partial(dcp.combine, partial, lse, group)
     graph = group.capture(lambda: (call(), call(strategy="a2a"))[0])

@@ -5,6 +5,7 @@ import functools
 import os
 import socket
 import sys
+import time
 import warnings
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 # Open groups are held here, since collecting an NCCL communicator can block.
 _groups: list[Group] = []
+_failures: list[int] = []  # exit statuses
+_FORWARDING_SECONDS = 0.2  # for the launcher to pass on the traceback; an abort drops what it has not
 
 
 def init(
@@ -162,19 +165,21 @@ def _place_on_gpu(world: Transport) -> None:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 
 
-def end_job_at_exit(status: int | BaseException) -> None:
+def end_job_at_exit(status: int) -> None:
     """Makes this process abort the MPI job as it exits, or it would wait for ranks that wait for it."""
-    mpi = sys.modules.get("mpi4py.MPI")
-    if mpi and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1:
-        from mpi4py.run import set_abort_status
-
-        atexit.unregister(_close_groups)
-        set_abort_status(status)
+    _failures.append(status)
 
 
-def _close_groups() -> None:
+def _at_exit() -> None:
+    mpi = sys.modules["mpi4py.MPI"]
+    # Now, not in MPI's own exit handler: before that, collecting an NCCL communicator could block.
+    if _failures and not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        time.sleep(_FORWARDING_SECONDS)
+        mpi.COMM_WORLD.Abort(_failures[0])
     for group in reversed(_groups):
-        if sys.modules["mpi4py.MPI"].Is_finalized():
+        if mpi.Is_finalized():
             group._watch.mark_failed("MPI has been finalized")
         group.close()
 
@@ -186,7 +191,7 @@ def _hook_into_exit() -> None:
 
     def on_uncaught(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
         report(kind, error, traceback)
-        end_job_at_exit(error)
+        end_job_at_exit(130 if kind is KeyboardInterrupt else 1)
 
     sys.excepthook = on_uncaught
-    atexit.register(_close_groups)
+    atexit.register(_at_exit)

@@ -39,7 +39,8 @@ class Graph:
         """Frees the graph and what it allocated. Closing twice is fine."""
         recorded, self._recording = self._recording, None
         if recorded is not None:
-            recorded.close(self._transport.watch.timeout)
+            watch = self._transport.watch
+            recorded.close(watch.timeout if watch.failure is None else 0)
         self._guards.clear()
 
     def __enter__(self) -> Self:

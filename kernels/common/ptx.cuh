@@ -82,7 +82,7 @@ __device__ inline unsigned long long l2_policy(bool read_once) {
 
 // Starts a copy of 16 bytes to shared memory. If `wanted` is false it reads nothing and writes zeros.
 __device__ inline void copy_async(unsigned to, const void* from, bool wanted, unsigned long long policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
                "r"(wanted ? 16 : 0), "l"(policy)
                : "memory");
 }

@@ -8,6 +8,8 @@ import cupy
 
 from dcp_cupy._watch import poll
 
+_abandoned: list[object] = []
+
 
 class CudaRecording:
     """A graph of `fn`, whose allocations come from a pool of its own.
@@ -37,6 +39,8 @@ class CudaRecording:
         return self._result
 
     def close(self, timeout: float) -> None:
-        poll(lambda: self._last_stream.done, timeout)  # or its memory would be reused under it
+        if not poll(lambda: self._last_stream.done, timeout):
+            # A replay is stuck. Freeing would wait for it, and reuse would be written over.
+            _abandoned.append((self._result, self._fn, self._pool))
         del self._graph
         del self._result, self._fn, self._pool
