@@ -3,6 +3,7 @@
 from typing import Any
 
 import cupy
+import numpy as np
 
 import dcp_cupy as dcp
 from bench import command, timing, tools
@@ -21,14 +22,18 @@ def measure(requests: int, length: int) -> dict[str, Any]:
         if not (out.view(cupy.uint16).reshape(-1, RANKS, WIDTH) == rows.view(cupy.uint16)[:, None]).all():
             raise SystemExit("gather_kv is wrong")
         ours = timing.wall_microseconds(lambda: dcp.gather_kv(rows, lens, group, out=out))
-        host = timing.host_microseconds(lambda: dcp.gather_kv(rows, lens, group, out=out))
+        # A step's first layer, which also works out the spans: new starts leave the work the same.
+        starts = [np.full(requests, RANKS * step) for step in range(1, 100)]
+        first = timing.wall_microseconds(
+            lambda: dcp.gather_kv(rows, lens, group, starts=starts.pop(), out=out)
+        )
     copy = timing.microseconds({"copy": timing.Timed(lambda: tools.copy(out, spare), 1)})["copy"]
     return {
         "shape": f"{requests}x{length}",
         "ours_us": ours,
         "peer_us": None,
         "floor_us": copy,
-        "ours_host_us": host,
+        "first_layer_us": first,
     }
 
 
@@ -37,10 +42,12 @@ def main() -> None:
     with command.bench_stream(with_peers=False):
         for shape in SHAPES:
             rows.append(row := measure(*shape))
-            text = "{shape:12} one copy {floor_us:6.1f} us  ours {ours_us:6.1f} (host {ours_host_us:.0f})".format(
-                **row
+            copy, ours, first = row["floor_us"], row["ours_us"], row["first_layer_us"]
+            print(
+                f"{row['shape']:12} one copy {copy:6.1f} us  ours {ours:6.1f} ({ours / copy:.2f} copies)",
+                f" with new lengths {first:6.1f} ({first / copy:.2f})",
+                flush=True,
             )
-            print(f"{text}  {row['ours_us'] / row['floor_us']:.2f} copies", flush=True)
     timing.write_report(args.json, rows)
 
 

@@ -31,7 +31,7 @@ def main() -> None:
     with command.bench_stream(with_peers=False):
         for chunk in CHUNKS:
             rows.append(measure(chunk))
-            line = "{shape:8} run {run_us:7.0f} us  prefill {prefill_us:7.0f}  prefers_prefill: {prefers_prefill}"
+            line = "{shape:8} run {run_us:7.0f} us  prefill {prefill_us:7.0f}  prefers it: {prefers_prefill}"
             print(line.format(**rows[-1]), flush=True)
     timing.write_report(args.json, rows)
 

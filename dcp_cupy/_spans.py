@@ -8,6 +8,7 @@ import numpy as np
 
 from dcp_cupy._arrays import Array, DType, Shape, round_up
 from dcp_cupy._layout import Layout, local_lens
+from dcp_cupy._step import starts_of
 
 
 @functools.cache
@@ -26,14 +27,25 @@ class Spans:
 
     def __init__(self, layout: Layout, starts: Array, lens: Array) -> None:
         self.layout, self.starts, self.lens = layout, starts, lens
-        self.firsts = local_lens(layout, starts, _column_of_ranks(layout.size))
-        self.counts = local_lens(layout, starts + lens, _column_of_ranks(layout.size)) - self.firsts
+        ranks = _column_of_ranks(layout.size)
+        self.firsts = local_lens(layout, starts, ranks)
+        self.counts = local_lens(layout, starts + lens, ranks) - self.firsts
         self.totals: list[int] = np.add.reduce(self.counts, axis=1).tolist()
         self.tokens = sum(self.totals)
 
+    @functools.cached_property
+    def offsets(self) -> Array:
+        """Where each span starts when they are laid end to end."""
+        return starts_of(self.lens)
+
+    @functools.cached_property
+    def row_shifts(self) -> Array:
+        """`[W, requests]`: what turns a local index into a row among its rank's tokens of all spans."""
+        return starts_of(self.counts) - self.firsts
+
     def only_rows(self, first: int, count: int) -> "Spans":
         """What falls in these rows when the spans are laid end to end."""
-        offsets = self.lens.cumsum() - self.lens
+        offsets = self.offsets
         before, upto = np.clip(np.stack([first - offsets, first + count - offsets]), 0, self.lens)
         return Spans(self.layout, self.starts + before, upto - before)
 

@@ -66,7 +66,7 @@ class Geometry:
         return -(-self.layout.local_len(length, rank) // self.page_size)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Step:
     """One checked batch. Nothing in it is shared with the caller."""
 

@@ -16,10 +16,21 @@ def layer():
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     torch.manual_seed(0)
     config = transformers.DeepseekV3Config(
-        vocab_size=8, hidden_size=HIDDEN, intermediate_size=8, num_hidden_layers=1, num_attention_heads=HEADS,
-        num_key_value_heads=HEADS, q_lora_rank=96, kv_lora_rank=LATENT, qk_nope_head_dim=NOPE, qk_rope_head_dim=ROPE,
-        v_head_dim=V_DIM, initializer_range=0.1, rope_interleave=False, attn_implementation="eager",
-    )  # fmt: skip
+        vocab_size=8,
+        hidden_size=HIDDEN,
+        intermediate_size=8,
+        num_hidden_layers=1,
+        num_attention_heads=HEADS,
+        num_key_value_heads=HEADS,
+        q_lora_rank=96,
+        kv_lora_rank=LATENT,
+        qk_nope_head_dim=NOPE,
+        qk_rope_head_dim=ROPE,
+        v_head_dim=V_DIM,
+        initializer_range=0.1,
+        rope_interleave=False,
+        attn_implementation="eager",
+    )
     model = transformers.DeepseekV3Model(config).eval()
     module, seen, length = model.layers[0].self_attn, {}, sum(STEPS)
     for name in ("q_b_proj", "kv_a_proj_with_mqa", "kv_a_layernorm", "o_proj"):

@@ -26,7 +26,7 @@ from dcp_cupy._ops.results import state_result
 from dcp_cupy._spans import Spans
 from dcp_cupy._step import Geometry, Step
 
-PREFILL_QUERIES = 256  # for each key, from which `prefill` is the faster; measured by bench.prefill
+PREFILL_QUERIES = 1024  # for each key, from which `prefill` is the faster; measured by bench.prefill
 MAX_CONTEXT = 2**30  # leaves kernels room for 32-bit sums of positions
 
 

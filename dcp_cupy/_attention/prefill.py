@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,12 @@ from dcp_cupy._spans import Spans
 from dcp_cupy._step import Geometry, Step
 
 Read = Callable[[Spans, Sequence[Array]], None]  # packs this rank's tokens of some spans
+
+
+class Chunk(NamedTuple):
+    spans: Spans
+    step: Step  # of the requests that have keys in it, with positions that count from each span's start
+    first_row: int  # of their queries
 
 
 def own_heads(g: Geometry, heads: int) -> Geometry:
@@ -68,6 +75,7 @@ class Prefiller:
             )
         self._geometry = dataclasses.replace(g, chunk_rows=rows, split_bytes=workspace.split_share(budget))
         self._attender = group._ops.attender(self._geometry, group._watch)
+        self._cut_for: Step | None = None
 
     def __call__(
         self,
@@ -79,12 +87,11 @@ class Prefiller:
         result: Result,
     ) -> None:
         g, group, xp = self._geometry, self._group, self._group.xp
-        starts = g.scoring.first_visible(step.seq_lens - step.q_lens)
-        context = Spans(self._layout, starts, np.where(step.q_lens > 0, step.seq_lens - starts, 0))
-        chunks = [chunk for _, chunk in workspace.chunks(context, self._chunk_bytes, self._context_bytes)]
-        # Room for the largest chunk, or the refusal, comes before anything is written.
-        for_rows = self._row_scratch(g, min(step.tokens, g.chunk_rows)) + self._attender.split_scratch
-        group.arena._make_room(footprint(for_rows) + max(map(self._chunk_bytes, chunks), default=0))
+        if step is not self._cut_for:  # once a step, not once a layer
+            self._chunks, self._scratch_bytes = self._cut(step)
+            self._cut_for = step
+        chunks = self._chunks
+        group.arena._make_room(self._scratch_bytes)  # or the refusal, before anything is written
 
         if store:
             group._ops.store(store)
@@ -101,10 +108,26 @@ class Prefiller:
         )
         weights = self._side_by_side(up_proj) if self._expands else None
         for chunk in chunks:
-            with group.arena.scratch(*self._chunk_scratch(chunk.tokens)) as (first, second, *room):
-                gather_spans(group, chunk, functools.partial(read, chunk), (first, second))
+            with group.arena.scratch(*self._chunk_scratch(chunk.spans.tokens)) as (first, second, *room):
+                gather_spans(group, chunk.spans, functools.partial(read, chunk.spans), (first, second))
                 k, v = self._expand(first, second, weights, *room) if self._expands else (first, second)
-                self._attend(step, chunk, q, k[:, None], v[:, None], running, result)
+                self._attend(chunk, q, k[:, None], v[:, None], running, result)
+
+    def _cut(self, step: Step) -> tuple[list[Chunk], int]:
+        """The step's chunks, and the scratch that the largest needs."""
+        g, chunks = self._geometry, []
+        starts = g.scoring.first_visible(step.seq_lens - step.q_lens)
+        context = Spans(self._layout, starts, np.where(step.q_lens > 0, step.seq_lens - starts, 0))
+        for _, spans in workspace.chunks(context, self._chunk_bytes, self._context_bytes):
+            present = np.flatnonzero(spans.lens)
+            lengths = (step.seq_lens - spans.starts)[present], step.q_lens[present]
+            chunks.append(
+                Chunk(spans, Step(*lengths, key_counts=spans.lens[present]), int(step.first_rows[present[0]]))
+            )
+        for_rows = self._row_scratch(g, min(step.tokens, g.chunk_rows)) + self._attender.split_scratch
+        return chunks, footprint(for_rows) + max(
+            (self._chunk_bytes(chunk.spans) for chunk in chunks), default=0
+        )
 
     @staticmethod
     def _row_scratch(g: Geometry, rows: int) -> tuple[Request, ...]:
@@ -140,23 +163,11 @@ class Prefiller:
         return keys[0], projected[..., -v_dim:]
 
     def _attend(
-        self,
-        step: Step,
-        chunk: Spans,
-        q: Sequence[Array],
-        k: Array,
-        v: Array,
-        running: Result | None,
-        result: Result,
+        self, chunk: Chunk, q: Sequence[Array], k: Array, v: Array, running: Result | None, result: Result
     ) -> None:
-        """The queries of the requests that have keys in this chunk, whose positions count from its start."""
-        g, ops, attender = self._geometry, self._group._ops, self._attender
-        present = np.flatnonzero(chunk.lens)
-        local = Step(
-            (step.seq_lens - chunk.starts)[present], step.q_lens[present], key_counts=chunk.lens[present]
-        )
+        g, ops, attender, (_, local, base) = self._geometry, self._group._ops, self._attender, chunk
         attender.plan(local)
-        pages, base = attender.bind(k, v, (k, v)), int(step.first_rows[present[0]])
+        pages = attender.bind(k, v, (k, v))
         for first in range(0, local.tokens, g.chunk_rows):
             count = min(g.chunk_rows, local.tokens - first)
             rows = slice(base + first, base + first + count)

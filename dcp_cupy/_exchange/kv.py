@@ -15,9 +15,6 @@ from dcp_cupy._ops.results import result
 from dcp_cupy._spans import Spans
 
 
-_layout = functools.lru_cache(Layout)
-
-
 def gather_kv(
     rows: Array | Sequence[Array],
     lens: Any,
@@ -42,11 +39,8 @@ def gather_kv(
     check_group(group)
     refuse_capture(group, "gather_kv")
     lens = host_lengths("lens", lens)
-    if starts is None:
-        starts = np.zeros(len(lens), np.int64)
-    elif ((starts := _one_each("starts", starts, lens)) + lens).max(initial=0) > INT32_MAX:
-        raise ValueError(f"starts + lens must be at most {INT32_MAX}, got {(starts + lens).max()}")
-    spans = Spans(_layout(group.size, integer("interleave", interleave)), starts, lens)
+    starts = None if starts is None else _one_each("starts", starts, lens).tobytes()
+    spans = _spans(group.size, integer("interleave", interleave), starts, lens.tobytes())
 
     several = isinstance(rows, tuple | list)
     parts: dict[str, Array] = (
@@ -71,6 +65,15 @@ def gather_kv(
         )
         gather_spans(group, spans, only if as_it_is else pack, outs, out_starts)
     return tuple(outs) if several else outs[0]
+
+
+@functools.lru_cache(maxsize=64)  # every layer of a step gathers the same spans
+def _spans(size: int, interleave: int, packed_starts: bytes | None, packed_lens: bytes) -> Spans:
+    lens = np.frombuffer(packed_lens, np.int64)
+    starts = np.frombuffer(packed_starts or bytes(len(packed_lens)), np.int64)
+    if packed_starts and (starts + lens).max() > INT32_MAX:
+        raise ValueError(f"starts + lens must be at most {INT32_MAX}, got {(starts + lens).max()}")
+    return Spans(Layout(size, interleave), starts, lens)
 
 
 def refuse_capture(group: Group, what: str) -> None:

@@ -12,7 +12,7 @@ from dcp_cupy._ops.cpu import states
 from dcp_cupy._ops.cpu.attention import CpuAttender
 from dcp_cupy._ops.interface import Store
 from dcp_cupy._spans import Spans
-from dcp_cupy._step import Geometry, ragged, starts_of
+from dcp_cupy._step import Geometry, ragged
 from dcp_cupy._watch import Watch
 
 
@@ -77,7 +77,7 @@ class CpuOps:
         span, index = ragged(spans.lens)
         position = spans.starts[span] + index
         rank = spans.layout.owner(position)
-        row = (starts_of(spans.counts) - spans.firsts)[rank, span] + spans.layout.local_index(position)
+        row = spans.row_shifts[rank, span] + spans.layout.local_index(position)
         where = slice(None) if out_starts is None else out_starts[span] + index
         for out, offset in zip(outs, offsets, strict=False):
             if out.size:

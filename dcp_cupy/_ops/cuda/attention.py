@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import cupy
 
@@ -54,6 +55,7 @@ class CudaAttender:
 
         self._scheduler = Scheduler(geometry, loop)
         self._uploader = memory.Uploader(self._scheduler.capacities(), watch)
+        self._work: WeakKeyDictionary[Step, WorkList] = WeakKeyDictionary()
         self._rows: dict[tuple[int, int], Record] = {}
         self._scoring = Record(
             "Scoring",
@@ -91,7 +93,9 @@ class CudaAttender:
 
     def plan(self, step: Step) -> None:
         short = int(step.q_lens.max(initial=0)) * self._scheduler.unit_heads <= programs.SHORT_ROWS
-        self._uploader.upload(self._scheduler.schedule(step, self._loops[short]))
+        if step not in self._work:  # prefill comes back to each of its chunks in every layer
+            self._work[step] = self._scheduler.schedule(step, self._loops[short])
+        self._uploader.upload(self._work[step])
         self._short = short
         self._step = step
 

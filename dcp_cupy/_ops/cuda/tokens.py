@@ -12,7 +12,7 @@ from dcp_cupy._ops.cuda import launcher, memory, programs
 from dcp_cupy._ops.cuda.abi import Record
 from dcp_cupy._ops.cuda.programs import THREADS
 from dcp_cupy._spans import Spans
-from dcp_cupy._step import ragged, starts_of
+from dcp_cupy._step import ragged
 
 _tokens = launcher.loader(programs.tokens)
 _MOST_TARGETS = 4  # per launch, as in `Targets`
@@ -30,9 +30,7 @@ def read_pages(
     cache: Record, plan: Record, width: int, spans: Spans, rank: int, first: Array, second: Array
 ) -> None:
     counts = spans.counts[rank]
-    table = np.array(
-        [counts.cumsum(), spans.firsts[rank] - starts_of(counts), np.arange(len(counts)) * width]
-    )
+    table = np.array([counts.cumsum(), -spans.row_shifts[rank], np.arange(len(counts)) * width])
     kernel = _tokens(first.dtype)["read_pages"]
     kernel(
         token_blocks(first, second), cache, plan, memory.upload(table), len(counts), len(first), first, second
@@ -51,22 +49,21 @@ def _runs(out: Array) -> tuple[int, int, int] | None:
     return runs, run_bytes, stride
 
 
+@functools.lru_cache(maxsize=64)  # every layer of a step gathers the same spans
+def _deinterleave_table(spans: Spans) -> Array:
+    table = np.zeros((3 + spans.layout.size, len(spans.lens)), np.int64)
+    table[0], table[1], table[3:] = spans.offsets + spans.lens, spans.starts - spans.offsets, spans.row_shifts
+    return table
+
+
 def deinterleave(
     inbox: Array, offsets: Sequence[int], spans: Spans, outs: Sequence[Array], out_starts: Array
 ) -> None:
-    ends = spans.lens.cumsum()
-    rows = ends - spans.lens
-    table = np.empty((3 + spans.layout.size, len(ends)), np.int64)
-    table[0], table[1], table[2] = ends, spans.starts - rows, 0 if out_starts is None else out_starts - rows
-    table[3:] = starts_of(spans.counts) - spans.firsts
-    shared = (
-        inbox,
-        inbox.strides[0],
-        memory.upload(table),
-        len(ends),
-        spans.layout.size,
-        spans.layout.interleave,
-    )
+    table, layout = _deinterleave_table(spans), spans.layout
+    if out_starts is not None:
+        table = table.copy()
+        table[2] = out_starts - spans.offsets
+    shared = inbox, inbox.strides[0], memory.upload(table), len(spans.lens), layout.size, layout.interleave
 
     targets = []
     for out, offset in zip(outs, offsets, strict=False):
