@@ -21,12 +21,14 @@ __device__ void add_pairs(float* sums, uint4 v) {
 
 __device__ uint4 round_pairs(const float* sums) {
   unsigned words[4];
-  for (int i = 0; i < 4; ++i) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(words[i]) : "f"(sums[2 * i + 1]), "f"(sums[2 * i]));
+  for (int i = 0; i < 4; ++i)
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(words[i]) : "f"(sums[2 * i + 1]), "f"(sums[2 * i]));
   return {words[0], words[1], words[2], words[3]};
 }
 
 // The sum of `parts` bf16 arrays of `vectors` vectors each.
-extern "C" __global__ void fold(const uint4* __restrict__ from, uint4* to, long long vectors, long long parts) {
+extern "C" __global__ void fold(const uint4* __restrict__ from, uint4* to, long long vectors,
+                                long long parts) {
   const long long at = 1ll * blockIdx.x * blockDim.x + threadIdx.x;
   if (at >= vectors) return;
   float sums[8] = {};
@@ -40,7 +42,8 @@ extern "C" __global__ void normal(float* to, long long count, long long seed, do
   const long long at = 1ll * blockIdx.x * blockDim.x + threadIdx.x;
   unsigned long long x = at + (seed + 1 << 40);
   for (int i = 0; i < 3; ++i) x = (x ^ x >> 29) * 0x9e3779b97f4a7c15ull;
-  const float radius = sqrtf(-2 * logf(((x >> 40) + 1) / 16777216.f)), turn = (x >> 16 & 0xffffff) / 8388608.f;
+  const float radius = sqrtf(-2 * logf(((x >> 40) + 1) / 16777216.f)),
+              turn = (x >> 16 & 0xffffff) / 8388608.f;
   if (at < count) to[at] = float(spread) * radius * cospif(turn);
 }
 
@@ -59,7 +62,8 @@ extern "C" __global__ void read_only(const uint4* __restrict__ from, unsigned* t
 // The plainest exchange over peer memory: block p pushes `vectors` vectors to rank p, raises a flag there,
 // and waits for rank p's. Nothing is merged or even read. It gives up after a second.
 extern "C" __global__ void push_flag_wait(const uint4* from, uint4* const* inboxes, unsigned* const* flags,
-                                          unsigned* epochs, long long vectors, long long rank, unsigned* gave_up) {
+                                          unsigned* epochs, long long vectors, long long rank,
+                                          unsigned* gave_up) {
   const int peer = blockIdx.x;
   const unsigned epoch = epochs[peer] + 1;
   uint4* to = inboxes[peer] + (epoch % 2 * gridDim.x + rank) * vectors;

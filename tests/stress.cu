@@ -9,12 +9,14 @@ __device__ unsigned mix(unsigned a, unsigned b, unsigned c, unsigned d) {
   return x ^ x >> 13;
 }
 
-__device__ float value(unsigned step, int rank, int row, int column) { return mix(step, rank, row, column) % 1024; }
+__device__ float value(unsigned step, int rank, int row, int column) {
+  return mix(step, rank, row, column) % 1024;
+}
 __device__ int length(unsigned step, int rank, int token) { return mix(step, rank, token, 7777) % 3; }
 
 // One block. It starts with a random pause, now and then a long one.
-extern "C" __global__ void prepare(unsigned* counter, int rank, int tokens, int heads, int dim, float* partial,
-                                   float* lse, int* lens) {
+extern "C" __global__ void prepare(unsigned* counter, int rank, int tokens, int heads, int dim,
+                                   float* partial, float* lse, int* lens) {
   const unsigned step = *counter + 1, dice = mix(step, rank, 1, 2);
   const long long pause = dice % 512 == 0 ? 200000 : dice % 4 == 0 ? dice / 512 % 8000 : 0;
   for (const long long start = clock64(); clock64() - start < pause;);
@@ -29,8 +31,9 @@ extern "C" __global__ void prepare(unsigned* counter, int rank, int tokens, int 
 }
 
 // `merged` is the combine of the partials; `gathered` is the gather of each rank's first heads.
-extern "C" __global__ void verify(const unsigned* counter, int rank, int ranks, int tokens, int heads, int dim,
-                                  const float* merged, const float* gathered, unsigned long long* tally) {
+extern "C" __global__ void verify(const unsigned* counter, int rank, int ranks, int tokens, int heads,
+                                  int dim, const float* merged, const float* gathered,
+                                  unsigned long long* tally) {
   const unsigned step = *counter;
   const int own = heads / ranks;
   for (int i = threadIdx.x; i < tokens * own * dim; i += blockDim.x) {

@@ -78,7 +78,7 @@ struct WarpRows : FragmentRows {
 #pragma unroll
       for (int n = 0; n < 2 * V_STEPS; ++n) {
         *reinterpret_cast<float2*>(&to.out[row][8 * n + lane % 4 * 2]) = {out[n][2 * half] * normaliser,
-                                                                         out[n][2 * half + 1] * normaliser};
+                                                                          out[n][2 * half + 1] * normaliser};
       }
     }
   }

@@ -20,8 +20,8 @@ __device__ inline float2 write_lse(FragmentRows& rows, int first_row, const Plan
 // through rows `staged_row` and on of `staged`, so that whole vectors go to global memory.
 template <int VECTORS, int N, class TileType>
 __device__ inline void write_output(const float (&out)[N][4], float2 normaliser, const TileType& staged,
-                                    int staged_row, int first_row, int column, const Plan& plan, const Piece& piece,
-                                    const Results& results) {
+                                    int staged_row, int first_row, int column, const Plan& plan,
+                                    const Piece& piece, const Results& results) {
   const int lane = threadIdx.x % 32;
   if (first_row >= piece.rows) return;
 #pragma unroll
@@ -42,7 +42,8 @@ __device__ inline void write_output(const float (&out)[N][4], float2 normaliser,
     uint4* to = reinterpret_cast<uint4*>(results.out_row(plan, piece, first_row + row) + column) + lane % 8;
 #pragma unroll
     for (int vector = 0; vector < VECTORS; vector += 8)
-      if (vector + lane % 8 < VECTORS) to[vector] = load_shared(staged.at(staged_row, row, vector + lane % 8));
+      if (vector + lane % 8 < VECTORS)
+        to[vector] = load_shared(staged.at(staged_row, row, vector + lane % 8));
   }
   __syncwarp();
 }

@@ -62,7 +62,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
             for (int i = 0; i < WARP_ROWS; ++i) {
               float dot = 0;
 #pragma unroll
-              for (int at = 0; at < 16; ++at) dot += query_slab[warp_row + i][from + at] * kv_slab[lane][from + at];
+              for (int at = 0; at < 16; ++at)
+                dot += query_slab[warp_row + i][from + at] * kv_slab[lane][from + at];
               scores[i] += dot;
             }
           }

@@ -3,7 +3,8 @@
 // Defines: QK_DIM and V_DIM (multiples of 8), BIASED, TILE_KEYS (64 or 128), STAGES.
 //
 // One warp streams K and V through two rings, and runs ahead from piece to piece. Two warpgroups hold 64
-// query rows each. They take turns at the tensor cores, so that one's softmax runs under the other's products.
+// query rows each. They take turns at the tensor cores, so that one's softmax runs under the other's
+// products.
 #include "attend/output.cuh"
 #include "kv/boxes.cuh"
 
@@ -44,8 +45,8 @@ __device__ void fetch(Shared& shared, const Tiles& tiles, const Boxes& boxes, un
   }
 }
 
-__device__ void attend_rows(Shared& shared, const Tiles& tiles, unsigned use, int group, const Queries& queries,
-                            const Scoring& scoring, const Results& results) {
+__device__ void attend_rows(Shared& shared, const Tiles& tiles, unsigned use, int group,
+                            const Queries& queries, const Scoring& scoring, const Results& results) {
   const Plan& plan = tiles.plan;
   const Piece& piece = tiles.piece;
   const int warp_row = threadIdx.x % WARPGROUP / 32 * 16, first_row = 64 * group + warp_row;
@@ -161,7 +162,8 @@ extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1)
     for_each_piece(plan, rows, [&](const Piece& piece, bool) {
       const Tiles tiles(plan, cache, piece, boxes.rows);
       if (64 * group < piece.rows) {
-        attend_rows(shared, tiles, use, group, {q, heads_per_rank}, scoring, {out, lse, extra_out, extra_lse, V_DIM});
+        attend_rows(shared, tiles, use, group, {q, heads_per_rank}, scoring,
+                    {out, lse, extra_out, extra_lse, V_DIM});
       } else {  // no rows, but the rings count on this warpgroup
         follow_prior_kernel();
         for (unsigned each = use; each < use + tiles.count; ++each) {

@@ -35,8 +35,10 @@ static_assert(sizeof(Shared) <= SHARED_BYTES, "as programs.py reserves");
 __device__ inline int first_row() { return threadIdx.x % WARPGROUP / 32 * 16; }
 
 // A whole warp starts the copy of a tile, once its buffer is free.
-__device__ inline void feed(Shared& shared, const Tiles& tiles, const TensorMap& map, unsigned use, int tile, int2 box) {
-  if (tile < tiles.count) tiles.copy<PANELS>(shared.tile(use + tile), map, box, shared.ring.claim(use + tile));
+__device__ inline void feed(Shared& shared, const Tiles& tiles, const TensorMap& map, unsigned use, int tile,
+                            int2 box) {
+  if (tile < tiles.count)
+    tiles.copy<PANELS>(shared.tile(use + tile), map, box, shared.ring.claim(use + tile));
 }
 
 __device__ void score(Shared& shared, const Tiles& tiles, const TensorMap& map, unsigned use, bool is_first,
@@ -65,7 +67,8 @@ __device__ void score(Shared& shared, const Tiles& tiles, const TensorMap& map, 
 #pragma unroll
   for (int step = 0; step < HELD_STEPS; ++step)
     load_matrices(q[step], q_latent.at(first_row(), lane % 16, 2 * step + lane / 16));
-  shared.q_rest.vectors[lane / 16][own_row] = load_shared(q_latent.at(first_row(), lane % 16, 2 * HELD_STEPS + lane / 16));
+  shared.q_rest.vectors[lane / 16][own_row] =
+      load_shared(q_latent.at(first_row(), lane % 16, 2 * HELD_STEPS + lane / 16));
   publish_shared();
   meet(SCORER_BARRIER, WARPGROUP);
   if (warp == 2) feed(shared, tiles, map, use, warp, box);
@@ -108,7 +111,8 @@ __device__ void score(Shared& shared, const Tiles& tiles, const TensorMap& map, 
   meet(BLOCK_BARRIER, 3 * WARPGROUP);
 }
 
-__device__ void mix(Shared& shared, const Tiles& tiles, const TensorMap& map, unsigned use, int half, const Results& results) {
+__device__ void mix(Shared& shared, const Tiles& tiles, const TensorMap& map, unsigned use, int half,
+                    const Results& results) {
   const int own_panels = half * LATENT_PANELS / 2 * Panel::BYTES;
   const bool feeds = half == 0 && first_row() == 0;
   float total[V_DIM / 16][4] = {};
@@ -169,6 +173,8 @@ extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1)
     });
   } else {
     yield_registers<160>();
-    each_piece([&](const Tiles& tiles, unsigned use, bool) { mix(shared, tiles, boxes.k, use, group - 1, results); });
+    each_piece([&](const Tiles& tiles, unsigned use, bool) {
+      mix(shared, tiles, boxes.k, use, group - 1, results);
+    });
   }
 }

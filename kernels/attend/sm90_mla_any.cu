@@ -10,7 +10,7 @@
 #include "kv/paged.cuh"
 #include "kv/tile.cuh"
 
-constexpr int SIDE = 64;  // query rows, and keys in a tile
+constexpr int SIDE = 64;                 // query rows, and keys in a tile
 constexpr int OWN_PANELS = V_DIM / 128;  // of output columns, for each warpgroup
 using RowTile = Tile<SIDE, QK_DIM>;
 
@@ -70,7 +70,8 @@ extern "C" __global__ void __launch_bounds__(2 * WARPGROUP)
   extern __shared__ __align__(1024) char bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(bytes);
   const int group = warpgroup_index();
-  const int lane = threadIdx.x % 32, first_row = threadIdx.x % WARPGROUP / 32 * 16, own_row = first_row + lane % 16;
+  const int lane = threadIdx.x % 32, first_row = threadIdx.x % WARPGROUP / 32 * 16,
+            own_row = first_row + lane % 16;
   const Queries queries{q, heads_per_rank};
   const Results results{out, lse, extra_out, extra_lse, V_DIM};
 
@@ -121,8 +122,8 @@ extern "C" __global__ void __launch_bounds__(2 * WARPGROUP)
     if (group == 0) shared.factors[threadIdx.x] = write_lse(mine, first_row, plan, piece, results);
     __syncthreads();
     const RowTile staged{shared_address(shared.q) + group * OWN_PANELS * RowTile::PANEL_BYTES};
-    write_output<V_DIM / 2 / VEC>(total, shared.factors[threadIdx.x % WARPGROUP], staged, first_row, first_row,
-                                  group * V_DIM / 2, plan, piece, results);
+    write_output<V_DIM / 2 / VEC>(total, shared.factors[threadIdx.x % WARPGROUP], staged, first_row,
+                                  first_row, group * V_DIM / 2, plan, piece, results);
     __syncthreads();
   });
   wait_for_prior_kernel();

@@ -35,13 +35,15 @@ struct Divisor {
   int shift;
 };
 
-__device__ inline int operator/(unsigned n, const Divisor& d) { return (__umulhi(n, d.multiplier) + n) >> d.shift; }
+__device__ inline int operator/(unsigned n, const Divisor& d) {
+  return (__umulhi(n, d.multiplier) + n) >> d.shift;
+}
 __device__ inline int operator%(unsigned n, const Divisor& d) { return n - n / d * d.value; }
 
 // Where messages go to and come from. Message p is for rank p; slot p of the inbox is from rank p.
 struct Mailbox {
-  unsigned long long peers[32];     // peer memory only: this rank's slot in each rank's inbox
-  unsigned char* outbox;            // otherwise: a send buffer with one slot per message
+  unsigned long long peers[32];  // peer memory only: this rank's slot in each rank's inbox
+  unsigned char* outbox;         // otherwise: a send buffer with one slot per message
   unsigned char* inbox;
   unsigned* control;  // peer memory only: a failure mark, then each channel's round count
   int* status;
@@ -59,10 +61,10 @@ struct Parcels {
   Divisor heads;
   int dim;
   Divisor row_vectors;
-  int messages;     // one per rank, or 1 if every rank gets the same
-  int count;        // parcels per message
+  int messages;      // one per rank, or 1 if every rank gets the same
+  int count;         // parcels per message
   int log2_vectors;  // per parcel: at most the block size
-  int log2_lanes;   // of a warp, that share the splits of one vector
+  int log2_lanes;    // of a warp, that share the splits of one vector
 };
 
 // One step's work. The arrays stay where they are, so a captured graph sees every later plan.
@@ -80,7 +82,7 @@ struct Plan {
   Divisor page_size;
   int heads;
   Divisor unit_heads;  // query heads in a unit
-  int unit_rows;   // the most rows in a unit
+  int unit_rows;       // the most rows in a unit
 };
 
 // The rows of a batch that one launch takes. Its arrays start at row `first`.

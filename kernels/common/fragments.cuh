@@ -22,7 +22,8 @@ struct FragmentRows {
   __device__ float2 weigh(float (&dots)[N][4], int key, const Plan& plan, const Scoring& scoring) {
     const auto each = [&](auto visit) {
 #pragma unroll
-      for (int i = 0; i < 4 * N; ++i) visit(dots[i / 4][i % 4], i % 4 / 2, key + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2);
+      for (int i = 0; i < 4 * N; ++i)
+        visit(dots[i / 4][i % 4], i % 4 / 2, key + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2);
     };
     each([&](float& x, int half, int at) { x = rules[half].score(plan, scoring, x, at, LOG2_E); });
     if (key < max(rules[0].begin, rules[1].begin) || key + 8 * N > min(rules[0].end, rules[1].end))

@@ -32,5 +32,7 @@ struct RowScores {
     return score * unit;
   }
 
-  __device__ float masked(float score, int key) const { return key >= begin && key < end ? score : NEGATIVE_INFINITY; }
+  __device__ float masked(float score, int key) const {
+    return key >= begin && key < end ? score : NEGATIVE_INFINITY;
+  }
 };

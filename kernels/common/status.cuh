@@ -4,10 +4,10 @@
 #include "common/ptx.cuh"
 
 enum StatusWord {
-  SILENT_RANK = 0,    // from a kernel: 1 + a rank that it gave up waiting for
-  GIVE_UP = 1,        // from the host: stop waiting for peers
-  TOO_FEW_ROWS = 2,   // from a kernel: the plan has more tokens than this launch has rows
-  PAGE_OUTSIDE = 3,   // from a kernel: the plan names a page that the cache does not have
+  SILENT_RANK = 0,   // from a kernel: 1 + a rank that it gave up waiting for
+  GIVE_UP = 1,       // from the host: stop waiting for peers
+  TOO_FEW_ROWS = 2,  // from a kernel: the plan has more tokens than this launch has rows
+  PAGE_OUTSIDE = 3,  // from a kernel: the plan names a page that the cache does not have
 };
 
 __device__ inline void report(int* status, StatusWord word, int value = 1) {

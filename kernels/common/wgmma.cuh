@@ -39,15 +39,15 @@ __device__ inline unsigned long long panel_descriptor(unsigned address) {
 }
 
 #define WGMMA(N) "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." ELEM_PTX "." ELEM_PTX
-#define FIRST_32 \
+#define FIRST_32                                                           \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define SECOND_32 \
+#define SECOND_32                                                                    \
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
   "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define SECOND_64 \
-  "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
-  "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, " \
+#define SECOND_64                                                                                \
+  "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "             \
+  "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, "             \
   "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
   "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define TIE_4(x) "+f"(x[0]), "+f"(x[1]), "+f"(x[2]), "+f"(x[3])
@@ -96,5 +96,7 @@ struct Strip {
 __device__ inline void wgmma_strip_by_rows(float (&c)[8][4], const Strip& a, unsigned b) {
   // No swizzle: the two halves are 1024 bytes apart, and groups of 8 rows 128.
   const unsigned long long strip = (shared_address(&a) & 0x3ffff) >> 4 | 64ull << 16 | 8ull << 32;
-  asm volatile(WGMMA(64) " {" FIRST_32 "}, %32, %33, 1, 1, 1, 0, 0;" : TIE_32(c) : "l"(strip), "l"(panel_descriptor(b)));
+  asm volatile(WGMMA(64) " {" FIRST_32 "}, %32, %33, 1, 1, 1, 0, 0;"
+               : TIE_32(c)
+               : "l"(strip), "l"(panel_descriptor(b)));
 }

@@ -78,7 +78,8 @@ template <class Attend>
 __device__ inline void for_each_piece(const Plan& plan, const Rows& rows, Attend attend) {
   const int2* cuts = reinterpret_cast<const int2*>(plan.cuts) + rows.chunk * (gridDim.x + 1);
   const int2 from = cuts[blockIdx.x], to = cuts[blockIdx.x + 1];
-  const int planned = *plan.tokens, stop = planned > rows.batch || planned <= rows.first ? 0 : to.x + (to.y > 0);
+  const int planned = *plan.tokens,
+            stop = planned > rows.batch || planned <= rows.first ? 0 : to.x + (to.y > 0);
   for (int index = from.x; index < stop; ++index) {
     Piece piece{reinterpret_cast<const Unit*>(plan.units)[index], index == from.x && from.y > 0};
     if (index == to.x) piece.end = piece.begin + to.y;

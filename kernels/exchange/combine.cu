@@ -9,8 +9,8 @@
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     reduce(View<Elem, 3> partial, View<float, 2> partial_lse, View<int, 1> local_lens, const Elem* extra_out,
-           const float* extra_lse, Plan plan, Rows rows, Parcels parcels, float log2_base, View<float, 1> sinks,
-           View<Elem, 3> out, View<float, 2> lse) {
+           const float* extra_lse, Plan plan, Rows rows, Parcels parcels, float log2_base,
+           View<float, 1> sinks, View<Elem, 3> out, View<float, 2> lse) {
   const Partials partials{partial, partial_lse, local_lens, extra_out, extra_lse, plan, rows};
   partials.reduce(parcels, blockIdx.x, follow_prior_kernel, [&](int, const Spot& spot, State state) {
     if (sinks.data) {
@@ -27,16 +27,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     post(View<Elem, 3> partial, View<float, 2> partial_lse, View<int, 1> local_lens, const Elem* extra_out,
          const float* extra_lse, Plan plan, Rows rows, Parcels parcels, const __grid_constant__ Mailbox box) {
   const Partials partials{partial, partial_lse, local_lens, extra_out, extra_lse, plan, rows};
-  partials.reduce(parcels, blockIdx.x, follow_prior_kernel, [&](int message, const Spot& spot, const State& state) {
-    unsigned char* to = box.outbox + message * box.slot_bytes;
-    if (state.has_output()) *reinterpret_cast<uint4*>(to + spot.vector_in_message) = state.out;
-    if (spot.column == 0) *reinterpret_cast<float*>(to + spot.lse_in_message) = state.lse;
-  });
+  partials.reduce(parcels, blockIdx.x, follow_prior_kernel,
+                  [&](int message, const Spot& spot, const State& state) {
+                    unsigned char* to = box.outbox + message * box.slot_bytes;
+                    if (state.has_output())
+                      *reinterpret_cast<uint4*>(to + spot.vector_in_message) = state.out;
+                    if (spot.column == 0) *reinterpret_cast<float*>(to + spot.lse_in_message) = state.lse;
+                  });
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
-    collect(Parcels parcels, const __grid_constant__ Mailbox box, float log2_base, View<float, 1> sinks, View<Elem, 3> out,
-            View<float, 2> lse) {
+    collect(Parcels parcels, const __grid_constant__ Mailbox box, float log2_base, View<float, 1> sinks,
+            View<Elem, 3> out, View<float, 2> lse) {
   const Spot spot(parcels, blockIdx.x, threadIdx.x);
   follow_prior_kernel();
   if (!spot.exists) return;
@@ -69,13 +71,15 @@ __device__ void receive(PeerWire& wire, int first, int ranks, const Spot& spot, 
     for (int i = 0; i < N; ++i) {
       states[i].lse = NEGATIVE_INFINITY;
       if (first + i < ranks)
-        states[i] = {wire.peek_vector(first + i, spot.vector_at), __uint_as_float(wire.peek_word(first + i, spot.lse_at))};
+        states[i] = {wire.peek_vector(first + i, spot.vector_at),
+                     __uint_as_float(wire.peek_word(first + i, spot.lse_at))};
     }
     int missing = -1;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const State& state = states[i];
-      if (!arrived(__float_as_uint(state.lse)) || (state.has_output() && !arrived(state.out))) missing = first + i;
+      if (!arrived(__float_as_uint(state.lse)) || (state.has_output() && !arrived(state.out)))
+        missing = first + i;
     }
     return missing;
   });
@@ -86,21 +90,24 @@ __device__ void receive(PeerWire& wire, int first, int ranks, const Spot& spot, 
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
-    exchange(View<Elem, 3> partial, View<float, 2> partial_lse, View<int, 1> local_lens, const Elem* extra_out,
-             const float* extra_lse, Plan plan, Rows rows, Parcels parcels, const __grid_constant__ Mailbox box, float log2_base,
-             View<float, 1> sinks, View<Elem, 3> out, View<float, 2> lse) {
+    exchange(View<Elem, 3> partial, View<float, 2> partial_lse, View<int, 1> local_lens,
+             const Elem* extra_out, const float* extra_lse, Plan plan, Rows rows, Parcels parcels,
+             const __grid_constant__ Mailbox box, float log2_base, View<float, 1> sinks, View<Elem, 3> out,
+             View<float, 2> lse) {
   const Partials partials{partial, partial_lse, local_lens, extra_out, extra_lse, plan, rows};
   PeerWire wire(box);
   wire.run(parcels.count, gridDim.x, [&](unsigned parcel) {
     const Spot spot(parcels, parcel, threadIdx.x);
     // The LSE always goes, so that every rank hears from every peer in every round.
-    partials.reduce(parcels, parcel, [&] { wire.start(); }, [&](int message, const Spot& spot, const State& state) {
+    partials.reduce(
+        parcels, parcel, [&] { wire.start(); },
+        [&](int message, const Spot& spot, const State& state) {
 #pragma unroll 1
-      for (int rank = message; rank < box.ranks; rank += parcels.messages) {
-        if (state.has_output()) wire.send(rank, spot.vector_at, state.out);
-        if (spot.leads_row) wire.send(rank, spot.lse_at, __float_as_uint(state.lse));
-      }
-    });
+          for (int rank = message; rank < box.ranks; rank += parcels.messages) {
+            if (state.has_output()) wire.send(rank, spot.vector_at, state.out);
+            if (spot.leads_row) wire.send(rank, spot.lse_at, __float_as_uint(state.lse));
+          }
+        });
     if (!SPLITS && parcel + gridDim.x < parcels.count) partials.prefetch(parcels, parcel + gridDim.x);
     if (spot.exists) {
       Blend blend(log2_base);
@@ -112,6 +119,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
       deliver(wire.failed ? State{nan_vector(), NOT_A_NUMBER} : blend.result(), spot, parcels.dim, out, lse);
     }
     __syncthreads();  // a row's threads share its LSE words
-    for (int rank = 0; spot.exists && spot.leads_row && rank < box.ranks; ++rank) wire.vacate_word(rank, spot.lse_at);
+    for (int rank = 0; spot.exists && spot.leads_row && rank < box.ranks; ++rank)
+      wire.vacate_word(rank, spot.lse_at);
   });
 }

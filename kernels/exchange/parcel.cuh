@@ -12,7 +12,7 @@ struct Spot {
   bool exists;
   bool leads_row;  // the first vector of its row in this parcel
   int token, head, column;
-  int vector_at, lse_at;                      // byte offsets in the parcel
+  int vector_at, lse_at;                        // byte offsets in the parcel
   long long vector_in_message, lse_in_message;  // and in the whole message
 
   __device__ Spot(const Parcels& parcels, unsigned parcel, int index) {

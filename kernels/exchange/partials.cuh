@@ -14,7 +14,8 @@ struct Share {
 
   __device__ explicit Share(const Parcels& parcels) {
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    const int log2_columns = SPLITS ? 5 - parcels.log2_lanes : 5, log2_warps = parcels.log2_vectors - log2_columns;
+    const int log2_columns = SPLITS ? 5 - parcels.log2_lanes : 5,
+              log2_warps = parcels.log2_vectors - log2_columns;
     split = lane >> log2_columns;
     first_message = warp >> log2_warps;
     message_step = WARPS >> log2_warps;
@@ -56,7 +57,8 @@ struct Partials {
         State states[N];
 #pragma unroll
         for (int i = 0; i < N; ++i) {
-          const int message = first + i * share.message_step, head = message * parcels.heads.value + spot.head;
+          const int message = first + i * share.message_step,
+                    head = message * parcels.heads.value + spot.head;
           if (message < parcels.messages)
             states[i] = {row_of(out, parcels.dim, spot.token, head).load(spot.column), lse(spot.token, head)};
         }
@@ -92,7 +94,8 @@ struct Partials {
     if (!spot.exists || message >= parcels.messages) return {};
     const int head = message * parcels.heads.value + spot.head, row = rows.first + spot.token;
     const int planned = *plan.tokens;
-    const int2 entry = reinterpret_cast<const int2*>(plan.splits)[(row * plan.heads + head) / plan.unit_heads];
+    const int2 entry =
+        reinterpret_cast<const int2*>(plan.splits)[(row * plan.heads + head) / plan.unit_heads];
     const int count = planned > rows.batch ? -1 : row < planned ? entry.y : 0;
     return {count, spot.token * plan.heads + head, entry.x + head % plan.unit_heads, spot.column};
   }
@@ -100,7 +103,8 @@ struct Partials {
   // The order is fixed by the shape and the plan alone, so the same input gives the same bits.
   __device__ State fold(const Splits& splits, const Parcels& parcels, int own) const {
     const int lanes = 1 << parcels.log2_lanes, pitch = round_up(parcels.dim, VEC);
-    const int most = 2 << __any_sync(WHOLE_WARP, splits.count > 2 * lanes) + __any_sync(WHOLE_WARP, splits.count > 4 * lanes);
+    const int most = 2 << __any_sync(WHOLE_WARP, splits.count > 2 * lanes) +
+                              __any_sync(WHOLE_WARP, splits.count > 4 * lanes);
     Blend blend;
     in_batches(most, [&](auto batch) {
       constexpr int N = decltype(batch)::size;
@@ -115,7 +119,8 @@ struct Partials {
           const float* lses = is_first ? reinterpret_cast<const float*>(lse.data) : extra_lse;
           states[i].lse = NEGATIVE_INFINITY;
           if (split < splits.count)
-            states[i] = {*reinterpret_cast<const uint4*>(outs + splits.column + 1ll * row * pitch), lses[row]};
+            states[i] = {*reinterpret_cast<const uint4*>(outs + splits.column + 1ll * row * pitch),
+                         lses[row]};
         }
         blend.add(states);
       }

@@ -18,7 +18,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const long long index = 1ll * blockIdx.x * THREADS + threadIdx.x;
   if (index >= count) return;
   auto total = widen(reinterpret_cast<const Elem*>(sources.address[0])[index]);
-  for (int i = 1; i < sources.count; ++i) total += widen(reinterpret_cast<const Elem*>(sources.address[i])[index]);
+  for (int i = 1; i < sources.count; ++i)
+    total += widen(reinterpret_cast<const Elem*>(sources.address[i])[index]);
   out[index] = Elem(total);
 }
 

@@ -24,7 +24,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll 2
   for (int i = 0; i < states.count; ++i) {
     blend.add(State{row_of(states.out[i], parcels.dim, spot.token, spot.head).load(spot.column),
-               incoming_lse(states.lse[i](spot.token, spot.head), false) * states.rebase[i]});
+                    incoming_lse(states.lse[i](spot.token, spot.head), false) * states.rebase[i]});
   }
   const State state = blend.result();
   row_of(out, parcels.dim, spot.token, spot.head).store(spot.column, state.settled());
@@ -34,8 +34,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 // Merges a state into a running one in float32, [tokens, heads, dim] and [tokens, heads], and writes the
 // result so far. A warp takes a row.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    accumulate(View<Elem, 3> partial, View<float, 2> partial_lse, int tokens, int heads, int dim, float* running,
-               float* running_lse, View<float, 1> sinks, View<Elem, 3> out, View<float, 2> lse) {
+    accumulate(View<Elem, 3> partial, View<float, 2> partial_lse, int tokens, int heads, int dim,
+               float* running, float* running_lse, View<float, 1> sinks, View<Elem, 3> out,
+               View<float, 2> lse) {
   const int row = blockIdx.x * WARPS + threadIdx.x / 32, token = row / heads, head = row % heads;
   follow_prior_kernel();
   if (token >= tokens) return;
@@ -67,8 +68,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 // [heads / out_heads, out_heads]. `lse` gets the merged LSE of the `out_heads` heads from `lse_first` on.
 // A thread takes up to 4 vectors of a row.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    rescale(View<Elem, 3> partial, View<float, 3> lses, int ranks, int rank, float log2_base, int tokens, int heads,
-            int dim, View<float, 2> sinks, View<Elem, 4> out, int out_heads, View<float, 2> lse, int lse_first) {
+    rescale(View<Elem, 3> partial, View<float, 3> lses, int ranks, int rank, float log2_base, int tokens,
+            int heads, int dim, View<float, 2> sinks, View<Elem, 4> out, int out_heads, View<float, 2> lse,
+            int lse_first) {
   constexpr int BATCH = 4;
   const unsigned team = ceil_div(dim, BATCH * VEC), index = blockIdx.x * THREADS + threadIdx.x;
   const unsigned row = index / team;
@@ -78,7 +80,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
   uint4 vectors[BATCH];
 #pragma unroll
-  for (int i = 0; i < BATCH; ++i) vectors[i] = row_of(partial, dim, token, head).load((member + i * team) * VEC);
+  for (int i = 0; i < BATCH; ++i)
+    vectors[i] = row_of(partial, dim, token, head).load((member + i * team) * VEC);
 
   Softmax softmax{log2_base};
 #pragma unroll 4

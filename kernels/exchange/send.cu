@@ -61,8 +61,8 @@ __device__ void gather(const JoinedRows& q, const Parcels& parcels, int channels
 }
 
 // Copies one vector of a new token into the cache, if this rank owns the token.
-__device__ void store(long long index, const View<Elem, 3>& k, const View<Elem, 3>& v, int rows, const Cache& cache,
-                      const Plan& plan) {
+__device__ void store(long long index, const View<Elem, 3>& k, const View<Elem, 3>& v, int rows,
+                      const Cache& cache, const Plan& plan) {
   const auto [token, head, is_k, dim, column] = TokenVector(cache, index);
   if (token >= rows) return;
   const int planned = *plan.tokens;
@@ -71,14 +71,16 @@ __device__ void store(long long index, const View<Elem, 3>& k, const View<Elem, 
   if (planned > rows) return report(plan.status, TOO_FEW_ROWS);
   if (token >= planned || slot.x < 0) return;
   if (slot.x >= cache.pages) return report(plan.status, PAGE_OUTSIDE);
-  (is_k ? row_of(cache.k, dim, slot.x, slot.y, head) : row_of(cache.v, dim, slot.x, slot.y, head)).store(column, data);
+  (is_k ? row_of(cache.k, dim, slot.x, slot.y, head) : row_of(cache.v, dim, slot.x, slot.y, head))
+      .store(column, data);
 }
 
 // The first `query_blocks` blocks move the queries: to every rank's `out[this rank]` over peer memory, or
 // without a mailbox to `out[0]`. The other blocks store `rows` rows of `k` and `v`.
 extern "C" __global__ void __launch_bounds__(THREADS, 3)
-    send(View<Elem, 3> q, View<Elem, 3> q_rest, int first_dim, Parcels parcels, int query_blocks, const __grid_constant__ Mailbox box,
-         View<Elem, 4> out, View<Elem, 3> k, View<Elem, 3> v, int rows, Cache cache, Plan plan) {
+    send(View<Elem, 3> q, View<Elem, 3> q_rest, int first_dim, Parcels parcels, int query_blocks,
+         const __grid_constant__ Mailbox box, View<Elem, 4> out, View<Elem, 3> k, View<Elem, 3> v, int rows,
+         Cache cache, Plan plan) {
   const JoinedRows joined{q, q_rest, first_dim, parcels.dim};
   if (blockIdx.x < query_blocks && box.control) return gather(joined, parcels, query_blocks, box, out);
   follow_prior_kernel();

@@ -10,8 +10,10 @@ __device__ int span_of(const long long* ends, int spans, long long row) {
   int low = 0, high = spans - 1;
   while (low < high) {
     const int middle = (low + high) / 2;
-    if (ends[middle] > row) high = middle;
-    else low = middle + 1;
+    if (ends[middle] > row)
+      high = middle;
+    else
+      low = middle + 1;
   }
   return low;
 }
@@ -22,13 +24,15 @@ __device__ int span_of(const long long* ends, int spans, long long row) {
 extern "C" __global__ void __launch_bounds__(THREADS)
     read_pages(Cache cache, Plan plan, const long long* table, int spans, int rows, View<Elem, 3> first,
                View<Elem, 3> second) {
-  const auto [row, head, is_first, dim, column] = TokenVector(cache, 1ll * blockIdx.x * THREADS + threadIdx.x);
+  const auto [row, head, is_first, dim, column] =
+      TokenVector(cache, 1ll * blockIdx.x * THREADS + threadIdx.x);
   if (row >= rows) return;
   const int span = span_of(table, spans, row), key = row + table[spans + span];
   const int page = plan.table[table[2 * spans + span] + key / plan.page_size], slot = key % plan.page_size;
   uint4 data = splat(0);
   if (unsigned(page) < unsigned(cache.pages))
-    data = (is_first ? row_of(cache.k, dim, page, slot, head) : row_of(cache.v, dim, page, slot, head)).load(column);
+    data = (is_first ? row_of(cache.k, dim, page, slot, head) : row_of(cache.v, dim, page, slot, head))
+               .load(column);
   (is_first ? row_of(first, dim, row, head) : row_of(second, dim, row, head)).store(column, data);
 }
 
@@ -47,7 +51,8 @@ __device__ void copy_rows(const char* const* from, char* const* to, int rows, in
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
       const unsigned index = first + i * THREADS, at = index % per_row, run = runs > 1 ? at / per_run : 0;
-      if (index < count) reinterpret_cast<Unit*>(to[index / per_row] + run * run_stride)[at - run * per_run] = units[i];
+      if (index < count)
+        reinterpret_cast<Unit*>(to[index / per_row] + run * run_stride)[at - run * per_run] = units[i];
     }
   }
 }
@@ -56,8 +61,9 @@ __device__ void copy_rows(const char* const* from, char* const* to, int rows, in
 // `table` is [3 + ranks, spans]: ends; what makes a row a position; what makes it a row of the target;
 // and for each rank, what makes a local index a row of its slot.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    deinterleave(const unsigned char* inbox, long long slot_bytes, const long long* table, int spans, int ranks,
-                 int interleave, long long rows, int block_rows, const __grid_constant__ Targets targets) {
+    deinterleave(const unsigned char* inbox, long long slot_bytes, const long long* table, int spans,
+                 int ranks, int interleave, long long rows, int block_rows,
+                 const __grid_constant__ Targets targets) {
   __shared__ const char* from[THREADS];
   __shared__ char* to[THREADS];
   const int part = blockIdx.y, runs = targets.runs[part], run_bytes = targets.run_bytes[part];
@@ -66,17 +72,25 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (threadIdx.x < count) {
     const int span = span_of(table, spans, row);
     const unsigned position = row + table[spans + span], run = position / interleave, rank = run % ranks;
-    const long long source = run / ranks * interleave + position % interleave + table[(3 + rank) * spans + span];
-    from[threadIdx.x] = (const char*)inbox + rank * slot_bytes + targets.offset[part] + source * runs * run_bytes;
-    to[threadIdx.x] = (char*)targets.address[part] + (row + table[2 * spans + span]) * targets.row_stride[part];
+    const long long source =
+        run / ranks * interleave + position % interleave + table[(3 + rank) * spans + span];
+    from[threadIdx.x] =
+        (const char*)inbox + rank * slot_bytes + targets.offset[part] + source * runs * run_bytes;
+    to[threadIdx.x] =
+        (char*)targets.address[part] + (row + table[2 * spans + span]) * targets.row_stride[part];
   }
   __syncthreads();
   const long long stride = targets.run_stride[part];
   switch (targets.unit[part]) {
-    case 16: return copy_rows<uint4>(from, to, count, runs, run_bytes, stride);
-    case 8: return copy_rows<uint2>(from, to, count, runs, run_bytes, stride);
-    case 4: return copy_rows<unsigned>(from, to, count, runs, run_bytes, stride);
-    case 2: return copy_rows<unsigned short>(from, to, count, runs, run_bytes, stride);
-    default: return copy_rows<char>(from, to, count, runs, run_bytes, stride);
+    case 16:
+      return copy_rows<uint4>(from, to, count, runs, run_bytes, stride);
+    case 8:
+      return copy_rows<uint2>(from, to, count, runs, run_bytes, stride);
+    case 4:
+      return copy_rows<unsigned>(from, to, count, runs, run_bytes, stride);
+    case 2:
+      return copy_rows<unsigned short>(from, to, count, runs, run_bytes, stride);
+    default:
+      return copy_rows<char>(from, to, count, runs, run_bytes, stride);
   }
 }

@@ -43,7 +43,8 @@ struct BoxedTiles {
     if (own_row() < KEYS) {
 #pragma unroll
       for (int panel = 0; panel < PANELS; ++panel)
-        copy_box(to.at(own_row(), 0, 8 * panel), map, {64 * panel, piece.kv_head, box.x, box.y}, landed, policy);
+        copy_box(to.at(own_row(), 0, 8 * panel), map, {64 * panel, piece.kv_head, box.x, box.y}, landed,
+                 policy);
     }
     __syncwarp();
   }
@@ -65,7 +66,8 @@ struct BoxedTiles {
     for (int row = threadIdx.x % WARPGROUP / 8; row < KEYS; row += WARPGROUP / 8) {
       if (key(tile) + row >= piece.begin && key(tile) + row < piece.end) continue;
 #pragma unroll
-      for (int panel = 0; panel < PANELS; ++panel) store_shared(values.at(0, row, 8 * panel + threadIdx.x % 8), splat(0));
+      for (int panel = 0; panel < PANELS; ++panel)
+        store_shared(values.at(0, row, 8 * panel + threadIdx.x % 8), splat(0));
     }
     publish_shared();
     meet(barrier, WARPGROUP);

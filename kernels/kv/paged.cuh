@@ -18,6 +18,7 @@ struct PagedRows {
   // request may hold anything, NaN too, so they are never read.
   __device__ const char* row(const View<Elem, 4>& part, int page, int key) const {
     if (page >= cache.pages) report(plan.status, PAGE_OUTSIDE);
-    return unsigned(page) < unsigned(cache.pages) ? part.at(page, key % plan.page_size, piece.kv_head) : nullptr;
+    return unsigned(page) < unsigned(cache.pages) ? part.at(page, key % plan.page_size, piece.kv_head)
+                                                  : nullptr;
   }
 };

@@ -1,4 +1,5 @@
-// Rows of 16-bit elements in shared memory, in the layout that both ldmatrix and wgmma read without conflicts.
+// Rows of 16-bit elements in shared memory, in the layout that both ldmatrix and wgmma read without
+// conflicts.
 #pragma once
 
 #include "common/vector.cuh"

@@ -11,7 +11,8 @@ struct TokenVector {
 
   __device__ TokenVector(const Cache& cache, long long index) {
     const int first = ceil_div(cache.k_dim, VEC), both = first + ceil_div(cache.v_dim, VEC);
-    const unsigned row = index >> 32 ? index / both : unsigned(index) / both, vector = index - 1ll * row * both;
+    const unsigned row = index >> 32 ? index / both : unsigned(index) / both,
+                   vector = index - 1ll * row * both;
     token = row / cache.heads;
     head = row % cache.heads;
     is_first_part = vector < first;
