@@ -49,21 +49,27 @@ def _runs(out: Array) -> tuple[int, int, int] | None:
     return runs, run_bytes, stride
 
 
-@functools.lru_cache(maxsize=64)  # every layer of a step gathers the same spans
-def _deinterleave_table(spans: Spans) -> Array:
-    table = np.zeros((3 + spans.layout.size, len(spans.lens)), np.int64)
-    table[0], table[1], table[3:] = spans.offsets + spans.lens, spans.starts - spans.offsets, spans.row_shifts
-    return table
+def _table(spans: Spans, out_starts: Array) -> Array:
+    table = np.empty((3 + spans.layout.size, len(spans.lens)), np.int64)
+    table[0], table[1] = spans.offsets + spans.lens, spans.starts - spans.offsets
+    table[2], table[3:] = 0 if out_starts is None else out_starts - spans.offsets, spans.row_shifts
+    return memory.upload(table)
+
+
+@functools.lru_cache(maxsize=64)
+def _repeated_table(spans: Spans, device: int, stream: int) -> Array:
+    """Every layer of a step gathers the same spans. The upload is ordered only on its own stream."""
+    return _table(spans, None)
 
 
 def deinterleave(
     inbox: Array, offsets: Sequence[int], spans: Spans, outs: Sequence[Array], out_starts: Array
 ) -> None:
-    table, layout = _deinterleave_table(spans), spans.layout
-    if out_starts is not None:
-        table = table.copy()
-        table[2] = out_starts - spans.offsets
-    shared = inbox, inbox.strides[0], memory.upload(table), len(spans.lens), layout.size, layout.interleave
+    if out_starts is None:
+        table = _repeated_table(spans, inbox.data.device_id, cupy.cuda.get_current_stream().ptr)
+    else:
+        table = _table(spans, out_starts)
+    shared = inbox, inbox.strides[0], table, len(spans.lens), spans.layout.size, spans.layout.interleave
 
     targets = []
     for out, offset in zip(outs, offsets, strict=False):
