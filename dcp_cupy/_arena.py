@@ -84,11 +84,14 @@ class Arena:
             self._outgrown.append(self._block)
         self._block, self._capacity, self._views = block, nbytes, {}
 
-    def _make_room(self, nbytes: int) -> None:
-        """Grows, if need be, so that this many bytes fit on top of the stack."""
+    def _make_room(self, nbytes: int, ceiling: int = _MOST_BYTES) -> None:
+        """Grows, if need be, so that this many bytes fit on top of the stack.
+
+        It grows past `ceiling` only as far as it must.
+        """
         if (end := self._top + nbytes) > self._capacity:
             # Doubling bounds the outgrown blocks, all together, by the size of the last.
-            self._grow(end, max(end, 2 * self._capacity) if self._keep_outgrown else end)
+            self._grow(end, max(end, min(2 * self._capacity, ceiling)) if self._keep_outgrown else end)
 
     def _carve(self, requests: tuple[Request, ...]) -> tuple[tuple[Array, ...], int]:
         """Views from the top of the stack on, and where they end."""

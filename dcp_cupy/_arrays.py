@@ -50,6 +50,8 @@ def integer(name: str, value: Any, least: int = 1, most: int = INT32_MAX) -> int
 
 
 def real(name: str, value: Any, *, positive: bool = False) -> float:
+    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
+        value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, got {value!r}")
     if not math.isfinite(value) or (positive and value <= 0):
@@ -113,14 +115,6 @@ def _fits(actual: Shape, shape: tuple[int | str, ...]) -> bool:
         if size != wanted and type(wanted) is not str:
             return False
     return True
-
-
-def sink_logits(xp: Any, sinks: Any, heads: int) -> Array:
-    """float32 [heads] on the device. Only an array that is so already costs nothing."""
-    if isinstance(sinks, list | tuple | np.ndarray) and not isinstance(sinks, xp.ndarray):
-        sinks = xp.asarray(np.asarray(sinks, FLOAT32))
-    check_array(xp, "sinks", sinks, (heads,), (*DATA_TYPES, np.dtype(np.float64)))
-    return sinks.astype(FLOAT32, copy=False)
 
 
 def check_writable(name: str, array: Array) -> None:

@@ -122,7 +122,7 @@ def test_padding_rows(device, strategy):
     run(2, body, device)
 
 
-@pytest.mark.parametrize("kind", [float, np.float32, np.float64])
+@pytest.mark.parametrize("kind", [float, np.float32, np.float64, np.array])
 def test_scale_of_any_float_type(device, strategy, kind):
     def body(group):
         layer = Counting(group, strategy, variant={"scale": kind(0.5)})

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dcp_cupy as dcp
-from tests.harness import bits, put, run
+from tests.harness import bits, put, run, wide
 from tests.scenario import Counting, row_values
 
 TABLE = [[0, 1, 2, 3]]
@@ -83,6 +83,28 @@ def test_bad_run_writes_nothing(device):
             attn.run(q, (k, v), cache)
         assert [bits(array) for array in cache.arrays] == before
         assert layer.step([3], [3]) == [0, 0.5, 1]
+
+    run(2, body, device)
+
+
+def test_an_idle_request_with_a_window_needs_no_pages(device):
+    def body(group):
+        layer = Counting(group, variant={"window": 4})
+        layer.attn.plan([40, 2], [0, 2], [[-1] * 5, [0] * 5])
+        assert row_values(layer.run(*layer.inputs([2], [2]))) == [0, 0.5]
+
+    run(2, body, device)
+
+
+def test_too_little_scratch_is_refused_before_the_store(device):
+    def body(group):
+        layer = Counting(group, "a2a", heads=3, max_tokens=4)
+        group.arena.lock()
+        _, k, v = layer.inputs([4], [4])
+        layer.plan([4], [4])
+        with group.arena.scratch(((512,), "uint8")), pytest.raises(dcp.ArenaError):
+            layer.run(np.zeros((4, 3, 64), "float16"), k, v)
+        assert np.isnan(wide(layer.cache.arrays[1])).all()
 
     run(2, body, device)
 

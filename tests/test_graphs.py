@@ -194,11 +194,14 @@ def test_plans_may_run_ahead_of_the_gpu(strategy):
 
 
 @pytest.mark.gpu
-def test_plan_cannot_be_captured():
+def test_host_values_cannot_be_captured():
     def body(group):
         layer = Counting(group)
         with pytest.raises(ValueError, match="plan cannot be captured"):
             group.capture(lambda: layer.plan([1], [1]))
+        q = group.xp.asarray(layer.inputs([1], [1])[0])
+        with pytest.raises(ValueError, match="sinks that are not on the device"):
+            group.capture(lambda: layer.attn.run(q, None, layer.cache, sinks=[0, 0]))
         assert layer.step([2], [2]) == [0, 0.5]
 
     run(1, body, "cuda")

@@ -36,6 +36,8 @@ def test_pages_behind_a_window_are_reused():
             [mean] = row_values(layer.run(*layer.inputs([length], [1])))
             assert mean == pytest.approx(np.mean(range(length)[-6:]), rel=2e-3)
             pool.free_before("a", max(0, length + 1 - 6))
+        with pytest.raises(ValueError, match="those pages were freed"):
+            pool.resize("a", 3)
         pool.free("a")
         assert pool.free_pages == 2
 

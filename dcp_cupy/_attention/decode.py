@@ -7,7 +7,7 @@ from typing import Any
 from dcp_cupy._arena import Request, footprint
 from dcp_cupy._arrays import Array
 from dcp_cupy._attention import workspace
-from dcp_cupy._exchange.finish import Job, finish
+from dcp_cupy._exchange.finish import Job, finish, scratch_bytes
 from dcp_cupy._exchange.heads import scratch_for_gather, send_heads
 from dcp_cupy._exchange.reserve import finish_bytes, load_kernels
 from dcp_cupy._exchange.strategy import resolve
@@ -38,7 +38,7 @@ class Decoder:
         self.attender = group._ops.attender(g, group._watch)
         needed = self._bytes_for(min(g.max_tokens, g.chunk_rows)) + footprint(self.attender.split_scratch)
         group.arena.reserve(workspace_bytes or needed)
-        self._requests: dict[tuple[int, int], tuple[Request, ...]] = {}
+        self._needs: dict[tuple[int, int, bool], tuple[tuple[Request, ...], int]] = {}
 
     def __call__(
         self, q: Sequence[Array], store: Store | None, pages: Any, scatter: bool, result: Result
@@ -65,8 +65,12 @@ class Decoder:
         batch: int,
     ) -> None:
         group, (rows, heads, _) = self._group, q[0].shape
-        if (requests := self._requests.get((rows, heads))) is None:
-            requests = self._requests[rows, heads] = self._scratch(rows, heads) + self.attender.split_scratch
+        if (needs := self._needs.get((rows, heads, scatter))) is None:
+            requests = self._scratch(rows, heads) + self.attender.split_scratch
+            nbytes = footprint(requests) + scratch_bytes(group, self._strategy, self._job(rows, scatter))
+            needs = self._needs[rows, heads, scatter] = requests, nbytes
+        requests, nbytes = needs
+        group.arena._make_room(nbytes)  # or refuse, before anything is written
         with group.arena.scratch(*requests) as (own, by_rank, *scratch):
             route = "local" if len(by_rank) == 1 else resolve(group, self._strategy, by_rank.nbytes)
             send_heads(group, route, q, own, by_rank, store)
@@ -80,7 +84,9 @@ class Decoder:
 
     def _bytes_for(self, rows: int) -> int:
         """All the scratch for this many rows, but for the splits."""
-        g, group = self._geometry, self._group
         local = max(footprint(self._scratch(rows, heads)) for heads in self.head_counts)
-        job = Job(group.size, rows, g.q_heads, g.v_dim, g.dtype, True, True)
-        return local + finish_bytes(group, self._strategy, job)
+        return local + finish_bytes(self._group, self._strategy, self._job(rows, True))
+
+    def _job(self, rows: int, scatter: bool) -> Job:
+        g = self._geometry
+        return Job(self._group.size, rows, g.q_heads, g.v_dim, g.dtype, scatter, True)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dcp_cupy._arena import footprint
-from dcp_cupy._arrays import INT32_MAX, Array, DType, Shape, integer, sink_logits
+from dcp_cupy._arrays import INT32_MAX, Array, DType, Shape, integer
 from dcp_cupy._attention import workspace
 from dcp_cupy._attention.cache import Cache
 from dcp_cupy._attention.decode import Decoder
@@ -16,7 +16,8 @@ from dcp_cupy._attention.inputs import check_cache_arrays, check_queries, check_
 from dcp_cupy._attention.plan import make_step
 from dcp_cupy._attention.prefill import Prefiller, expanded, own_heads
 from dcp_cupy._attention.spec import GQA, MLA, with_head_axis
-from dcp_cupy._exchange.kv import gather_spans, refuse_capture, scratch_for_spans
+from dcp_cupy._exchange.arguments import refuse_capture, sink_logits
+from dcp_cupy._exchange.kv import gather_spans, scratch_for_spans
 from dcp_cupy._exchange.strategy import check_strategy
 from dcp_cupy._groups.graph import recording
 from dcp_cupy._groups.group import Group, check_group
@@ -43,7 +44,7 @@ class Attention:
         interleave: consecutive tokens that go to one rank.
         strategy: how the ranks' results are merged, as in `combine`.
         workspace_bytes: scratch to reserve and keep within, by working in chunks. By default `run` gets
-            what `max_tokens` needs, and `prefill` and `gather` grow the arena to at most 512 MiB.
+            what `max_tokens` needs, and `prefill` and `gather` work within 512 MiB.
 
     Attributes:
         layout: which rank holds which position.
@@ -133,8 +134,7 @@ class Attention:
         The arguments are host integers. They are copied, in stream order.
         """
         self.group._ready()
-        if self.group._ops.capturing():
-            raise ValueError("plan cannot be captured: call it before each replay")
+        refuse_capture(self.group, "plan")
         step = make_step(self._geometry, seq_lens, q_lens, page_table)
         self._attender.plan(step)
         self._step = step
@@ -256,7 +256,8 @@ class Attention:
         def nbytes(spans: Spans) -> int:
             return footprint(scratch_for_spans(spans, self._token))
 
-        for row, chunk in list(workspace.chunks(context, nbytes, self._workspace_bytes)):
+        for row, chunk in workspace.chunks(context, nbytes, self._workspace_bytes):
+            group.arena._make_room(nbytes(chunk), self._workspace_bytes)
             outs = [part[row : row + chunk.tokens] for part in with_head_axis((first, second))]
             gather_spans(group, chunk, functools.partial(self._attender.read, cache._pages, chunk), outs)
         return first, second
@@ -300,6 +301,6 @@ class Attention:
         self, shape: Shape, sinks: Any, return_lse: bool, out: Any, inputs: dict[str, Array]
     ) -> Result:
         if sinks is not None:
-            inputs["sinks"] = sinks = sink_logits(self.group.xp, sinks, shape[1])
+            inputs["sinks"] = sinks = sink_logits(self.group, sinks, shape[1])
         o, lse = state_result(self.group._ops, out, shape, self.spec.dtype, return_lse, inputs)
         return Result(o, lse, sinks)

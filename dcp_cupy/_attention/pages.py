@@ -33,6 +33,8 @@ class PagePool:
         needed = self._geometry.pages_for(integer("seq_len", seq_len, 0, self._geometry.max_context), 0)
         pages = self._held.get(request_id, np.empty(0, INT32))
         more = needed - len(pages)
+        if needed and more < 0 and pages[needed - 1] < 0:
+            raise ValueError(f"request {request_id!r} cannot shrink to {seq_len}: those pages were freed")
         if more > len(self._free):
             raise MemoryError(
                 f"request {request_id!r} needs {more} more pages, but {len(self._free)} are free"

@@ -50,6 +50,8 @@ def _pages_in_use(g: Geometry, seq_lens: Array, q_lens: Array) -> tuple[Array, A
     """Each request's columns [first, end) of the table: all its pages but those behind every window."""
     bounds = np.array([g.scoring.first_visible(seq_lens - q_lens), seq_lens])
     first_key, end_key = local_lens(g.layout, bounds, g.rank)
+    if g.scoring.window < INT32_MAX:  # without a query there is no window to be in
+        end_key = end_key * (q_lens > 0)
     first = first_key // g.page_size
     return first, np.where(first_key < end_key, ceil_div(end_key, g.page_size), first)
 

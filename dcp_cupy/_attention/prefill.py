@@ -65,6 +65,7 @@ class Prefiller:
         expands: bool,
     ) -> None:
         self._group, self._layout, self._token, self._expands = group, layout, token, expands
+        self._budget = budget
         self._context_bytes = workspace.context_share(budget)
         row_bytes = budget - self._context_bytes - workspace.split_share(budget)
         rows = workspace.most_rows(g.max_tokens, lambda n: footprint(self._row_scratch(g, n)), row_bytes)
@@ -91,7 +92,7 @@ class Prefiller:
             self._chunks, self._scratch_bytes = self._cut(step)
             self._cut_for = step
         chunks = self._chunks
-        group.arena._make_room(self._scratch_bytes)  # or the refusal, before anything is written
+        group.arena._make_room(self._scratch_bytes, self._budget)  # or refuse, before anything is written
 
         if store:
             group._ops.store(store)

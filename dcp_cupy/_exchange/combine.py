@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dcp_cupy._arrays import DATA_TYPES, FLOAT32, INT32, Array, check_array, host_lengths, one_of, sink_logits
+from dcp_cupy._arrays import DATA_TYPES, FLOAT32, Array, check_array, one_of
+from dcp_cupy._exchange.arguments import row_lengths, sink_logits
 from dcp_cupy._exchange.finish import finish
 from dcp_cupy._exchange.strategy import check_strategy
 from dcp_cupy._groups.group import Group, check_group
@@ -61,10 +62,10 @@ def combine(
         )
     inputs = {"partial": partial, "lse": lse}
     if local_lens is not None:
-        inputs["local_lens"] = local_lens = _row_lengths(group, local_lens, tokens)
+        inputs["local_lens"] = local_lens = row_lengths(group, local_lens, tokens)
     shape = tokens, heads // group.size if scatter else heads, dim
     if sinks is not None:
-        inputs["sinks"] = sinks = sink_logits(group.xp, sinks, shape[1])
+        inputs["sinks"] = sinks = sink_logits(group, sinks, shape[1])
     o, merged_lse = state_result(group._ops, out, shape, partial.dtype, return_lse, inputs)
     if tokens:
         finish(
@@ -75,15 +76,6 @@ def combine(
             Result(o, merged_lse, sinks),
         )
     return (o, merged_lse) if return_lse else o
-
-
-def _row_lengths(group: Group, lengths: Any, tokens: int) -> Array:
-    if not hasattr(lengths, "__cuda_array_interface__"):
-        lengths = group.xp.asarray(host_lengths("local_lens", lengths).astype(INT32))
-    check_array(group.xp, "local_lens", lengths, (tokens,))
-    if lengths.dtype.kind not in "iu":
-        raise TypeError(f"local_lens must hold integers, got {lengths.dtype}")
-    return lengths.astype(INT32, copy=False)
 
 
 def merge_states(

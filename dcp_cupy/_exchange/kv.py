@@ -9,6 +9,7 @@ import numpy as np
 
 from dcp_cupy._arena import Request
 from dcp_cupy._arrays import BYTE, INT32_MAX, Array, DType, Shape, check_array, host_lengths, integer
+from dcp_cupy._exchange.arguments import refuse_capture
 from dcp_cupy._groups.group import Group, check_group
 from dcp_cupy._layout import Layout
 from dcp_cupy._ops.results import result
@@ -74,11 +75,6 @@ def _spans(size: int, interleave: int, packed_starts: bytes | None, packed_lens:
     if packed_starts and (starts + lens).max() > INT32_MAX:
         raise ValueError(f"starts + lens must be at most {INT32_MAX}, got {(starts + lens).max()}")
     return Spans(Layout(size, interleave), starts, lens)
-
-
-def refuse_capture(group: Group, what: str) -> None:
-    if group._ops.capturing():
-        raise ValueError(f"{what} cannot be captured: its sizes come from the host")
 
 
 def _one_each(name: str, values: Any, lens: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import threading
 import types
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from dcp_cupy._arrays import INT32, Array, round_up
 from dcp_cupy._watch import Watch
 
+Stage = tuple[Array, Any]  # pinned words, and the event after their last copy
 _STEPS_AHEAD = 4  # how many uploads may be pending before the host has to wait
 
 
@@ -45,9 +47,23 @@ def _shadow(array: Array) -> Array:
     return np.asarray(types.SimpleNamespace(__array_interface__=interface))
 
 
-class _Stages(threading.local):
+class _Stages:
+    """Pinned buffers, each held until its last copy is done: CuPy's pinned pool knows nothing of streams."""
+
     def __init__(self) -> None:
-        self.queues: dict[int, deque[tuple[Array, Any]]] = defaultdict(deque)  # for each GPU, oldest first
+        self._lock = threading.Lock()
+        self._queues: dict[int, deque[Stage]] = defaultdict(deque)  # for each GPU, oldest first
+
+    def take(self, words: int) -> Stage:
+        with self._lock:
+            queue = self._queues[cupy.cuda.runtime.getDevice()]
+            while queue and queue[0][1].done:
+                if len((stage := queue.popleft())[0]) >= words:
+                    return stage
+        return pinned_words(words), cupy.cuda.Event(disable_timing=True)
+
+    def give_back(self, device: int, stages: Sequence[Stage]) -> None:
+        self._queues[device].extend(stages)  # no lock: a finalizer may call this at any moment
 
 
 _stages = _Stages()
@@ -55,17 +71,13 @@ _stages = _Stages()
 
 def upload(table: Array) -> Array:
     """A device copy of a small contiguous int64 array. Far quicker on the host than `cupy.asarray`."""
-    queue, words = _stages.queues[cupy.cuda.runtime.getDevice()], table.reshape(-1).view(INT32)
-    stage, copied = (
-        queue.popleft() if queue and queue[0][1].done else (words[:0], cupy.cuda.Event(disable_timing=True))
-    )
-    if len(stage) < len(words):
-        stage = pinned_words(2 * len(words))
+    words = table.reshape(-1).view(INT32)
+    stage, copied = _stages.take(len(words))
     stage[: len(words)] = words
     stream, target = cupy.cuda.get_current_stream(), cupy.empty(table.shape, table.dtype)
     target.data.copy_from_host_async(stage.ctypes.data, table.nbytes, stream)
     copied.record(stream)
-    queue.append((stage, copied))
+    _stages.give_back(target.data.device_id, [(stage, copied)])
     return target
 
 
@@ -79,9 +91,8 @@ class Uploader:
         self.arrays = [
             whole[start : start + words] for start, words in zip(self._starts, capacities, strict=False)
         ]
-        self._stages = [
-            (pinned_words(len(whole)), cupy.cuda.Event(disable_timing=True)) for _ in range(_STEPS_AHEAD)
-        ]
+        self._stages = [_stages.take(len(whole)) for _ in range(_STEPS_AHEAD)]
+        weakref.finalize(self, _stages.give_back, whole.data.device_id, self._stages)
         self._turn = 0
 
     def upload(self, sources: Sequence[Array]) -> None:
