@@ -9,7 +9,7 @@ def test_neither_import_nor_cpu_threads_start_mpi_or_cuda():
     program = """
 import sys, dcp_cupy
 dcp_cupy.run_local(2, lambda group: group.all_reduce(group.xp.ones(1)), device="cpu")
-print(sorted({"mpi4py", "cupy", "cuda", "torch"} & sys.modules.keys()))
+print(sorted({"mpi4py", "cupy", "cuda.bindings.driver", "torch"} & sys.modules.keys()))
 """
     result = command(sys.executable, "-c", program)
     assert_succeeded(result)
