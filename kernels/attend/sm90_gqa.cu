@@ -49,7 +49,7 @@ __device__ void attend_rows(Shared& shared, const Tiles& tiles, unsigned use, in
                             const Queries& queries, const Scoring& scoring, const Results& results) {
   const Plan& plan = tiles.plan;
   const Piece& piece = tiles.piece;
-  const int warp_row = threadIdx.x % WARPGROUP / 32 * 16, first_row = 64 * group + warp_row;
+  const int warp_row = warp_index() % 4 * 16, first_row = 64 * group + warp_row;
   const int own_row = first_row + threadIdx.x % 16;
   const char* query = own_row < piece.rows ? queries.row(plan, piece, own_row) : nullptr;
   const QueryTile q{shared_address(shared.own[group])};
@@ -71,12 +71,12 @@ __device__ void attend_rows(Shared& shared, const Tiles& tiles, unsigned use, in
     if (shares) pass_by(TURN_BARRIER + 1 - group, 2 * WARPGROUP);
   };
   const auto start_dots = [&](int tile) {
-    const KeyTile k = shared.key_tile(use + tile);
+    const Operand left = Operand::of(q), k = Operand::of(shared.key_tile(use + tile));
     wgmma_start(dots, [&] {
-      wgmma_rows_by_rows<false>(dots, q.base, k.base);
+      wgmma_rows_by_rows<false>(dots, left, k);
 #pragma unroll
       for (int step = 1; step < ceil_div(QK_DIM, 16); ++step)
-        wgmma_rows_by_rows<true>(dots, q.at(0, 0, 2 * step), k.at(0, 0, 2 * step));
+        wgmma_rows_by_rows<true>(dots, left.columns(step), k.columns(step));
     });
   };
   const auto await_values = [&](int tile) {
@@ -84,13 +84,11 @@ __device__ void attend_rows(Shared& shared, const Tiles& tiles, unsigned use, in
     tiles.clear_strangers<ValueTile::PANELS>(shared.value_tile(use + tile), tile, OWN_BARRIER + group);
   };
   const auto start_values = [&](int tile) {
-    const ValueTile v = shared.value_tile(use + tile);
+    const Operand v = Operand::of(shared.value_tile(use + tile));
     wgmma_start(total, [&] {
 #pragma unroll
-      for (int i = 0; i < TILE_KEYS / 16 * ValueTile::PANELS; ++i) {
-        const int n = i / ValueTile::PANELS, panel = i % ValueTile::PANELS;
-        wgmma_from_registers<true, false>(total + 8 * panel, weights[n], v.at(16 * n, 0, 8 * panel));
-      }
+      for (int n = 0; n < TILE_KEYS / 16; ++n)
+        wgmma_registers_by_panels<ValueTile::PANELS>(total, weights[n], v.rows(n));
     });
   };
 
@@ -104,10 +102,10 @@ __device__ void attend_rows(Shared& shared, const Tiles& tiles, unsigned use, in
     shared.keys.release(use);
     mine.weigh(dots, tiles.key(0), plan, scoring);
     pack_weights(dots, weights);
+    await_values(0);
 
     // A tile's softmax runs under the product of the tile before with its values.
     for (int tile = 1; tile < tiles.count; ++tile) {
-      await_values(tile - 1);
       shared.keys.await(use + tile);
       take_turn();
       start_dots(tile);
@@ -116,13 +114,14 @@ __device__ void attend_rows(Shared& shared, const Tiles& tiles, unsigned use, in
       wgmma_finish<1>(dots);
       shared.keys.release(use + tile);
       const float2 factor = mine.weigh(dots, tiles.key(tile), plan, scoring);
+      pin(dots);
+      await_values(tile);  // its loop also keeps the next wait from being moved into the softmax
       wgmma_finish(total);
       shared.values.release(use + tile - 1);
       rescale(total, factor);
       pack_weights(dots, weights);
     }
 
-    await_values(tiles.count - 1);
     take_turn();
     start_values(tiles.count - 1);
     if (group == 0) give_turn();
@@ -149,7 +148,7 @@ extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1)
   unsigned use = 0;
   if (group == 2) {
     yield_registers<56>();
-    if (threadIdx.x % WARPGROUP < 32) {
+    if (warp_index() % 4 == 0) {
       for_each_piece(plan, rows, [&](const Piece& piece, bool is_first) {
         const Tiles tiles(plan, cache, piece, boxes.rows);
         fetch(shared, tiles, boxes, use, is_first);
@@ -171,6 +170,7 @@ extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1)
           shared.values.await(each), shared.values.release(each);
         }
       }
+      __syncwarp();
       use += tiles.count;
     });
   }

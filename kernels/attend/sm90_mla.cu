@@ -16,6 +16,8 @@ using Tiles = BoxedTiles<SIDE>;
 constexpr int PANELS = ceil_div(QK_DIM, 64);
 // The mixers need 160 registers, which leaves the scorer one step short of holding the whole latent part.
 constexpr int HELD_STEPS = V_DIM / 16 - 1;
+constexpr int SIGNAL_STEP = 30;
+constexpr int EARLY_TILES = 2;
 constexpr int SCORER_BARRIER = 1, BLOCK_BARRIER = 2;  // numbers
 
 struct Shared {
@@ -34,30 +36,19 @@ static_assert(sizeof(Shared) <= SHARED_BYTES, "as programs.py reserves");
 
 __device__ inline int first_row() { return threadIdx.x % WARPGROUP / 32 * 16; }
 
-// A whole warp starts the copy of a tile, once its buffer is free.
-__device__ inline void feed(Shared& shared, const Tiles& tiles, const TensorMap& map, unsigned use, int tile,
-                            int2 box) {
-  if (tile < tiles.count)
-    tiles.copy<PANELS>(shared.tile(use + tile), map, box, shared.ring.claim(use + tile));
-}
-
-__device__ void score(Shared& shared, const Tiles& tiles, const TensorMap& map, unsigned use, bool is_first,
-                      const Queries& queries, const Scoring& scoring, const Results& results) {
+__device__ void score(Shared& shared, const Tiles& tiles, unsigned use, const Queries& queries,
+                      const Scoring& scoring, const Results& results) {
   const Plan& plan = tiles.plan;
   const Piece& piece = tiles.piece;
-  const int lane = threadIdx.x % 32, warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0);
-  const int own_row = first_row() + lane % 16;
+  const int lane = threadIdx.x % 32, own_row = first_row() + lane % 16;
   const char* query = own_row < piece.rows ? queries.row(plan, piece, own_row) : nullptr;
   FragmentRows mine(plan, scoring, piece, first_row());
 
-  // Warp i starts on tile i. As in sm90_gqa.cu, only L2 may be touched before the kernel ahead has ended.
-  const int2 box = tiles.locate(warp);
-  if (is_first && warp < 2) tiles.prefetch<PANELS>(map, box);
-  follow_prior_kernel();
   // The queries pass through the buffer that is filled last.
-  const Tile<SIDE, V_DIM> q_latent{shared.tile(use + 2).base};
+  const Tile<SIDE, V_DIM> q_latent{shared.tile(use + STAGES - 1).base};
   const Tile<SIDE, QK_DIM - V_DIM> q_rope{shared_address(shared.q_rope)};
-  if (warp < 2) feed(shared, tiles, map, use, warp, box);
+  cluster_wait();  // the buffers are free
+  follow_prior_kernel();
   q_latent.fill(first_row(), query, 0, queries.view.data);
   q_rope.fill(first_row(), query ? query + V_DIM * sizeof(Elem) : nullptr, 0, queries.view.data);
   commit_copies();
@@ -71,67 +62,84 @@ __device__ void score(Shared& shared, const Tiles& tiles, const TensorMap& map, 
       load_shared(q_latent.at(first_row(), lane % 16, 2 * HELD_STEPS + lane / 16));
   publish_shared();
   meet(SCORER_BARRIER, WARPGROUP);
-  if (warp == 2) feed(shared, tiles, map, use, warp, box);
+  cluster_arrive();  // and so is the last
 
   // If the next tile is there, the mixers hear of a tile only once the next one's products have started.
   // Theirs then run under its softmax, instead of competing with it and leaving the tensor cores idle after.
   bool owed = false;
   for (int tile = 0; tile < tiles.count; ++tile) {
     const KeyTile keys = shared.tile(use + tile);
+    const Operand k = Operand::of(keys), rope = Operand::of(q_rope);
     shared.ring.await(use + tile);
     float dots[SIDE / 8][4];
     wgmma_start(dots, [&] {
-      wgmma_from_registers<false, true>(dots, q[0], keys.base);
+      wgmma_registers_by_rows<false>(dots, q[0], k);
 #pragma unroll
-      for (int step = 1; step < HELD_STEPS; ++step)
-        wgmma_from_registers<true, true>(dots, q[step], keys.at(0, 0, 2 * step));
-      wgmma_strip_by_rows(dots, shared.q_rest, keys.at(0, 0, 2 * HELD_STEPS));
+      for (int step = 1; step < HELD_STEPS; ++step) {
+        wgmma_registers_by_rows<true>(dots, q[step], k.columns(step));
+        if (step == SIGNAL_STEP) shared.weighed[(use + tile - 1) % STAGES].arrive(owed && lane == 0);
+      }
+      wgmma_strip_by_rows(dots, shared.q_rest, k.columns(HELD_STEPS));
 #pragma unroll
       for (int step = 0; step < ceil_div(QK_DIM - V_DIM, 16); ++step)
-        wgmma_rows_by_rows<true>(dots, q_rope.at(0, 0, 2 * step), keys.at(0, 0, V_DIM / 8 + 2 * step));
+        wgmma_rows_by_rows<true>(dots, rope.columns(step), k.columns(V_DIM / 16 + step));
     });
-    if (owed) shared.weighed[(use + tile - 1) % STAGES].arrive();
     wgmma_finish(dots);
-    meet(SCORER_BARRIER, WARPGROUP);  // no warp reads the rope part any more
-    tiles.clear_strangers<LATENT_PANELS>(keys, tile, SCORER_BARRIER);
 
     shared.factor(use + tile) = mine.weigh(dots, tiles.key(tile), plan, scoring);
     unsigned weights[SIDE / 16][4];
     pack_weights(dots, weights);
+    meet(SCORER_BARRIER, WARPGROUP);  // no warp reads the keys any more
+    tiles.clear_strangers<LATENT_PANELS>(keys, tile, SCORER_BARRIER);
 #pragma unroll
     for (int n = 0; n < SIDE / 16; ++n)
       store_matrices(shared.weights(use + tile).at(first_row(), lane % 16, 2 * n + lane / 16), weights[n]);
     publish_shared();
+    __syncwarp();
     owed = tile + 1 < tiles.count && shared.ring.has_landed(use + tile + 1);
-    if (!owed) shared.weighed[(use + tile) % STAGES].arrive();
+    shared.weighed[(use + tile) % STAGES].arrive(!owed && lane == 0);
   }
+  cluster_wait();
   const float2 normaliser = write_lse(mine, first_row(), plan, piece, results);
   meet(BLOCK_BARRIER, 3 * WARPGROUP);
   shared.factor(0) = normaliser;
   meet(BLOCK_BARRIER, 3 * WARPGROUP);
 }
 
-__device__ void mix(Shared& shared, const Tiles& tiles, const TensorMap& map, unsigned use, int half,
+__device__ void mix(Shared& shared, const Tiles& tiles, const TensorMap& map, unsigned use, bool is_first, int half,
                     const Results& results) {
   const int own_panels = half * LATENT_PANELS / 2 * Panel::BYTES;
-  const bool feeds = half == 0 && first_row() == 0;
-  float total[V_DIM / 16][4] = {};
+  const int warp = warp_index() - 4;
+  const auto feed = [&](int tile, int2 box) {
+    if (tile < tiles.count) tiles.copy<PANELS>(shared.tile(use + tile), map, box, shared.ring.claim(use + tile));
+  };
+
+  // Warp i starts on tile i. As in sm90_gqa.cu, only L2 may be touched before the kernel ahead has ended.
+  const int2 box = tiles.locate(warp);
+  if (is_first && warp < EARLY_TILES) tiles.prefetch<PANELS>(map, box);
+  cluster_wait();
   follow_prior_kernel();
+  if (warp < STAGES - 1) feed(warp, box);
+  cluster_arrive();
+  cluster_wait();
+  if (warp == STAGES - 1) feed(warp, box);
+
+  float total[V_DIM / 16][4] = {};
   for (int tile = 0; tile < tiles.count; ++tile) {
-    // A warp of the first mixer refills the buffer. Fetching further ahead, into L2, only slows the copies.
     const unsigned each = use + tile;
-    const int2 ahead = feeds ? tiles.locate(tile + STAGES) : int2{0, -1};
+    const int2 ahead = warp == 0 ? tiles.locate(tile + STAGES) : int2{0, -1};
+    const Operand weights = Operand::of(shared.weights(each)), values = Operand::of(shared.tile(each)).after(own_panels);
+    //PREFETCH
     shared.weighed[each % STAGES].wait(each / STAGES);
     rescale(total, shared.factor(each));
-    const KeyTile values{shared.tile(each).base + own_panels};
     wgmma_start(total, [&] {
 #pragma unroll
       for (int n = 0; n < SIDE / 16; ++n)
-        wgmma_rows_by_panels(total, shared.weights(each).at(0, 0, 2 * n), values.at(16 * n, 0, 0));
+        wgmma_rows_by_panels(total, weights.columns(n), values.rows(n));
     });
     wgmma_finish(total);
     shared.ring.release(each);
-    if (feeds) feed(shared, tiles, map, use, tile + STAGES, ahead);
+    if (warp == 0) feed(tile + STAGES, ahead);
   }
   meet(BLOCK_BARRIER, 3 * WARPGROUP);  // every tile is done with
   meet(BLOCK_BARRIER, 3 * WARPGROUP);  // the normalisers are there
@@ -150,31 +158,34 @@ extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1)
   const int group = warpgroup_index();
   if (threadIdx.x == 0) {
     shared.ring.init(2 * WARPGROUP / 32);
-    for (Barrier& barrier : shared.weighed) barrier.init(WARPGROUP);
-    publish_shared();
+    for (Barrier& barrier : shared.weighed) barrier.init(WARPGROUP / 32);
+    publish_barriers();
   }
   __syncthreads();
 
-  // The output of a piece passes through the ring, so the next piece waits for it.
+  // The output of a piece passes through the ring, so the next piece waits for it. And no block may leave
+  // while its twin can still signal it.
   const auto each_piece = [&](auto work) {
     unsigned use = 0;
+    cluster_arrive();
     for_each_piece(plan, rows, [&](const Piece& piece, bool is_first) {
       const Tiles tiles(plan, cache, piece, boxes.rows);
-      if (!is_first) meet(BLOCK_BARRIER, 3 * WARPGROUP);
       work(tiles, use, is_first);
       use += tiles.count;
+      cluster_arrive();
     });
+    cluster_wait();
     follow_prior_kernel();
   };
   if (group == 0) {
     take_registers<184>();
-    each_piece([&](const Tiles& tiles, unsigned use, bool is_first) {
-      score(shared, tiles, boxes.k, use, is_first, {q, heads_per_rank}, scoring, results);
+    each_piece([&](const Tiles& tiles, unsigned use, bool) {
+      score(shared, tiles, use, {q, heads_per_rank}, scoring, results);
     });
   } else {
     yield_registers<160>();
-    each_piece([&](const Tiles& tiles, unsigned use, bool) {
-      mix(shared, tiles, boxes.k, use, group - 1, results);
+    each_piece([&](const Tiles& tiles, unsigned use, bool is_first) {
+      mix(shared, tiles, boxes.k, use, is_first, group - 1, results);
     });
   }
 }

@@ -28,12 +28,12 @@ using Output = float[8 * OWN_PANELS][4];
 // The first warpgroup's part of a tile: the weights, for both warpgroups.
 __device__ void score_tile(Shared& shared, const RowTile& keys, int key, FragmentRows& mine, const Plan& plan,
                            const Scoring& scoring) {
-  const RowTile q{shared_address(shared.q)};
+  const Operand q = Operand::of(RowTile{shared_address(shared.q)}), k = Operand::of(keys);
   float dots[SIDE / 8][4] = {};
   wgmma_start(dots, [&] {
 #pragma unroll
     for (int step = 0; step < ceil_div(QK_DIM, 16); ++step)
-      wgmma_rows_by_rows<true>(dots, q.at(0, 0, 2 * step), keys.at(0, 0, 2 * step));
+      wgmma_rows_by_rows<true>(dots, q.columns(step), k.columns(step));
   });
   wgmma_finish(dots);
   shared.factors[threadIdx.x] = mine.weigh(dots, key, plan, scoring);
@@ -52,14 +52,11 @@ __device__ void add_values(const Shared& shared, const RowTile& keys, int group,
     weights[n][0] = v.x, weights[n][1] = v.y, weights[n][2] = v.z, weights[n][3] = v.w;
   }
   rescale(out, shared.factors[threadIdx.x % WARPGROUP]);
-  const RowTile own{keys.base + group * OWN_PANELS * RowTile::PANEL_BYTES};
+  const Operand own = Operand::of(keys).columns(group * OWN_PANELS * 4);
   wgmma_start(out, [&] {
 #pragma unroll
-    for (int n = 0; n < SIDE / 16; ++n) {
-#pragma unroll
-      for (int panel = 0; panel < OWN_PANELS; ++panel)
-        wgmma_from_registers<true, false>(out + 8 * panel, weights[n], own.at(16 * n, 0, 8 * panel));
-    }
+    for (int n = 0; n < SIDE / 16; ++n)
+      wgmma_registers_by_panels<OWN_PANELS>(out, weights[n], own.rows(n));
   });
   wgmma_finish(out);
 }

@@ -6,6 +6,10 @@
 
 #include "common/scores.cuh"
 
+// How far, in base 2, a score may lie above its softmax's peak. Outputs then seldom need rescaling, and a
+// weight still fits float16.
+constexpr float SLACK = 12;
+
 struct FragmentRows {
   RowScores rules[2];
   Softmax softmax[2] = {{1}, {1}};  // in base 2, which saves a multiplication for each score
@@ -25,15 +29,18 @@ struct FragmentRows {
       for (int i = 0; i < 4 * N; ++i)
         visit(dots[i / 4][i % 4], i % 4 / 2, key + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2);
     };
-    each([&](float& x, int half, int at) { x = rules[half].score(plan, scoring, x, at, LOG2_E); });
+    const float unit = BIASED ? LOG2_E : LOG2_E * scoring.scale;
+    if (BIASED) each([&](float& x, int half, int at) { x = rules[half].score(plan, scoring, x, at); });
     if (key < max(rules[0].begin, rules[1].begin) || key + 8 * N > min(rules[0].end, rules[1].end))
       each([&](float& x, int half, int at) { x = rules[half].masked(x, at); });
 
     float peak[2] = {NEGATIVE_INFINITY, NEGATIVE_INFINITY};
     each([&](float& x, int half, int) { peak[half] = fmaxf(peak[half], x); });
-    const float2 factor = {softmax[0].raise(max_over_lanes(peak[0], 1, 4)),
-                           softmax[1].raise(max_over_lanes(peak[1], 1, 4))};
-    each([&](float& x, int half, int) { x = softmax[half].add(x); });
+    float2 factor = {1, 1};
+    if (__any_sync(WHOLE_WARP, fmaxf(peak[0] * unit - softmax[0].peak, peak[1] * unit - softmax[1].peak) > SLACK))
+      factor = {softmax[0].raise(max_over_lanes(peak[0], 1, 4) * unit),
+                softmax[1].raise(max_over_lanes(peak[1], 1, 4) * unit)};
+    each([&](float& x, int half, int) { x = softmax[half].add_product(x, unit); });
     return factor;
   }
 

@@ -4,6 +4,20 @@
 #include "common/args.cuh"
 #include "common/ptx.cuh"
 
+// This block's place in its cluster. A launch without clusters has clusters of one.
+__device__ inline int cluster_rank() {
+  int rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+// The two halves of a barrier for all threads of a cluster. It orders their work, but publishes no writes.
+__device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+__device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+
+// Lets the next cluster barrier publish the barriers that this thread has initialised.
+__device__ inline void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
 // A barrier in shared memory. It goes through phases, and a waiter names a phase by its parity.
 class Barrier {
  public:
@@ -11,8 +25,20 @@ class Barrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
   }
 
-  __device__ void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  // The condition is no branch, so it may stand among the products of a batch.
+  __device__ void arrive(bool wanted = true) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(address()),
+                 "r"(unsigned(wanted))
+                 : "memory");
+  }
+
+  // Arrives at this barrier's twin in a block of the cluster.
+  __device__ void arrive_in(int rank) {
+    asm volatile(
+        "{ .reg .u32 twin; mapa.shared::cluster.u32 twin, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(
+            address()),
+        "r"(rank)
+        : "memory");
   }
 
   // Arrives, and makes the phase also wait for this many bytes of copies.
@@ -77,14 +103,22 @@ __device__ inline void yield_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
-// Copies the box at `at` to shared memory. What lies outside the tensor becomes zeros.
+// Copies the box at `at` to the shared memory of all BLOCKS blocks of the cluster, and tells each one's
+// `landed`. What lies outside the tensor becomes zeros.
+template <int BLOCKS>
 __device__ inline void copy_box(unsigned to, const TensorMap& map, int4 at, const Barrier& landed,
                                 unsigned long long policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
-      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(landed.address()), "l"(policy)
-      : "memory");
+#define COPY_BOX(MULTICAST, MASK) \
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" MULTICAST \
+               ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], " MASK "%8;" ::"r"(to), \
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(landed.address()), "h"(short((1 << BLOCKS) - 1)), "l"(policy) \
+      : "memory")
+  if constexpr (BLOCKS == 1) {
+    COPY_BOX("", "");
+  } else {
+    COPY_BOX(".multicast::cluster", "%7, ");
+  }
+#undef COPY_BOX
 }
 
 __device__ inline void prefetch_box(const TensorMap& map, int4 at) {

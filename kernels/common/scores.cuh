@@ -1,6 +1,6 @@
 // The one mask and the one score rule. Both are defined on global positions.
 //
-// Defines: BIASED, 1 if there is a softcap or ALiBi.
+// Defines: BIASED, 0 if a score is just the dot product times a scale above 0.
 #pragma once
 
 #include "common/work.cuh"
@@ -20,16 +20,15 @@ struct RowScores {
     slope = BIASED && scoring.slopes ? scoring.slopes[piece.head_of(plan, row)] : 0;
   }
 
-  // The score, times `unit`.
-  __device__ float score(const Plan& plan, const Scoring& scoring, float dot, int key, float unit = 1) const {
-    if (!BIASED) return dot * (scoring.scale * unit);
+  __device__ float score(const Plan& plan, const Scoring& scoring, float dot, int key) const {
     float score = dot * scoring.scale;
+    if (!BIASED) return score;
     if (scoring.softcap) score = scoring.softcap * tanhf(score / scoring.softcap);
     if (scoring.slopes) {
       const int run = key / plan.interleave;
       score += slope * ((run * (plan.ranks - 1) + plan.rank) * plan.interleave + key - position);
     }
-    return score * unit;
+    return score;
   }
 
   __device__ float masked(float score, int key) const {

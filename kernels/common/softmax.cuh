@@ -28,6 +28,13 @@ struct Softmax {
     return share;
   }
 
+  // The same for a score of `x * factor`, in one step less. The base must be 2.
+  __device__ float add_product(float x, float factor) {
+    const float share = fast_exp2(fmaf(x, factor, -peak));
+    sum += share;
+    return share;
+  }
+
   // A sink is a natural-log score with no value. It leaves an empty softmax empty.
   __device__ float add_sink(float sink) {
     if (sum == 0) return 1;

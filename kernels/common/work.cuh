@@ -18,6 +18,11 @@ struct alignas(16) Unit {
   int kv_head;
 };
 
+// This block's place in the work list. The blocks of a cluster have the same place in its sibling lines.
+__device__ inline unsigned block_number() {
+  return blockIdx.x % CLUSTER * (gridDim.x / CLUSTER) + blockIdx.x / CLUSTER;
+}
+
 // How many of the first `length` global positions this rank holds.
 __device__ inline int local_length(const Plan& plan, int length) {
   length = max(length, 0);
@@ -67,7 +72,7 @@ struct Results {
 
  private:
   __device__ long long index(const Plan& plan, const Piece& piece, int row) const {
-    if (piece.continues) return (blockIdx.x - 1) * plan.unit_rows + row;
+    if (piece.continues) return (block_number() - 1) * plan.unit_rows + row;
     return 1ll * piece.token_of(plan, row) * plan.heads + piece.head_of(plan, row);
   }
 };
@@ -77,7 +82,7 @@ struct Results {
 template <class Attend>
 __device__ inline void for_each_piece(const Plan& plan, const Rows& rows, Attend attend) {
   const int2* cuts = reinterpret_cast<const int2*>(plan.cuts) + rows.chunk * (gridDim.x + 1);
-  const int2 from = cuts[blockIdx.x], to = cuts[blockIdx.x + 1];
+  const int2 from = cuts[block_number()], to = cuts[block_number() + 1];
   const int planned = *plan.tokens,
             stop = planned > rows.batch || planned <= rows.first ? 0 : to.x + (to.y > 0);
   for (int index = from.x; index < stop; ++index) {

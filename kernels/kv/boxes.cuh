@@ -2,6 +2,7 @@
 //
 // A tensor map has the axes (column, KV head, slot, page), and a box is 64 columns of `box_rows` slots of
 // one page. Without pages, the slots are all the keys. dcp_cupy/_ops/cuda/tensor_maps.py makes the maps.
+// The blocks of a cluster want the same tiles, so each fetches its share of the panels for all.
 #pragma once
 
 #include "common/wgmma.cuh"
@@ -42,8 +43,9 @@ struct BoxedTiles {
     const unsigned long long policy = l2_policy(piece.reads_keys_alone(plan));
     if (own_row() < KEYS) {
 #pragma unroll
-      for (int panel = 0; panel < PANELS; ++panel)
-        copy_box(to.at(own_row(), 0, 8 * panel), map, {64 * panel, piece.kv_head, box.x, box.y}, landed,
+      for (int panel = own_panel(), i = 0; i < ceil_div(PANELS, CLUSTER); ++i, panel += CLUSTER)
+        if (panel < PANELS)
+          copy_box<CLUSTER>(to.at(own_row(), 0, 0) + panel * TileType::PANEL_BYTES, map, {64 * panel, piece.kv_head, box.x, box.y}, landed,
                  policy);
     }
     __syncwarp();
@@ -51,9 +53,8 @@ struct BoxedTiles {
 
   template <int PANELS>
   __device__ void prefetch(const TensorMap& map, int2 box) const {
-#pragma unroll
-    for (int panel = 0; panel < PANELS; ++panel)
-      if (box.y >= 0) prefetch_box(map, {64 * panel, piece.kv_head, box.x, box.y});
+    for (int panel = own_panel(); box.y >= 0 && panel < PANELS; panel += CLUSTER)
+      prefetch_box(map, {64 * panel, piece.kv_head, box.x, box.y});
     __syncwarp();
   }
 
@@ -75,6 +76,7 @@ struct BoxedTiles {
 
  private:
   __device__ int own_row() const { return threadIdx.x % 32 * box_rows; }
+  __device__ static int own_panel() { return CLUSTER > 1 ? cluster_rank() : 0; }
 };
 
 // Buffers that tiles pass through in turn, across pieces. `use` counts the tiles that have gone before.
@@ -83,7 +85,7 @@ struct Ring {
   Barrier filled[SIZE], emptied[SIZE];
 
   __device__ void init(int reading_warps) {
-    for (int i = 0; i < SIZE; ++i) filled[i].init(1), emptied[i].init(reading_warps);
+    for (int i = 0; i < SIZE; ++i) filled[i].init(1), emptied[i].init(CLUSTER * reading_warps);
   }
 
   // For the writer: waits for the buffer, and gives the barrier that its copies are to signal.
@@ -98,6 +100,7 @@ struct Ring {
 
   __device__ void release(unsigned use) {
     __syncwarp();
-    if (threadIdx.x % 32 == 0) emptied[use % SIZE].arrive();
+    if (CLUSTER == 1) return emptied[use % SIZE].arrive(threadIdx.x % 32 == 0);
+    if (threadIdx.x % 32 < CLUSTER) emptied[use % SIZE].arrive_in(threadIdx.x % 32);
   }
 };

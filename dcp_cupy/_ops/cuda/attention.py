@@ -40,9 +40,7 @@ class CudaAttender:
         loop = programs.fast_loop(launcher.card(), g) or self._portable
         if g.split_bytes is not None:  # each block after the first needs room for a split
             block_bytes = loop.unit_rows * (g.padded_v_dim * g.dtype.itemsize + 4)
-            loop = loop._replace(
-                blocks=min(loop.blocks, 1 + max(0, g.split_bytes - 2 * ALIGNMENT) // block_bytes)
-            )
+            loop = loop.within(1 + max(0, g.split_bytes - 2 * ALIGNMENT) // block_bytes)
         self._loops = loop, programs.short_loop(launcher.card(), g, loop)
         for each in self._loops:
             launcher.load(each.program)

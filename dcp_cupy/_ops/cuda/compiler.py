@@ -42,6 +42,7 @@ class Program:
     defines: tuple[tuple[str, int], ...] = ()
     shared_bytes: int = 0  # dynamic shared memory per block
     arch_specific: bool = False  # whether it uses instructions that later GPUs lack
+    cluster: int = 1  # blocks that run together and share their copies
 
     def options(self, arch: int) -> list[str]:
         elem = next(name for name, dtype in C_TYPES.items() if dtype == self.dtype)
@@ -50,6 +51,7 @@ class Program:
             ("ELEM", elem),
             ("ELEM_PTX", f'"{ptx}"'),
             ("SHARED_BYTES", self.shared_bytes),
+            ("CLUSTER", self.cluster),
             *self.defines,
         ]
         target = f"sm_{arch}{'a' * self.arch_specific}"

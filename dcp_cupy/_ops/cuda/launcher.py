@@ -36,7 +36,7 @@ def _card(device: int) -> Card:
 class _Frame(threading.local):
     """The memory that one launch is described in. Ranks that are threads each have their own."""
 
-    def __init__(self, signature: abi.Signature, threads: int, shared_bytes: int, chained: bool) -> None:
+    def __init__(self, signature: abi.Signature, threads: int, program: compiler.Program) -> None:
         self.arguments = ctypes.create_string_buffer(signature.size)
         addresses = [ctypes.addressof(self.arguments) + offset for offset in signature.offsets]
         self.pointers = (ctypes.c_void_p * len(addresses))(*addresses)
@@ -44,12 +44,20 @@ class _Frame(threading.local):
         self.place = None
         self.config = config = driver.CUlaunchConfig()
         config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.blockDimX, config.sharedMemBytes = threads, shared_bytes
-        if chained:
-            attribute = driver.CUlaunchAttribute()
-            attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            attribute.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [attribute], 1
+        config.blockDimX, config.sharedMemBytes = threads, program.shared_bytes
+        if attributes := _attributes(program):
+            config.attrs, config.numAttrs = attributes, len(attributes)
+
+
+def _attributes(program: compiler.Program) -> list[Any]:
+    chained, clustered = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
+    chained.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    chained.value.programmaticStreamSerializationAllowed = 1
+    clustered.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    sides = clustered.value.clusterDim
+    sides.x, sides.y, sides.z = program.cluster, 1, 1
+    chains = card().arch >= 90 and "_prior_kernel" in compiler.read_source(program.path)
+    return [chained] * chains + [clustered] * (program.cluster > 1)
 
 
 class Kernel:
@@ -59,13 +67,13 @@ class Kernel:
     chained where the GPU can: it may start before the kernel ahead of it in the stream has ended.
     """
 
-    def __init__(self, raw: Any, signature: abi.Signature, shared_bytes: int, chained: bool) -> None:
-        if shared_bytes:
-            raw.max_dynamic_shared_size_bytes = shared_bytes
+    def __init__(self, raw: Any, signature: abi.Signature, program: compiler.Program) -> None:
+        if program.shared_bytes:
+            raw.max_dynamic_shared_size_bytes = program.shared_bytes
         self._raw = raw
         self._function = driver.CUfunction(raw.kernel.ptr)
         self._pack_into = signature.pack_into
-        self._frame: Any = _Frame(signature, raw.max_threads_per_block, shared_bytes, chained)
+        self._frame: Any = _Frame(signature, raw.max_threads_per_block, program)
 
     def __call__(self, blocks: int, *arguments: Any, blocks_y: int = 1) -> None:
         frame = self._frame
@@ -85,14 +93,12 @@ def load(program: compiler.Program) -> dict[str, Kernel]:
     key = _current_device(), program
     with _loading:
         if key not in _loaded:
-            arch = card().arch
-            chained = arch >= 90 and "_prior_kernel" in compiler.read_source(program.path)
             with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-                file.write(compiler.cubin(program, arch))
+                file.write(compiler.cubin(program, card().arch))
                 file.flush()
                 module = cupy.RawModule(path=file.name)
                 _loaded[key] = {
-                    name: Kernel(module.get_function(name), signature, program.shared_bytes, chained)
+                    name: Kernel(module.get_function(name), signature, program)
                     for name, signature in abi.signatures(program).items()
                 }
         return _loaded[key]

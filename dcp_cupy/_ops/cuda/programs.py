@@ -1,5 +1,6 @@
 """The instantiations of kernels/, and which attention loop takes what."""
 
+import dataclasses
 import itertools
 import math
 import os
@@ -32,6 +33,12 @@ class Loop(NamedTuple):
     grain: int  # the keys are cut at multiples of this
     box_rows: int = 0  # if the tensor copy engine fetches the keys, how many at a time
 
+    def within(self, blocks: int) -> "Loop":
+        """The same loop on a grid of at most this many blocks."""
+        cluster = self.program.cluster if blocks >= self.program.cluster else 1
+        program = dataclasses.replace(self.program, cluster=cluster)
+        return self._replace(program=program, blocks=min(self.blocks, blocks - blocks % cluster))
+
 
 def send(dtype: DType) -> Program:
     return Program("exchange/send.cu", dtype)
@@ -54,7 +61,7 @@ def tokens(dtype: DType) -> Program:
 
 
 def _defines(g: Geometry) -> tuple[tuple[str, int], ...]:
-    biased = bool(g.scoring.softcap or g.scoring.slopes)
+    biased = bool(g.scoring.softcap or g.scoring.slopes or g.scoring.scale < 2**-100)
     return ("QK_DIM", g.qk_dim), ("V_DIM", g.v_dim), ("BIASED", int(biased))
 
 
@@ -83,6 +90,10 @@ def short_loop(card: Card, g: Geometry, usual: Loop) -> Loop:
     """
     loop = _mma(card, g) if usual.box_rows and not g.values_in_keys else None
     return loop._replace(blocks=usual.blocks) if loop and loop.unit_rows == usual.unit_rows else usual
+
+
+def unit_heads(g: Geometry, unit_rows: int) -> int:
+    return max(n for n in range(1, unit_rows + 1) if g.head_group % n == 0)
 
 
 def _row_bytes(dim: int) -> int:
@@ -114,7 +125,9 @@ def _sm90_mla(card: Card, g: Geometry) -> Loop | None:
     if g.v_dim != 512 or g.qk_dim > 576 or not _box_rows(g, 64):
         return None
     shared_bytes = 64 * (3 * _row_bytes(576) + _row_bytes(64) + 32) + _SMALL_BYTES
-    program = Program("attend/sm90_mla.cu", g.dtype, _defines(g), shared_bytes, arch_specific=True)
+    # Two blocks that divide the heads between them can share every copy.
+    cluster = 2 if g.head_group == 2 * unit_heads(g, 64) and card.processors % 2 == 0 else 1
+    program = Program("attend/sm90_mla.cu", g.dtype, _defines(g), shared_bytes, True, cluster)
     return Loop(program, card.processors, 64, 64, 64, _box_rows(g, 64))
 
 

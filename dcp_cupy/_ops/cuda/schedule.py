@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dcp_cupy._arrays import INT32, Array, ceil_div
-from dcp_cupy._ops.cuda.programs import Loop
+from dcp_cupy._ops.cuda.programs import Loop, unit_heads
 from dcp_cupy._step import Geometry, Step, ragged, starts_of
 
 _CHARGE = 128  # what it costs to start and finish a piece, in keys
@@ -35,7 +35,7 @@ class WorkList(NamedTuple):
 class Scheduler:
     def __init__(self, geometry: Geometry, loop: Loop) -> None:
         self._geometry, self._loop = geometry, loop
-        self.unit_heads = max(n for n in range(1, loop.unit_rows + 1) if geometry.head_group % n == 0)
+        self.unit_heads = unit_heads(geometry, loop.unit_rows)
         self._unit_tokens = loop.unit_rows // self.unit_heads
         siblings = geometry.head_group // self.unit_heads
         self._lines = siblings if siblings <= loop.blocks else 1
