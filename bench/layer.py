@@ -1,15 +1,16 @@
 """Times one rank's share of a layer on the standard shapes, ours and the peers' in turns."""
 
+import statistics
 from typing import Any
 
 from bench import command, timing
-from bench.shapes import SHAPES
+from bench.shapes import OTHER_SHAPES, SHAPES
 from bench.wire import free_wire_group
 from bench.workload import Workload
 
 
 def measure(name: str, peers: Any, bandwidth: float, flop_rate: float) -> dict[str, Any]:
-    shape = SHAPES[name]
+    shape = (SHAPES | OTHER_SHAPES)[name]
     with free_wire_group(shape.ranks) as group:
         work = Workload(shape, group)
         ours = {strategy: timing.at_least(8, work.layers(strategy)) for strategy in command.STRATEGIES}
@@ -27,15 +28,23 @@ def measure(name: str, peers: Any, bandwidth: float, flop_rate: float) -> dict[s
 def main() -> None:
     parser = command.parser(__doc__)
     parser.add_argument(
-        "--shape", action="append", choices=list(SHAPES), help="may be repeated (default: all)"
+        "--shape",
+        action="append",
+        choices=[*SHAPES, *OTHER_SHAPES],
+        help="may be repeated (default: the standard ones)",
     )
+    parser.add_argument("--others", action="store_true", help="also time the shapes off the standard list")
     args, rows = parser.parse_args(), []
     with command.bench_stream() as peers:
         bandwidth, flop_rate = timing.read_bandwidth(), timing.flop_rate()
         print(f"reads {bandwidth / 1e3:.0f} GB/s, multiplies at {flop_rate / 1e6:.0f} TFLOP/s; us a layer:")
-        for name in args.shape or SHAPES:
+        for name in [*(args.shape or SHAPES), *(OTHER_SHAPES if args.others else ())]:
             rows.append(measure(name, peers, bandwidth, flop_rate))
             print(command.line(rows[-1]), flush=True)
+    decode = [row for row in rows if row["shape"] in SHAPES and row["shape"] != "gqa-prefill"]
+    if peers and decode:
+        mean = statistics.geometric_mean(row["peer_us"] / row["ours_us"] for row in decode)
+        print(f"geometric mean over {len(decode)} standard decode shapes: {mean:.2f}x")
     timing.write_report(args.json, rows, read_gb_s=bandwidth / 1e3, tflop_s=flop_rate / 1e6)
 
 

@@ -11,13 +11,14 @@ from types import SimpleNamespace
 from typing import Any
 
 import cupy
+import numpy as np
 import torch
 from vllm.third_party.flashmla import flash_mla_interface as flashmla
 from vllm.v1.attention.ops import dcp as vllm_dcp
 from vllm.vllm_flash_attn.flash_attn_interface import flash_attn_varlen_func
 
 from bench import tools
-from bench.shapes import HEAD_DIM, LATENT_DIM, MLA_SCALE, ROPE_DIM, Shape
+from bench.shapes import LATENT_DIM, MLA_SCALE, ROPE_DIM, Shape
 from bench.timing import Call, Timed
 
 Attend = Callable[[Any, Sequence[Any]], tuple[Any, Any]]  # (q, a cache's arrays) -> (out, lse)
@@ -49,7 +50,9 @@ class Wire:
     def reduce_scatter(self, x: Any, dim: int) -> Any:
         blocks = x.movedim(0, dim).contiguous()
         total = torch.empty_like(blocks[: len(blocks) // self.world_size])
-        tools.fold(blocks.data_ptr(), total.data_ptr(), total.nbytes, self.world_size)
+        tools.fold(
+            blocks.data_ptr(), total.data_ptr(), total.nbytes, self.world_size, x.dtype == torch.float16
+        )
         return total.movedim(0, dim).contiguous()
 
     @staticmethod
@@ -78,10 +81,11 @@ def captured(calls: Sequence[Call]) -> Timed:
     return Timed(lambda: (graph.replay(), calls), len(calls))  # the calls keep their tensors alive
 
 
-def _batch(shape: Shape, table: Any) -> tuple[Any, Any, Any, Any]:
-    """The page table, the local lengths, and where each request's queries and pages start."""
-    starts = range(0, shape.tokens + 1, shape.q_len), range(0, shape.pages + 1, table.shape[1])
-    return _ints(table), _ints([shape.context] * shape.requests), _ints(starts[0]), _ints(starts[1])
+def _batch(shape: Shape, table: Any) -> tuple[Any, Any, Any, tuple[Any, Any]]:
+    """The page table, the local lengths, where each request's queries start, and the table in CSR form."""
+    ids = np.concatenate([row[:count] for row, count in zip(table, shape.page_counts, strict=True)])
+    packed = _ints(np.cumsum([0, *shape.page_counts])), _ints(ids)
+    return _ints(table), _ints(shape.contexts), _ints(range(0, shape.tokens + 1, shape.q_len)), packed
 
 
 def _workspace() -> Any:
@@ -89,7 +93,8 @@ def _workspace() -> Any:
 
 
 def mla_kernels(shape: Shape, table: Any) -> dict[str, Attend]:
-    table, lens, q_starts, page_starts = _batch(shape, table)
+    table, lens, q_starts, packed = _batch(shape, table)
+    dtype = getattr(torch, shape.dtype)
     schedule, causal = flashmla.get_mla_metadata()[0], shape.q_len > 1
 
     def halves(x: Any) -> tuple[Any, Any]:
@@ -105,33 +110,36 @@ def mla_kernels(shape: Shape, table: Any) -> dict[str, Attend]:
     def fa3(q: Any, cache: Sequence[Any]) -> tuple[Any, Any]:
         (q_latent, q_rope), (latent, rope) = halves(q), halves(cache[0][:, :, None])
         out, lse = flash_attn_varlen_func(
-            q_rope, rope, latent, shape.q_len, q_starts, shape.context, q_v=q_latent, seqused_k=lens,
+            q_rope, rope, latent, shape.q_len, q_starts, max(shape.contexts), q_v=q_latent, seqused_k=lens,
             block_table=table, softmax_scale=MLA_SCALE, causal=True, return_softmax_lse=True, fa_version=3,
         )  # fmt: skip
         return out, lse.T
 
-    kernels: dict[str, Attend] = {"FlashMLA": flash_mla, "FA3": fa3}
+    kernels: dict[str, Attend] = {"FA3": fa3}
+    if shape.page_size == 64:  # it takes no other
+        kernels["FlashMLA"] = flash_mla
     if importlib.util.find_spec("flashinfer"):
         import flashinfer
 
         wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(_workspace(), backend="fa3")
         wrapper.plan(
-            q_starts, page_starts, table.flatten(), lens, shape.heads, LATENT_DIM, ROPE_DIM, shape.page_size,
-            causal, MLA_SCALE, torch.bfloat16, torch.bfloat16,
+            q_starts, *packed, lens, shape.heads, LATENT_DIM, ROPE_DIM, shape.page_size,
+            causal, MLA_SCALE, dtype, dtype,
         )  # fmt: skip
         kernels["FlashInfer"] = lambda q, cache: wrapper.run(*halves(q), *halves(cache[0]), return_lse=True)
     return kernels
 
 
 def gqa_kernels(shape: Shape, table: Any) -> dict[str, Attend]:
-    table, lens, q_starts, page_starts = _batch(shape, table)
+    table, lens, q_starts, packed = _batch(shape, table)
+    dtype = getattr(torch, shape.dtype)
     sharded_mask = (
         {"cp_world_size": shape.ranks, "cp_tot_seqused_k": lens * shape.ranks} if shape.q_len > 1 else {}
     )
 
     def fa3(q: Any, cache: Sequence[Any]) -> tuple[Any, Any]:
         out, lse = flash_attn_varlen_func(
-            q, *cache, shape.q_len, q_starts, shape.context, seqused_k=lens, block_table=table, causal=True,
+            q, *cache, shape.q_len, q_starts, max(shape.contexts), seqused_k=lens, block_table=table, causal=True,
             return_softmax_lse=True, fa_version=3, **sharded_mask,
         )  # fmt: skip
         return out, lse.T
@@ -142,9 +150,9 @@ def gqa_kernels(shape: Shape, table: Any) -> dict[str, Attend]:
 
         wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(_workspace(), backend="fa2")
         wrapper.plan(
-            q_starts, page_starts, table.flatten(),
-            _ints([shape.page_size] * shape.requests), shape.heads, shape.kv_heads, HEAD_DIM, shape.page_size,
-            causal=shape.q_len > 1, q_data_type=torch.bfloat16,
+            q_starts, *packed, (lens - 1) % shape.page_size + 1,
+            shape.heads, shape.kv_heads, shape.head_dim,
+            shape.page_size, causal=shape.q_len > 1, q_data_type=dtype,
         )  # fmt: skip
         kernels["FlashInfer"] = lambda q, cache: wrapper.run(q, tuple(cache), return_lse=True)
     return kernels

@@ -3,7 +3,7 @@
 from typing import Any
 
 from bench import command, timing, tools
-from bench.shapes import HEAD_DIM, LATENT_DIM, ROPE_DIM, mla
+from bench.shapes import LATENT_DIM, ROPE_DIM, mla
 from bench.wire import free_wire_group
 from bench.workload import Workload
 
@@ -16,8 +16,10 @@ def measure(chunk: int) -> dict[str, Any]:
         work = Workload(shape, group)
         attn = work.attention("auto")
         cache = attn.wrap_cache(*work.caches[0])
-        q = tools.normal(chunk, shape.heads_per_rank, HEAD_DIM + ROPE_DIM)
-        up_proj = tuple(tools.normal(2, shape.heads_per_rank, LATENT_DIM, HEAD_DIM, spread=LATENT_DIM**-0.5))
+        q = tools.normal(chunk, shape.heads_per_rank, shape.head_dim + ROPE_DIM)
+        up_proj = tuple(
+            tools.normal(2, shape.heads_per_rank, LATENT_DIM, shape.head_dim, spread=LATENT_DIM**-0.5)
+        )
         return {
             "shape": f"T={chunk}",
             "run_us": timing.wall_microseconds(lambda: attn.run(work.projected, work.kv, cache)),

@@ -1,8 +1,7 @@
-"""The standard shapes: one rank's share of a layer."""
+"""One rank's share of a layer: the standard shapes, and others that show whether the speed is general."""
 
 from typing import NamedTuple
 
-HEAD_DIM = 128
 LATENT_DIM, ROPE_DIM = 512, 64
 MLA_SCALE = 192**-0.5
 
@@ -16,14 +15,26 @@ class Shape(NamedTuple):
     context: int  # tokens of each request on this rank
     page_size: int = 16
     mla: bool = False
+    head_dim: int = 128
+    dtype: str = "bfloat16"
+    interleave: int = 1
+    first_context: int = 0  # if the first request differs from the rest
+
+    @property
+    def contexts(self) -> list[int]:
+        return [self.first_context or self.context] + [self.context] * (self.requests - 1)
+
+    @property
+    def page_counts(self) -> list[int]:
+        return [-(-context // self.page_size) for context in self.contexts]
 
     @property
     def qk_dim(self) -> int:
-        return LATENT_DIM + ROPE_DIM if self.mla else HEAD_DIM
+        return LATENT_DIM + ROPE_DIM if self.mla else self.head_dim
 
     @property
     def v_dim(self) -> int:
-        return LATENT_DIM if self.mla else HEAD_DIM
+        return LATENT_DIM if self.mla else self.head_dim
 
     @property
     def tokens(self) -> int:
@@ -35,15 +46,15 @@ class Shape(NamedTuple):
 
     @property
     def pages(self) -> int:
-        return self.requests * self.context // self.page_size
+        return sum(self.page_counts)
 
     @property
     def kv_bytes(self) -> int:
-        return self.requests * self.context * self.kv_heads * 2 * (self.qk_dim if self.mla else 2 * HEAD_DIM)
+        return sum(self.contexts) * self.kv_heads * 2 * self.qk_dim * (1 if self.mla else 2)
 
     @property
     def flops(self) -> float:
-        keys_seen = self.context - (self.q_len - 1) / (2 * self.ranks)
+        keys_seen = sum(self.contexts) / self.requests - (self.q_len - 1) / (2 * self.ranks)
         return 2 * (self.qk_dim + self.v_dim) * self.tokens * self.heads * keys_seen
 
     @property
@@ -70,4 +81,25 @@ SHAPES = {
     "gqa-wide": Shape(4, 64, 1, 8, 4, 4096),
     "gqa-spec": Shape(2, 16, 4, 8, 1, 16384),
     "gqa-prefill": Shape(2, 1, 4096, 8, 1, 32768),
+}
+
+_MLA, _GQA, _PREFILL = (SHAPES[name] for name in ("mla-batch", "gqa-batch", "gqa-prefill"))
+OTHER_SHAPES = {
+    "mla-odd": _MLA._replace(requests=11, context=10007),
+    "mla-ragged": _MLA._replace(requests=64, context=150, first_context=500_000 // 8),
+    "mla-fp16": _MLA._replace(dtype="float16"),
+    "mla-page16": _MLA._replace(page_size=16),
+    "mla-page128": _MLA._replace(page_size=128),
+    "mla-inter16": _MLA._replace(interleave=16),
+    "gqa-odd": _GQA._replace(requests=13, context=11003, heads_per_rank=12, kv_heads=2),
+    "gqa-ragged": _GQA._replace(requests=64, context=600, first_context=500_000 // 2),
+    "gqa-fp16": _GQA._replace(dtype="float16"),
+    "gqa-d64": _GQA._replace(head_dim=64),
+    "gqa-d256": _GQA._replace(head_dim=256),
+    "gqa-page64": _GQA._replace(page_size=64),
+    "gqa-page128": _GQA._replace(page_size=128),
+    "gqa-inter16": _GQA._replace(interleave=16),
+    "prefill-odd": _PREFILL._replace(requests=3, q_len=1000, context=11003),
+    "prefill-d64": _PREFILL._replace(head_dim=64),
+    "prefill-d256": _PREFILL._replace(head_dim=256),
 }

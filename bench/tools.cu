@@ -11,30 +11,36 @@ extern "C" __global__ void spread(const char* from, char* to, long long bytes) {
   }
 }
 
-__device__ void add_pairs(float* sums, uint4 v) {
-  const unsigned words[4] = {v.x, v.y, v.z, v.w};
-  for (int i = 0; i < 4; ++i) {
-    sums[2 * i] += __uint_as_float(words[i] << 16);
-    sums[2 * i + 1] += __uint_as_float(words[i] & 0xffff0000u);
-  }
-}
-
-__device__ uint4 round_pairs(const float* sums) {
-  unsigned words[4];
-  for (int i = 0; i < 4; ++i)
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(words[i]) : "f"(sums[2 * i + 1]), "f"(sums[2 * i]));
-  return {words[0], words[1], words[2], words[3]};
-}
-
-// The sum of `parts` bf16 arrays of `vectors` vectors each.
-extern "C" __global__ void fold(const uint4* __restrict__ from, uint4* to, long long vectors,
-                                long long parts) {
+// The sum of `parts` 16-bit arrays of `vectors` vectors each.
+template <bool FP16>
+__device__ void fold(const uint4* __restrict__ from, uint4* to, long long vectors, long long parts) {
   const long long at = 1ll * blockIdx.x * blockDim.x + threadIdx.x;
   if (at >= vectors) return;
   float sums[8] = {};
 #pragma unroll 8
-  for (int part = 0; part < parts; ++part) add_pairs(sums, from[part * vectors + at]);
-  to[at] = round_pairs(sums);
+  for (int part = 0; part < parts; ++part) {
+    const uint4 v = from[part * vectors + at];
+    const unsigned words[4] = {v.x, v.y, v.z, v.w};
+    for (int i = 0; i < 8; ++i) {
+      float x = __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
+      if (FP16) asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"((unsigned short)(words[i / 2] >> i % 2 * 16)));
+      sums[i] += x;
+    }
+  }
+  unsigned words[4];
+  for (int i = 0; i < 4; ++i) {
+    if (FP16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(words[i]) : "f"(sums[2 * i + 1]), "f"(sums[2 * i]));
+    if (!FP16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(words[i]) : "f"(sums[2 * i + 1]), "f"(sums[2 * i]));
+  }
+  to[at] = {words[0], words[1], words[2], words[3]};
+}
+
+extern "C" __global__ void fold_bf16(const uint4* from, uint4* to, long long vectors, long long parts) {
+  fold<false>(from, to, vectors, parts);
+}
+
+extern "C" __global__ void fold_fp16(const uint4* from, uint4* to, long long vectors, long long parts) {
+  fold<true>(from, to, vectors, parts);
 }
 
 // Normal random numbers: a hash of the index, then the Box-Muller transform.

@@ -21,9 +21,11 @@ def spread(source: int, target: int, nbytes: int, copies: int = 1) -> None:
     kernel("spread")((-(-nbytes // 4096), copies), (256,), (source, target, nbytes))
 
 
-def fold(source: int, target: int, nbytes: int, parts: int) -> None:
-    """Sums `parts` bf16 arrays of `nbytes` each."""
-    kernel("fold")((-(-nbytes // 2048),), (128,), (source, target, nbytes // 16, parts))
+def fold(source: int, target: int, nbytes: int, parts: int, fp16: bool = False) -> None:
+    """Sums `parts` arrays of `nbytes` each, in bf16 or fp16."""
+    kernel("fold_fp16" if fp16 else "fold_bf16")(
+        (-(-nbytes // 2048),), (128,), (source, target, nbytes // 16, parts)
+    )
 
 
 def copy(source: Any, target: Any) -> None:

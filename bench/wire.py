@@ -23,7 +23,7 @@ class FreeWire(CudaTransport):
         tools.copy(x, out)
 
     def reduce_scatter(self, x: Any, out: Any) -> None:
-        tools.fold(x.data.ptr, out.data.ptr, out.nbytes, self.size)
+        tools.fold(x.data.ptr, out.data.ptr, out.nbytes, self.size, x.dtype == cupy.float16)
 
     def all_reduce(self, x: Any, out: Any) -> None:
         raise NotImplementedError("no single local kernel moves the bytes of an all-reduce")

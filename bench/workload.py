@@ -1,5 +1,6 @@
 """A standard shape's data, and our layer on it."""
 
+import functools
 from typing import Any
 
 import cupy
@@ -7,7 +8,7 @@ import numpy as np
 
 import dcp_cupy as dcp
 from bench import tools
-from bench.shapes import HEAD_DIM, LATENT_DIM, MLA_SCALE, Shape
+from bench.shapes import LATENT_DIM, MLA_SCALE, Shape
 from bench.timing import Call, require_accuracy
 from bench.wire import looped_back
 
@@ -15,20 +16,23 @@ from bench.wire import looped_back
 class Workload:
     def __init__(self, shape: Shape, group: dcp.Group, window: int | None = None) -> None:
         s, self.shape, self.group = shape, shape, group
-        self.table = np.random.default_rng(0).permutation(s.pages).reshape(s.requests, -1)
+        used = np.arange(max(s.page_counts)) < np.array(s.page_counts)[:, None]
+        self.table = np.zeros(used.shape, np.int32)
+        self.table[used] = np.random.default_rng(0).permutation(s.pages)
+        normal = functools.partial(tools.normal, dtype=s.dtype)
         self.spec: dcp.GQA | dcp.MLA
         if s.mla:
-            self.spec = dcp.MLA(s.heads, scale=MLA_SCALE)
-            self.caches = [[tools.normal(s.pages, s.page_size, s.qk_dim)] for _ in range(s.layers)]
-            self.new = tools.normal(s.tokens, s.qk_dim)
+            self.spec = dcp.MLA(s.heads, scale=MLA_SCALE, dtype=s.dtype)
+            self.caches = [[normal(s.pages, s.page_size, s.qk_dim)] for _ in range(s.layers)]
+            self.new = normal(s.tokens, s.qk_dim)
             self.kv = self.new[:, :LATENT_DIM], self.new[:, LATENT_DIM:]
         else:
-            self.spec = dcp.GQA(s.heads, s.kv_heads, HEAD_DIM, window=window)
-            pages = s.pages, s.page_size, s.kv_heads, HEAD_DIM
-            self.caches = [[tools.normal(*pages), tools.normal(*pages)] for _ in range(s.layers)]
-            self.new = tools.normal(2, s.tokens, s.kv_heads, HEAD_DIM)
+            self.spec = dcp.GQA(s.heads, s.kv_heads, s.head_dim, dtype=s.dtype, window=window)
+            pages = s.pages, s.page_size, s.kv_heads, s.head_dim
+            self.caches = [[normal(*pages), normal(*pages)] for _ in range(s.layers)]
+            self.new = normal(2, s.tokens, s.kv_heads, s.head_dim)
             self.kv = self.new[0], self.new[1]
-        self.projected = tools.normal(
+        self.projected = normal(
             s.tokens, s.heads_per_rank, s.qk_dim, spread=4 / (self.spec.scale * s.qk_dim**0.5)
         )
         self.q = cupy.empty_like(self.projected)
@@ -40,12 +44,12 @@ class Workload:
 
     def attention(self, strategy: str) -> dcp.Attention:
         s = self.shape
-        length = s.context * s.ranks
+        lengths = [context * s.ranks for context in s.contexts]
         attn = dcp.Attention(
-            self.spec, self.group, max_tokens=s.tokens, max_requests=s.requests, max_context=length,
-            page_size=s.page_size, strategy=strategy,
+            self.spec, self.group, max_tokens=s.tokens, max_requests=s.requests, max_context=max(lengths),
+            page_size=s.page_size, interleave=s.interleave, strategy=strategy,
         )  # fmt: skip
-        attn.plan([length] * s.requests, [s.q_len] * s.requests, self.table)
+        attn.plan(lengths, [s.q_len] * s.requests, self.table)
         return attn
 
     def layers(self, strategy: str) -> list[Call]:
@@ -67,11 +71,12 @@ class Workload:
         """One row's float64 output and LSE over this rank's shard of the first cache."""
         s = self.shape
         request, index = divmod(row, s.q_len)
-        seen = (s.context * s.ranks - s.q_len + index + 1) // s.ranks  # on the last rank
+        length = s.contexts[request] * s.ranks - s.q_len + index + 1
+        seen = dcp.Layout(s.ranks, s.interleave).local_len(length, s.ranks - 1)
         pages = cupy.asarray(self.table[request])
         first = max(0, seen - (getattr(self.spec, "window", None) or 2**40) // s.ranks)
         rows = [
-            x[pages].reshape(s.context, s.kv_heads, -1)[first:seen].astype(cupy.float64)
+            x[pages].reshape(-1, s.kv_heads, s.qk_dim)[first:seen].astype(cupy.float64)
             for x in self.caches[0]
         ]
         k, v = rows[0], rows[-1][..., : s.v_dim]

@@ -24,7 +24,7 @@ class Layout:
 
     def owner(self, pos: Any) -> Any:
         """The rank that holds global position `pos`."""
-        return pos // self.interleave % self.size
+        return (pos if self.interleave == 1 else pos // self.interleave) % self.size
 
     def local_index(self, pos: Any) -> Any:
         """Where position `pos` lies among its owner's tokens."""

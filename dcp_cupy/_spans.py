@@ -8,7 +8,7 @@ import numpy as np
 
 from dcp_cupy._arrays import Array, DType, Shape, round_up
 from dcp_cupy._layout import Layout, local_lens
-from dcp_cupy._step import starts_of
+from dcp_cupy._step import clip_runs, starts_of
 
 
 @functools.cache
@@ -45,8 +45,7 @@ class Spans:
 
     def only_rows(self, first: int, count: int) -> "Spans":
         """What falls in these rows when the spans are laid end to end."""
-        offsets = self.offsets
-        before, upto = np.clip(np.stack([first - offsets, first + count - offsets]), 0, self.lens)
+        before, upto = clip_runs(self.offsets, self.lens, first, count)
         return Spans(self.layout, self.starts + before, upto - before)
 
     def slot_offsets(self, rows: Sequence[tuple[Shape, DType]]) -> list[int]:

@@ -1,7 +1,7 @@
 """What attention asks of a device, in terms that both devices share."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -66,35 +66,49 @@ class Geometry:
         return -(-self.layout.local_len(length, rank) // self.page_size)
 
 
-@dataclass(frozen=True, eq=False)
 class Step:
-    """One checked batch. Nothing in it is shared with the caller."""
+    """One checked batch. Nothing in it is shared with the caller.
 
-    seq_lens: Array  # int64 [requests]
-    q_lens: Array
-    table: Array = None  # int32 [requests, width]; entries that the step does not use may hold anything
-    slots: Array = None  # int32 [tokens, 2]: each new token's page (-1 if another rank owns it) and slot
-    top_page: int = -1  # the highest page id in use
-    # Without pages: how many keys each request has here, which may be fewer than `seq_lens`. A query may
-    # then come before them all, at a position below 0.
-    key_counts: Array = None
+    Attributes:
+        seq_lens, q_lens: int64 `[requests]`.
+        key_counts: without pages, how many keys each request has here, which may be fewer than `seq_lens`.
+            A query may then come before them all, at a position below 0.
+        row_ends: where each request's rows end in the batch.
+        width: the columns of the page table that any rank needs.
+        top_page: the highest page id in use.
+    """
 
-    @cached_property
-    def tokens(self) -> int:
-        return int(self.q_lens.sum())
+    width = 0
+    top_page = -1
+
+    def __init__(self, seq_lens: Array, q_lens: Array, key_counts: Array = None) -> None:
+        self.seq_lens, self.q_lens, self.key_counts = seq_lens, q_lens, key_counts
+        self.row_ends = q_lens.cumsum()
+        self.tokens = int(self.row_ends[-1]) if len(q_lens) else 0
+        self.most_queries = largest(q_lens)
 
     @cached_property
     def first_rows(self) -> Array:
-        """Each request's first row in the batch."""
-        return starts_of(self.q_lens)
+        return self.row_ends - self.q_lens
 
     def only_rows(self, first: int, count: int) -> "Step":
         """The step of the queries in these rows alone."""
         if first == 0 and count >= self.tokens:
             return self
-        lengths = np.array([first - self.first_rows, first + count - self.first_rows])
-        before, upto = np.clip(lengths, 0, self.q_lens)
-        return replace(self, seq_lens=self.seq_lens - self.q_lens + upto, q_lens=upto - before)
+        before, upto = clip_runs(self.first_rows, self.q_lens, first, count)
+        return Step(self.seq_lens - self.q_lens + upto, upto - before, self.key_counts)
+
+    def own_tokens(self, g: Geometry) -> tuple[Array, Array, Array]:
+        """The row, the request and the local index of each new token that this rank owns."""
+        request = np.arange(len(self.q_lens)).repeat(self.q_lens)
+        position = np.arange(self.tokens) + (self.seq_lens - self.row_ends)[request]
+        (rows,) = (g.layout.owner(position) == g.rank).nonzero()
+        return rows, request[rows], local_lens(g.layout, position[rows], g.rank)
+
+    def context(self, scoring: Scoring) -> tuple[Array, Array]:
+        """The first position that any of a request's queries sees, and how many they see."""
+        starts = scoring.first_visible(self.seq_lens - self.q_lens)
+        return starts, (self.seq_lens - starts) * (self.q_lens > 0)
 
     def visible_keys(self, g: Geometry, request: Array, position: Array) -> tuple[Array, Array]:
         """The local keys [begin, end) that a query of this request at this position sees."""
@@ -103,6 +117,16 @@ class Step:
             local_lens(g.layout, bounds, g.rank) if g.paged else np.minimum(bounds, self.key_counts[request])
         )
         return bounds[0], bounds[1]
+
+
+def largest(values: Array) -> int:
+    """0 for none. Several times quicker than `max` on a short vector."""
+    return int(values[values.argmax()]) if len(values) else 0
+
+
+def clip_runs(starts: Array, counts: Array, first: int, count: int) -> Array:
+    """How much of each run lies before row `first`, and before row `first + count`."""
+    return np.clip(np.array([first - starts, first + count - starts]), 0, counts)
 
 
 def starts_of(counts: Array) -> Array:

@@ -28,6 +28,7 @@ class Scenario:
     strides: str = "dense"
     cache_strides: str = "dense"
     window: int | None = None
+    scale: float | None = None  # for GQA
     softcap: float | None = None
     alibi: bool = False
     sinks: bool = False
@@ -50,7 +51,7 @@ class Scenario:
 
     def variant(self):
         slopes = 0.5 ** np.linspace(1, 8, self.heads) if self.alibi else None
-        return {"window": self.window, "softcap": self.softcap, "alibi_slopes": slopes}
+        return {"scale": self.scale, "window": self.window, "softcap": self.softcap, "alibi_slopes": slopes}
 
     def sink_logits(self):
         return np.linspace(-5, 20, self.heads, dtype=np.float32) if self.sinks else None

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dcp_cupy as dcp
-from tests.harness import DTYPES, run
+from tests.harness import DTYPES, assert_close, run
 from tests.scenario import Scenario, play, requests_of
 
 MIXED = Scenario(ranks=4, context=(700, 0, 31, 2, 9), steps=((1, 70, 4, 1, 0), (1, 1, 3, 1, 1)), dim=128)
@@ -44,6 +44,8 @@ SHAPES = {
     "row chunks": Scenario(
         context=(900, 0, 5), steps=((70, 33, 1), (1, 1, 1)), workspace=150_000, padding=40
     ),
+    "negative scale": Scenario(context=(300, 0), scale=-0.125),
+    "scale of zero": Scenario(context=(300, 0), scale=0.0),
     "no rows": Scenario(context=(5, 0), steps=((0, 0), (1, 0))),
 }
 
@@ -56,6 +58,9 @@ MLA_SHAPES = {
     "96 heads": {"ranks": 3, "heads_per_kv": 96, "dtype": "float16", "page_size": 64},
     "odd pages": {"page_size": 5, "sinks": True},
     "many pieces": {"context": (200,) * 150, "steps": ((1,) * 150,), "heads_per_kv": 8, "page_size": 128},
+    "many pieces for twins": {"context": (0, 70, 300) * 30, "steps": ((1,) * 90,), "page_size": 64},
+    "three lines": {"heads_per_kv": 192},
+    "one block": {"context": (300, 0), "steps": ((1, 2),), "ranks": 1, "workspace": 380_000},
     "narrow rope": {"mla": (512, 24), "heads_per_kv": 16},
     "one head": {"ranks": 1, "heads_per_kv": 1},
     "many splits": {"context": (20000,), "steps": ((2,),), "sinks": True},
@@ -157,6 +162,34 @@ def scenarios(draw, strategies):
 def test_random_scenarios(device, data):
     strategies = ["auto", "a2a", "ag_rs", "all_reduce"] + ["direct"] * (device == "cuda")
     check(data.draw(scenarios(strategies)), device)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize("rise", [0.02, 0.3])
+def test_scores_that_keep_rising(device, dtype, queries, rise):
+    """Fast kernels let a score exceed their running peak by a margin; these cross it again and again."""
+    rng, length = np.random.default_rng(0), 2048
+    q, k, v = (
+        np.zeros((queries, 8, 64), dtype),
+        np.zeros((length, 1, 64), dtype),
+        rng.normal(size=(length, 1, 64)),
+    )
+    q[..., 0], k[:, 0, 0], v = 1, np.arange(length) * rise, v.astype(dtype)
+
+    def body(group):
+        spec = dcp.GQA(8, 1, 64, dtype=dtype, scale=1)
+        attn = dcp.Attention(
+            spec, group, max_tokens=queries, max_requests=1, max_context=length, workspace_bytes=90_000
+        )
+        cache = attn.wrap_cache(*(group.xp.asarray(x.reshape(-1, 16, 1, 64)) for x in (k, v)))
+        attn.plan([length], [queries], [range(length // 16)])
+        assert_close(
+            *attn.run(group.xp.asarray(q), None, cache, return_lse=True),
+            *dcp.reference.attention(q, k, v, scale=1),
+        )
+
+    run(1, body, device)
 
 
 def test_cpu_working_memory_does_not_grow_with_the_context():

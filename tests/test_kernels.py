@@ -34,7 +34,13 @@ def every_program(arch, dtype):
     attends = loops(arch, dcp.GQA(1, 1, 128, dtype=dtype, softcap=1)) + loops(
         arch, dcp.MLA(1, scale=1, dtype=dtype)
     )
-    return [*moves, programs.combine(dtype, False), programs.combine(dtype, True), *attends]
+    return [
+        programs.schedule(),
+        *moves,
+        programs.combine(dtype, False),
+        programs.combine(dtype, True),
+        *attends,
+    ]
 
 
 def test_the_list_here_has_every_kernel_file():
@@ -68,6 +74,7 @@ def test_the_launcher_lays_out_structs_as_the_compiler_does(monkeypatch):
         "Mailbox",
         "Parcels",
         "Plan",
+        "Cutting",
         "Rows",
         "Scoring",
         "Cache",

@@ -54,6 +54,11 @@ class Decoder:
                 [x[part] for x in q], None if first else store, pages, scatter, result.rows(part), first, rows
             )
 
+    def can_be_taped(self, rows: int, scatter: bool) -> bool:
+        """The strategies that let the transport sum hand it the caller's arrays, which no tape may keep."""
+        nbytes = self._job(min(rows, self._geometry.chunk_rows), scatter).nbytes
+        return resolve(self._group, self._strategy, nbytes, scatter) not in ("ag_rs", "all_reduce")
+
     def _chunk(
         self,
         q: Sequence[Array],

@@ -2,19 +2,20 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from dcp_cupy._arena import footprint
-from dcp_cupy._arrays import INT32_MAX, Array, DType, Shape, integer
+from dcp_cupy._arrays import FLOAT32, INT32_MAX, Array, DType, Shape, integer
 from dcp_cupy._attention import workspace
 from dcp_cupy._attention.cache import Cache
 from dcp_cupy._attention.decode import Decoder
 from dcp_cupy._attention.inputs import check_cache_arrays, check_queries, check_tokens, check_up_proj
 from dcp_cupy._attention.plan import make_step
 from dcp_cupy._attention.prefill import Prefiller, expanded, own_heads
+from dcp_cupy._attention.repeats import Known, Repeats
 from dcp_cupy._attention.spec import GQA, MLA, with_head_axis
 from dcp_cupy._exchange.arguments import refuse_capture, sink_logits
 from dcp_cupy._exchange.kv import gather_spans, scratch_for_spans
@@ -26,6 +27,7 @@ from dcp_cupy._ops.interface import Result, Store
 from dcp_cupy._ops.results import state_result
 from dcp_cupy._spans import Spans
 from dcp_cupy._step import Geometry, Step
+from dcp_cupy._tape import record
 
 PREFILL_QUERIES = 1024  # for each key, from which `prefill` is the faster; measured by bench.prefill
 MAX_CONTEXT = 2**30  # leaves kernels room for 32-bit sums of positions
@@ -100,6 +102,7 @@ class Attention:
         self._step: Step | None = None
         self._decoder = Decoder(group, g, strategy, workspace_bytes)
         self._attender = self._decoder.attender
+        self._repeats = Repeats()
         self._prefillers: dict[tuple[int, int, int], Prefiller] = {}
 
     def new_cache(self, num_pages: int) -> Cache:
@@ -135,8 +138,8 @@ class Attention:
         """
         self.group._ready()
         refuse_capture(self.group, "plan")
-        step = make_step(self._geometry, seq_lens, q_lens, page_table)
-        self._attender.plan(step)
+        step, table = make_step(self._geometry, seq_lens, q_lens, page_table)
+        self._attender.plan(step, table)
         self._step = step
 
     def run(
@@ -166,6 +169,14 @@ class Attention:
         """
         g, group = self._geometry, self.group
         group._ready()
+        call = self._identify(q, kv, cache, sinks, bool(scatter), bool(return_lse))
+        if call and (known := self._repeats.find(cache, call)):
+            if out is None:
+                out = group.xp.empty(known.shape, g.dtype)
+                out = (out, group.xp.empty(known.shape[:2], FLOAT32)) if return_lse else out
+            if self._repeat(known, cache, out):
+                return tuple(out) if return_lse else out
+
         inputs = check_queries(group, self.spec, q, g.qk_dim, self._decoder.head_counts)
         parts = list(inputs.values())
         rows, heads, _ = parts[0].shape
@@ -175,17 +186,39 @@ class Attention:
         scatter = heads != g.q_heads or bool(scatter)
         shape = rows, g.q_heads // group.size if scatter else g.q_heads, g.v_dim
         result = self._result(shape, sinks, return_lse, out, inputs)
+        out = (result.out, result.lse) if return_lse else result.out
         if rows:
-            self._decoder(parts, store, cache._pages, scatter, result)
-        return (result.out, result.lse) if return_lse else result.out
+            tape = record(self._decoder, parts, store, cache._pages, scatter, result)
+            if call and result.sinks is sinks and self._decoder.can_be_taped(rows, scatter):
+                self._repeats.add(cache, call, shape, group._ops.place(out), tape)
+        return out
+
+    def _identify(self, q: Any, kv: Any, cache: Any, sinks: Any, *flags: bool) -> Hashable:
+        """All that decides what a `run` launches, but for its output. None if it cannot be repeated."""
+        if type(cache) is not Cache or recording.get() is not None:
+            return None
+        arena = self.group.arena
+        try:
+            places = self.group._ops.place((q, kv, sinks))
+        except LookupError:
+            return None
+        return places, flags, arena._top, arena._capacity, self._attender.variant
+
+    def _repeat(self, known: Known, cache: Cache, out: Any) -> bool:
+        try:
+            tape = known.tapes[self.group._ops.place(out)]
+        except LookupError:
+            return False
+        self._check_fit(known.shape[0], cache)
+        for fn, arguments in tape:
+            fn(*arguments)
+        return True
 
     @property
     def prefers_prefill(self) -> bool:
         """Whether the planned step has so many queries for each key that `prefill` is the cheaper."""
         step = self._planned()
-        keys = (step.seq_lens - self._geometry.scoring.first_visible(step.seq_lens - step.q_lens)) * (
-            step.q_lens > 0
-        )
+        _, keys = step.context(self._geometry.scoring)
         return bool(step.tokens and keys @ step.q_lens >= PREFILL_QUERIES * keys.sum())
 
     def prefill(

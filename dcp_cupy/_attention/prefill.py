@@ -117,8 +117,7 @@ class Prefiller:
     def _cut(self, step: Step) -> tuple[list[Chunk], int]:
         """The step's chunks, and the scratch that the largest needs."""
         g, chunks = self._geometry, []
-        starts = g.scoring.first_visible(step.seq_lens - step.q_lens)
-        context = Spans(self._layout, starts, np.where(step.q_lens > 0, step.seq_lens - starts, 0))
+        context = Spans(self._layout, *step.context(g.scoring))
         for _, spans in workspace.chunks(context, self._chunk_bytes, self._context_bytes):
             present = np.flatnonzero(spans.lens)
             lengths = (step.seq_lens - spans.starts)[present], step.q_lens[present]

@@ -3,6 +3,7 @@
 import functools
 from typing import NamedTuple
 
+from dcp_cupy import _tape
 from dcp_cupy._arena import Request, footprint
 from dcp_cupy._arrays import BYTE, FLOAT32, DType, ceil_div
 from dcp_cupy._exchange.strategy import LARGE_BYTES, resolve
@@ -80,7 +81,7 @@ def _packed(group: Group, job: Job, partials: Partials, result: Result) -> None:
         with group.arena.scratch(*_packed_scratch(job, cut)) as (inbox, outbox):
             mailbox = Mailbox(group.rank, inbox, outbox)
             ops.post(partials, cut, mailbox)
-            (transport.all_to_all if job.scatter else transport.all_gather)(outbox, inbox)
+            _tape.call(transport.all_to_all if job.scatter else transport.all_gather, outbox, inbox)
             ops.collect(partials, cut, mailbox, result)
 
 

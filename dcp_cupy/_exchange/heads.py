@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from dcp_cupy import _tape
 from dcp_cupy._arena import Request
 from dcp_cupy._arrays import DATA_TYPES, Array, DType, Shape, check_array, integer
 from dcp_cupy._exchange.strategy import check_strategy, resolve
@@ -111,4 +112,4 @@ def send_heads(
             ops.send(parts, by_rank, transport.peer_mailbox(), store)
     else:
         ops.send(parts, own, None, store)
-        transport.all_gather(own, by_rank)
+        _tape.call(transport.all_gather, own, by_rank)

@@ -6,6 +6,7 @@ from typing import Any
 
 import cupy
 
+from dcp_cupy import _tape
 from dcp_cupy._arrays import FLOAT32, Array, DType
 from dcp_cupy._errors import GroupError
 from dcp_cupy._groups.peers import CudaTransport
@@ -64,15 +65,15 @@ class CudaThreadTransport(ThreadTransport, CudaTransport):
         so keep the peer that the kernel waits for from launching. If a meeting fails the launch still goes
         ahead, gives up and writes NaN, as it would between processes.
         """
-        if self._ops.capturing():
-            yield
-            return
         what = f"{what} of {sizes}" if sizes else what
-        with contextlib.suppress(GroupError):
-            self.share(what, None)
+        _tape.call(self._meet, what)
         yield
-        with contextlib.suppress(GroupError):
-            self.share(what, None)
+        _tape.call(self._meet, what)
+
+    def _meet(self, what: str) -> None:
+        if not self._ops.capturing():
+            with contextlib.suppress(GroupError):
+                self.share(what, None)
 
     def _fence(self, what: str, value: Any, event: Any) -> list[Any]:
         """Swaps values, and holds this rank's stream until every rank's has got this far."""

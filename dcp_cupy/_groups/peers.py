@@ -14,7 +14,7 @@ from dcp_cupy._mailbox import Mailbox, PeerLinks
 from dcp_cupy._ops import for_device
 from dcp_cupy._ops.cuda import launcher, memory
 from dcp_cupy._ops.cuda.parcels import BUFFER_BYTES
-from dcp_cupy._ops.cuda.programs import THREADS
+from dcp_cupy._ops.cuda.programs import SEND_BLOCKS, THREADS
 from dcp_cupy._watch import SILENT_RANK, Watch, poll
 
 _MOST_PEERS = 32  # as in `Mailbox` of kernels/common/args.cuh
@@ -95,7 +95,7 @@ class CudaTransport(Transport):
         )
         greedy = max(seats) == 0 and not self.ranks_share_process
         fair_share = (min(counts) >> max(seats) + 1) // (self.size if self.ranks_share_process else 1)
-        channels = 2 * min(counts) if greedy else max(1, fair_share)
+        channels = SEND_BLOCKS * min(counts) if greedy else max(1, fair_share)
 
         # An IPC handle names a whole allocation, so this one comes from no pool.
         shape = self.size, 2 * channels * BUFFER_BYTES

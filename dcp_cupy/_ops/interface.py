@@ -1,6 +1,6 @@
 """What a device provides."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from dcp_cupy._arena import Request
@@ -56,6 +56,7 @@ class Attender(Protocol):
     """Attention over this rank's shard, for one kind of layer."""
 
     split_scratch: tuple[Request, ...]
+    variant: Hashable  # what the plan changes about a launch
 
     def bind(self, k: Array, v: Array, parts: Sequence[Array]) -> Any:
         """A cache in the form that the other calls take, from views of [pages, page size, KV heads, width].
@@ -63,8 +64,8 @@ class Attender(Protocol):
         `parts` are the two views that a token is stored as, which need not be its key and its value.
         """
 
-    def plan(self, step: Step) -> None:
-        """Takes over a step, in stream order."""
+    def plan(self, step: Step, table: Array = None) -> None:
+        """Takes over a step and copies its page table, in stream order."""
 
     def attend(
         self, q: Array, pages: Any, scratch: Sequence[Array], first_row: int, batch_rows: int
@@ -92,6 +93,12 @@ class Ops(Protocol):
 
     def allocate(self, nbytes: int) -> Array:
         """Uninitialised bytes, aligned for the arena."""
+
+    def place(self, value: Any) -> Hashable:
+        """All that a launch knows of an array, of None or of a sequence of them.
+
+        Raises LookupError for anything else, and always if this device's work cannot be taped.
+        """
 
     def overlap(self, a: Array, b: Array) -> bool:
         """Whether two arrays share any byte."""

@@ -23,12 +23,18 @@ struct Stage {
       : k{shared_address(shared) + index * BYTES}, v{k.base + k.BYTES} {}
 };
 
-// What the warps leave for each other at the end of a piece, in the place of the stages.
+// What the warps leave for each other at the end of a piece: the output in the place of the first stage's
+// values, and the LSE in that of its keys, both in the warp's own rows.
 struct Handover {
-  float out[TILE_KEYS][16 * V_STEPS + 8];
-  float lse[TILE_KEYS];
+  char* shared;
+
+  __device__ unsigned out(int first, int row, int vector) const {
+    return Stage(shared, 0).v.at(first, row, vector);
+  }
+  __device__ float& lse(int row) const {
+    return *reinterpret_cast<float*>(shared + 128 * row + row % 16 * 4);
+  }
 };
-static_assert(sizeof(Handover) <= STAGES * Stage::BYTES, "must fit the stages");
 
 // A warp's 16 rows.
 struct WarpRows : FragmentRows {
@@ -67,18 +73,17 @@ struct WarpRows : FragmentRows {
     }
   }
 
-  __device__ void hand_over(Handover& to) {
-    const int lane = threadIdx.x % 32;
+  __device__ void hand_over(const Handover& to) {
+    const int lane = threadIdx.x % 32, first = threadIdx.x / 32 * 16;
     join_sums();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = threadIdx.x / 32 * 16 + 8 * half + lane / 4;
       const float normaliser = softmax[half].normaliser();
-      if (lane % 4 == 0) to.lse[row] = lse(half);
+      if (lane % 4 == 0) to.lse(first + 8 * half + lane / 4) = lse(half);
 #pragma unroll
-      for (int n = 0; n < 2 * V_STEPS; ++n) {
-        *reinterpret_cast<float2*>(&to.out[row][8 * n + lane % 4 * 2]) = {out[n][2 * half] * normaliser,
-                                                                          out[n][2 * half + 1] * normaliser};
+      for (int n = 0; n < V_DIM / 8; ++n) {
+        const float pair[2] = {out[n][2 * half] * normaliser, out[n][2 * half + 1] * normaliser};
+        store_shared(to.out(first + 8 * half, lane / 4, n) + lane % 4 * 4, pack_word(pair));
       }
     }
   }
@@ -88,17 +93,21 @@ struct WarpRows : FragmentRows {
 __device__ void write_results(const Handover& from, int apart, const Plan& plan, const Piece& piece,
                               const Results& results) {
   for (int i = threadIdx.x; i < piece.rows * (V_DIM / VEC); i += THREADS) {
-    const int row = i / (V_DIM / VEC), column = i % (V_DIM / VEC) * VEC;
+    const int row = i / (V_DIM / VEC), vector = i % (V_DIM / VEC);
     Blend blend;
-#pragma unroll 4
-    for (int source = row; source < TILE_KEYS; source += apart) {
-      const float4* vectors = reinterpret_cast<const float4*>(&from.out[source][column]);
-      const float4 a = vectors[0], b = vectors[1];
-      blend.add({a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}, from.lse[source]);
-    }
+    in_batches<WARPS>(TILE_KEYS >> __ffs(apart) - 1, [&](auto batch) {
+      State states[decltype(batch)::size];
+#pragma unroll
+      for (int j = 0; j < decltype(batch)::size; ++j) {
+        const int first = j * apart % TILE_KEYS;
+        states[j] = {load_shared(from.out(first, row, vector)),
+                     j * apart < TILE_KEYS ? from.lse(first + row) : NEGATIVE_INFINITY};
+      }
+      blend.add(states);
+    });
     const State state = blend.result();
-    *reinterpret_cast<uint4*>(results.out_row(plan, piece, row) + column) = state.out;
-    if (column == 0) results.lse_of(plan, piece, row) = state.lse;
+    reinterpret_cast<uint4*>(results.out_row(plan, piece, row))[vector] = state.out;
+    if (vector == 0) results.lse_of(plan, piece, row) = state.lse;
   }
 }
 
@@ -145,6 +154,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       for (int tile = 0; tile < STAGES; ++tile)
         prefetch_row(paged.row(part, pages[tile], key_in(tile)), lane < 16 ? QK_DIM : V_DIM);
       follow_prior_kernel();
+    } else {
+      __syncthreads();  // the handover has been read
     }
 
     // The queries pass through the stage that is filled last.
@@ -178,12 +189,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       }
     }
 
-    Handover& handover = *reinterpret_cast<Handover*>(shared);
+    if (row_warps > 1) __syncthreads();
+    __syncwarp();
+    mine.hand_over({shared});
     __syncthreads();
-    mine.hand_over(handover);
-    __syncthreads();
-    write_results(handover, 16 * row_warps, plan, piece, results);
-    __syncthreads();
+    write_results({shared}, 16 * row_warps, plan, piece, results);
   });
   wait_for_prior_kernel();
 }

@@ -2,7 +2,7 @@
 //
 // Defines: QK_DIM and V_DIM (multiples of 8), BIASED, TILE_KEYS (64 or 128), STAGES.
 //
-// One warp streams K and V through two rings, and runs ahead from piece to piece. Two warpgroups hold 64
+// Two warps stream K and V through a ring each, and run ahead from piece to piece. Two warpgroups hold 64
 // query rows each. They take turns at the tensor cores, so that one's softmax runs under the other's
 // products.
 #include "attend/output.cuh"
@@ -26,21 +26,22 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "as programs.py reserves");
 
-__device__ void fetch(Shared& shared, const Tiles& tiles, const Boxes& boxes, unsigned use, bool is_first) {
+// A warp streams a piece's keys, or its values, through their ring.
+template <class TileType>
+__device__ void fetch(const Tiles& tiles, const TensorMap& map, Ring<STAGES>& ring, const char* buffers,
+                      unsigned use, bool is_first) {
   int2 box = tiles.locate(0), next = tiles.locate(1);
   if (is_first) {
     // The kernel ahead may still be storing this step's tokens. L2 is coherent, so fetching into it is
     // safe where reading would not be.
-    tiles.prefetch<KeyTile::PANELS>(boxes.k, box);
-    tiles.prefetch<ValueTile::PANELS>(boxes.v, box);
-    tiles.prefetch<KeyTile::PANELS>(boxes.k, next);
-    tiles.prefetch<ValueTile::PANELS>(boxes.v, next);
+    tiles.prefetch<TileType::PANELS>(map, box);
+    tiles.prefetch<TileType::PANELS>(map, next);
     follow_prior_kernel();
   }
   for (int tile = 0; tile < tiles.count; ++tile, ++use) {
     const int2 after_next = tiles.locate(tile + 2);
-    tiles.copy<KeyTile::PANELS>(shared.key_tile(use), boxes.k, box, shared.keys.claim(use));
-    tiles.copy<ValueTile::PANELS>(shared.value_tile(use), boxes.v, box, shared.values.claim(use));
+    const TileType to{shared_address(buffers) + use % STAGES * TileType::BYTES};
+    tiles.copy<TileType::PANELS>(to, map, box, ring.claim(use));
     box = next, next = after_next;
   }
 }
@@ -114,12 +115,11 @@ __device__ void attend_rows(Shared& shared, const Tiles& tiles, unsigned use, in
       wgmma_finish<1>(dots);
       shared.keys.release(use + tile);
       const float2 factor = mine.weigh(dots, tiles.key(tile), plan, scoring);
-      pin(dots);
-      await_values(tile);  // its loop also keeps the next wait from being moved into the softmax
       wgmma_finish(total);
       shared.values.release(use + tile - 1);
       rescale(total, factor);
       pack_weights(dots, weights);
+      await_values(tile);
     }
 
     take_turn();
@@ -148,10 +148,11 @@ extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1)
   unsigned use = 0;
   if (group == 2) {
     yield_registers<56>();
-    if (warp_index() % 4 == 0) {
+    if (const int warp = warp_index() % 4; warp < 2) {
       for_each_piece(plan, rows, [&](const Piece& piece, bool is_first) {
         const Tiles tiles(plan, cache, piece, boxes.rows);
-        fetch(shared, tiles, boxes, use, is_first);
+        if (warp == 0) fetch<KeyTile>(tiles, boxes.k, shared.keys, shared.k[0], use, is_first);
+        if (warp == 1) fetch<ValueTile>(tiles, boxes.v, shared.values, shared.v[0], use, is_first);
         use += tiles.count;
       });
     }

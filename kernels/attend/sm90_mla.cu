@@ -16,8 +16,7 @@ using Tiles = BoxedTiles<SIDE>;
 constexpr int PANELS = ceil_div(QK_DIM, 64);
 // The mixers need 160 registers, which leaves the scorer one step short of holding the whole latent part.
 constexpr int HELD_STEPS = V_DIM / 16 - 1;
-constexpr int SIGNAL_STEP = 30;
-constexpr int EARLY_TILES = 2;
+constexpr int SIGNAL_STEP = 28;  // late enough that the mixers' products queue behind all of the scorer's
 constexpr int SCORER_BARRIER = 1, BLOCK_BARRIER = 2;  // numbers
 
 struct Shared {
@@ -36,22 +35,28 @@ static_assert(sizeof(Shared) <= SHARED_BYTES, "as programs.py reserves");
 
 __device__ inline int first_row() { return threadIdx.x % WARPGROUP / 32 * 16; }
 
-__device__ void score(Shared& shared, const Tiles& tiles, unsigned use, const Queries& queries,
+// Meets the twin block, if there is one, once this thread is done with the ring's buffers.
+__device__ inline void leave_buffers() {
+  publish_shared();
+  meet_cluster();
+}
+
+__device__ void score(Shared& shared, const Tiles& tiles, unsigned use, bool is_first, const Queries& queries,
                       const Scoring& scoring, const Results& results) {
   const Plan& plan = tiles.plan;
   const Piece& piece = tiles.piece;
   const int lane = threadIdx.x % 32, own_row = first_row() + lane % 16;
   const char* query = own_row < piece.rows ? queries.row(plan, piece, own_row) : nullptr;
-  FragmentRows mine(plan, scoring, piece, first_row());
 
   // The queries pass through the buffer that is filled last.
   const Tile<SIDE, V_DIM> q_latent{shared.tile(use + STAGES - 1).base};
   const Tile<SIDE, QK_DIM - V_DIM> q_rope{shared_address(shared.q_rope)};
-  cluster_wait();  // the buffers are free
+  if (!is_first) leave_buffers();
   follow_prior_kernel();
   q_latent.fill(first_row(), query, 0, queries.view.data);
   q_rope.fill(first_row(), query ? query + V_DIM * sizeof(Elem) : nullptr, 0, queries.view.data);
   commit_copies();
+  FragmentRows mine(plan, scoring, piece, first_row());
   wait_for_copies<0>();
   __syncwarp();
   unsigned q[HELD_STEPS][4];
@@ -60,12 +65,10 @@ __device__ void score(Shared& shared, const Tiles& tiles, unsigned use, const Qu
     load_matrices(q[step], q_latent.at(first_row(), lane % 16, 2 * step + lane / 16));
   shared.q_rest.vectors[lane / 16][own_row] =
       load_shared(q_latent.at(first_row(), lane % 16, 2 * HELD_STEPS + lane / 16));
-  publish_shared();
-  meet(SCORER_BARRIER, WARPGROUP);
-  cluster_arrive();  // and so is the last
+  leave_buffers();
 
-  // If the next tile is there, the mixers hear of a tile only once the next one's products have started.
-  // Theirs then run under its softmax, instead of competing with it and leaving the tensor cores idle after.
+  // The mixers hear of a tile only once the next one's products are under way. Theirs then run under its
+  // softmax, instead of competing with it and leaving the tensor cores idle after.
   bool owed = false;
   for (int tile = 0; tile < tiles.count; ++tile) {
     const KeyTile keys = shared.tile(use + tile);
@@ -85,57 +88,56 @@ __device__ void score(Shared& shared, const Tiles& tiles, unsigned use, const Qu
         wgmma_rows_by_rows<true>(dots, rope.columns(step), k.columns(V_DIM / 16 + step));
     });
     wgmma_finish(dots);
+    meet(SCORER_BARRIER, WARPGROUP);  // no warp reads the keys any more
+    tiles.clear_strangers<LATENT_PANELS>(keys, tile, SCORER_BARRIER);
 
     shared.factor(use + tile) = mine.weigh(dots, tiles.key(tile), plan, scoring);
     unsigned weights[SIDE / 16][4];
     pack_weights(dots, weights);
-    meet(SCORER_BARRIER, WARPGROUP);  // no warp reads the keys any more
-    tiles.clear_strangers<LATENT_PANELS>(keys, tile, SCORER_BARRIER);
 #pragma unroll
     for (int n = 0; n < SIDE / 16; ++n)
       store_matrices(shared.weights(use + tile).at(first_row(), lane % 16, 2 * n + lane / 16), weights[n]);
-    publish_shared();
     __syncwarp();
-    owed = tile + 1 < tiles.count && shared.ring.has_landed(use + tile + 1);
+    owed = tile + 1 < tiles.count;
     shared.weighed[(use + tile) % STAGES].arrive(!owed && lane == 0);
   }
-  cluster_wait();
   const float2 normaliser = write_lse(mine, first_row(), plan, piece, results);
   meet(BLOCK_BARRIER, 3 * WARPGROUP);
   shared.factor(0) = normaliser;
   meet(BLOCK_BARRIER, 3 * WARPGROUP);
 }
 
-__device__ void mix(Shared& shared, const Tiles& tiles, const TensorMap& map, unsigned use, bool is_first, int half,
-                    const Results& results) {
+__device__ void mix(Shared& shared, const Tiles& tiles, const TensorMap& map, unsigned use, bool is_first,
+                    int half, const Results& results) {
   const int own_panels = half * LATENT_PANELS / 2 * Panel::BYTES;
   const int warp = warp_index() - 4;
+  // Claiming a buffer for no tile keeps the block here until its twin has sent its last signal.
   const auto feed = [&](int tile, int2 box) {
-    if (tile < tiles.count) tiles.copy<PANELS>(shared.tile(use + tile), map, box, shared.ring.claim(use + tile));
+    Barrier& landed = shared.ring.claim(use + tile);
+    if (tile < tiles.count) tiles.copy<PANELS>(shared.tile(use + tile), map, box, landed);
   };
 
   // Warp i starts on tile i. As in sm90_gqa.cu, only L2 may be touched before the kernel ahead has ended.
   const int2 box = tiles.locate(warp);
-  if (is_first && warp < EARLY_TILES) tiles.prefetch<PANELS>(map, box);
-  cluster_wait();
+  if (!is_first) leave_buffers();
+  if (is_first && warp < 2) tiles.prefetch<PANELS>(map, box);
   follow_prior_kernel();
-  if (warp < STAGES - 1) feed(warp, box);
-  cluster_arrive();
-  cluster_wait();
-  if (warp == STAGES - 1) feed(warp, box);
+  if (warp == 0) feed(warp, box);
+  meet_cluster();  // the queries have left the ring
+  if (warp > 0 && warp < STAGES) feed(warp, box);
 
   float total[V_DIM / 16][4] = {};
   for (int tile = 0; tile < tiles.count; ++tile) {
     const unsigned each = use + tile;
     const int2 ahead = warp == 0 ? tiles.locate(tile + STAGES) : int2{0, -1};
-    const Operand weights = Operand::of(shared.weights(each)), values = Operand::of(shared.tile(each)).after(own_panels);
-    //PREFETCH
+    const Operand weights = Operand::of(shared.weights(each)),
+                  values = Operand::of(shared.tile(each)).after(own_panels);
     shared.weighed[each % STAGES].wait(each / STAGES);
+    publish_shared();  // the scorer's weights; it has no time to spare for this
     rescale(total, shared.factor(each));
     wgmma_start(total, [&] {
 #pragma unroll
-      for (int n = 0; n < SIDE / 16; ++n)
-        wgmma_rows_by_panels(total, weights.columns(n), values.rows(n));
+      for (int n = 0; n < SIDE / 16; ++n) wgmma_rows_by_panels(total, weights.columns(n), values.rows(n));
     });
     wgmma_finish(total);
     shared.ring.release(each);
@@ -146,7 +148,6 @@ __device__ void mix(Shared& shared, const Tiles& tiles, const TensorMap& map, un
   const KeyTile staged{shared.tile(0).base + own_panels};
   write_output<V_DIM / 2 / VEC>(total, shared.factor(0), staged, first_row(), first_row(), half * V_DIM / 2,
                                 tiles.plan, tiles.piece, results);
-  publish_shared();
 }
 
 extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1)
@@ -161,26 +162,21 @@ extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1)
     for (Barrier& barrier : shared.weighed) barrier.init(WARPGROUP / 32);
     publish_barriers();
   }
-  __syncthreads();
+  meet_cluster();
 
-  // The output of a piece passes through the ring, so the next piece waits for it. And no block may leave
-  // while its twin can still signal it.
   const auto each_piece = [&](auto work) {
     unsigned use = 0;
-    cluster_arrive();
     for_each_piece(plan, rows, [&](const Piece& piece, bool is_first) {
       const Tiles tiles(plan, cache, piece, boxes.rows);
       work(tiles, use, is_first);
       use += tiles.count;
-      cluster_arrive();
     });
-    cluster_wait();
     follow_prior_kernel();
   };
   if (group == 0) {
     take_registers<184>();
-    each_piece([&](const Tiles& tiles, unsigned use, bool) {
-      score(shared, tiles, use, {q, heads_per_rank}, scoring, results);
+    each_piece([&](const Tiles& tiles, unsigned use, bool is_first) {
+      score(shared, tiles, use, is_first, {q, heads_per_rank}, scoring, results);
     });
   } else {
     yield_registers<160>();

@@ -55,8 +55,7 @@ __device__ void add_values(const Shared& shared, const RowTile& keys, int group,
   const Operand own = Operand::of(keys).columns(group * OWN_PANELS * 4);
   wgmma_start(out, [&] {
 #pragma unroll
-    for (int n = 0; n < SIDE / 16; ++n)
-      wgmma_registers_by_panels<OWN_PANELS>(out, weights[n], own.rows(n));
+    for (int n = 0; n < SIDE / 16; ++n) wgmma_registers_by_panels<OWN_PANELS>(out, weights[n], own.rows(n));
   });
   wgmma_finish(out);
 }

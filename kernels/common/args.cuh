@@ -69,12 +69,12 @@ struct Parcels {
 
 // One step's work. The arrays stay where they are, so a captured graph sees every later plan.
 struct Plan {
-  const int* tokens;  // [1]: the step's query tokens; later rows are padding
-  const int* cuts;    // [row chunks, blocks + 1] of (unit, key offset): where each block starts
-  const int* units;   // see Unit
-  const int* table;   // page ids, request after request; null if keys lie one after the other, a page each
-  const int* slots;   // [tokens] of (page, slot in it); the page is -1 for another rank's token
-  const int* splits;  // [tokens, heads / unit_heads] of (row of the second split, split count)
+  int* tokens;       // [1]: the step's query tokens; later rows are padding
+  int* shares;       // [row chunks, blocks] of Share
+  int* units;        // see Unit
+  const int* table;  // page ids, request after request; null if keys lie one after the other, a page each
+  int* slots;        // [tokens] of (page, slot in it); the page is -1 for another rank's token
+  int* splits;       // [tokens, heads / unit_heads] of (row of the second split, split count)
   int* status;
   int ranks;
   int rank;
@@ -83,6 +83,21 @@ struct Plan {
   int heads;
   Divisor unit_heads;  // query heads in a unit
   int unit_rows;       // the most rows in a unit
+};
+
+// How plan/schedule.cu is to cut steps for an attention kernel.
+struct Cutting {
+  int blocks;
+  int lines;
+  int chunk_rows;
+  int most_runs;  // in a chunk
+  int grain;      // keys are cut at multiples of this
+  int free_rows;  // up to this many rows, a key costs what reading it costs
+  int charge;     // what it costs to start and finish a piece
+  int least_share;
+  int window;
+  int first_head;  // head h reads KV head (first_head + h) / heads_per_kv
+  int heads_per_kv;
 };
 
 // The rows of a batch that one launch takes. Its arrays start at row `first`.

@@ -37,7 +37,8 @@ struct FragmentRows {
     float peak[2] = {NEGATIVE_INFINITY, NEGATIVE_INFINITY};
     each([&](float& x, int half, int) { peak[half] = fmaxf(peak[half], x); });
     float2 factor = {1, 1};
-    if (__any_sync(WHOLE_WARP, fmaxf(peak[0] * unit - softmax[0].peak, peak[1] * unit - softmax[1].peak) > SLACK))
+    if (__any_sync(WHOLE_WARP,
+                   fmaxf(peak[0] * unit - softmax[0].peak, peak[1] * unit - softmax[1].peak) > SLACK))
       factor = {softmax[0].raise(max_over_lanes(peak[0], 1, 4) * unit),
                 softmax[1].raise(max_over_lanes(peak[1], 1, 4) * unit)};
     each([&](float& x, int half, int) { x = softmax[half].add_product(x, unit); });

@@ -11,12 +11,17 @@ __device__ inline int cluster_rank() {
   return rank;
 }
 
-// The two halves of a barrier for all threads of a cluster. It orders their work, but publishes no writes.
-__device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
-__device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+// A barrier for all threads of the cluster. It publishes writes only within each block.
+__device__ inline void meet_cluster() {
+  asm volatile("barrier.sync 0;" ::: "memory");
+  if (CLUSTER > 1)
+    asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
 
 // Lets the next cluster barrier publish the barriers that this thread has initialised.
-__device__ inline void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+__device__ inline void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
 
 // A barrier in shared memory. It goes through phases, and a waiter names a phase by its parity.
 class Barrier {
@@ -27,7 +32,8 @@ class Barrier {
 
   // The condition is no branch, so it may stand among the products of a batch.
   __device__ void arrive(bool wanted = true) {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(address()),
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+                     address()),
                  "r"(unsigned(wanted))
                  : "memory");
   }
@@ -35,8 +41,8 @@ class Barrier {
   // Arrives at this barrier's twin in a block of the cluster.
   __device__ void arrive_in(int rank) {
     asm volatile(
-        "{ .reg .u32 twin; mapa.shared::cluster.u32 twin, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(
-            address()),
+        "{ .reg .u32 twin; mapa.shared::cluster.u32 twin, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::
+            "r"(address()),
         "r"(rank)
         : "memory");
   }
@@ -108,11 +114,12 @@ __device__ inline void yield_registers() {
 template <int BLOCKS>
 __device__ inline void copy_box(unsigned to, const TensorMap& map, int4 at, const Barrier& landed,
                                 unsigned long long policy) {
-#define COPY_BOX(MULTICAST, MASK) \
+#define COPY_BOX(MULTICAST, MASK)                                                                      \
   asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" MULTICAST \
-               ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], " MASK "%8;" ::"r"(to), \
-      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(landed.address()), "h"(short((1 << BLOCKS) - 1)), "l"(policy) \
-      : "memory")
+               ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], " MASK "%8;" ::"r"(to),            \
+               "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(landed.address()),           \
+               "h"(short((1 << BLOCKS) - 1)), "l"(policy)                                              \
+               : "memory")
   if constexpr (BLOCKS == 1) {
     COPY_BOX("", "");
   } else {

@@ -4,7 +4,8 @@
 constexpr unsigned WHOLE_WARP = 0xffffffffu;
 
 // Chained launches (sm_90 and later). A chained kernel may start while the one before it still runs:
-// every block must call wait_for_prior_kernel(), and before that may touch only the plan.
+// every block must call wait_for_prior_kernel(), and before that may touch only the plan. Even the kernel
+// before that one may still be running.
 __device__ inline void wait_for_prior_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -20,6 +21,13 @@ __device__ inline void admit_next_kernel() {
 __device__ inline void follow_prior_kernel() {
   wait_for_prior_kernel();
   admit_next_kernel();
+}
+
+// threadIdx.x, read anew: the compiler cannot hoist what follows from it out of a loop, and so spill it.
+__device__ inline unsigned thread_index() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
 }
 
 __device__ inline float fast_exp2(float x) {
@@ -115,6 +123,10 @@ __device__ inline uint4 load_shared(unsigned from) {
                : "r"(from)
                : "memory");
   return v;
+}
+
+__device__ inline void store_shared(unsigned to, unsigned word) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(word) : "memory");
 }
 
 __device__ inline void store_shared(unsigned to, uint4 v) {

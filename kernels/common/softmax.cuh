@@ -75,18 +75,18 @@ __device__ inline float incoming_lse(float lse, bool has_keys) {
   return lse == -NEGATIVE_INFINITY || (lse != lse && !has_keys) ? NEGATIVE_INFINITY : lse;
 }
 
-// Calls `use(Batch<N>())` with the smallest N of 2, 4 and 8 that holds `count`, or with 8. Short exchanges
+// Calls `use(Batch<N>())` with the smallest N of 2, 4 and 8 that holds `count`, or with MOST. Short exchanges
 // are bound by how many instructions one warp runs, so idle slots of an unrolled loop are not free.
 template <int N>
 struct Batch {
   static constexpr int size = N;
 };
 
-template <class Use>
+template <int MOST = 8, class Use>
 __device__ inline void in_batches(int count, Use use) {
-  if (count <= 2) return use(Batch<2>());
-  if (count <= 4) return use(Batch<4>());
-  use(Batch<8>());
+  if (count <= 2 || MOST == 2) return use(Batch<2>());
+  if (count <= 4 || MOST == 4) return use(Batch<4>());
+  use(Batch<MOST>());
 }
 
 // Merges states, one vector wide.

@@ -105,6 +105,11 @@ __device__ inline void wgmma_registers_by_panels(float (*c)[4], const unsigned (
     asm volatile(WGMMA(64) " {" FIRST_32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
                  : TIE_32(c)
                  : READ_4(a), "l"(b.descriptor()));
+  } else if constexpr (PANELS == 4) {
+    asm volatile(WGMMA(256) " {" FIRST_32 ", " SECOND_32 ", " SECOND_64
+                            "}, {%128, %129, %130, %131}, %132, 1, 1, 1, 1;"
+                 : TIE_64(c), TIE_64(c + 16)
+                 : READ_4(a), "l"(b.descriptor()));
   } else {
     asm volatile(WGMMA(128) " {" FIRST_32 ", " SECOND_32 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;"
                  : TIE_64(c)

@@ -1,5 +1,5 @@
 // The work list as attention kernels read it: units, and the pieces of them that a block takes.
-// dcp_cupy/_ops/cuda/schedule.py makes it.
+// plan/schedule.cu makes it.
 #pragma once
 
 #include "common/args.cuh"
@@ -16,6 +16,12 @@ struct alignas(16) Unit {
   int begin;     // local keys [begin, end)
   int end;
   int kv_head;
+};
+
+// A block's work, from one (unit, key offset) up to another.
+struct Share {
+  int2 from, to;
+  Unit first;  // a copy, which saves a trip to memory as the kernel starts
 };
 
 // This block's place in the work list. The blocks of a cluster have the same place in its sibling lines.
@@ -35,8 +41,11 @@ __device__ inline int local_length(const Plan& plan, int length) {
 struct Piece : Unit {
   bool continues;  // whether an earlier block took the unit's first keys
 
-  // A unit that is far from full is the only one of its request and KV head, as in decode.
-  __device__ bool reads_keys_alone(const Plan& plan) const { return 2 * rows <= plan.unit_rows; }
+  // A unit that is far from full is the only one of its request and KV head, as in decode. Twin blocks
+  // have a token's every head between them.
+  __device__ bool reads_keys_alone(const Plan& plan) const {
+    return CLUSTER > 1 || 2 * rows <= plan.unit_rows;
+  }
 
   __device__ int token_of(const Plan& plan, int row) const { return token + row / plan.unit_heads; }
   __device__ int head_of(const Plan& plan, int row) const { return head + row % plan.unit_heads; }
@@ -81,14 +90,17 @@ struct Results {
 // or leaves this chunk to padding.
 template <class Attend>
 __device__ inline void for_each_piece(const Plan& plan, const Rows& rows, Attend attend) {
-  const int2* cuts = reinterpret_cast<const int2*>(plan.cuts) + rows.chunk * (gridDim.x + 1);
-  const int2 from = cuts[block_number()], to = cuts[block_number() + 1];
+  const Share share = reinterpret_cast<const Share*>(plan.shares)[rows.chunk * gridDim.x + block_number()];
+  const int2 from = share.from, to = share.to;
   const int planned = *plan.tokens,
             stop = planned > rows.batch || planned <= rows.first ? 0 : to.x + (to.y > 0);
+  Unit unit = share.first;
   for (int index = from.x; index < stop; ++index) {
-    Piece piece{reinterpret_cast<const Unit*>(plan.units)[index], index == from.x && from.y > 0};
+    if (index > from.x) unit = reinterpret_cast<const Unit*>(plan.units)[index];
+    Piece piece{unit, index == from.x && from.y > 0};
     if (index == to.x) piece.end = piece.begin + to.y;
     if (index == from.x) piece.begin += from.y;
     attend(piece, index == from.x);
+    unit = {};  // so that it takes no registers meanwhile
   }
 }

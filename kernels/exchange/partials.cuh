@@ -9,11 +9,11 @@
 
 // Which vector of a parcel a thread reads, and of which messages. Warps divide the vectors and then the
 // messages. With splits, several lanes share each vector.
-struct Share {
+struct Portion {
   int index, split, first_message, message_step;
 
-  __device__ explicit Share(const Parcels& parcels) {
-    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  __device__ explicit Portion(const Parcels& parcels) {
+    const int thread = thread_index(), warp = thread / 32, lane = thread % 32;
     const int log2_columns = SPLITS ? 5 - parcels.log2_lanes : 5,
               log2_warps = parcels.log2_vectors - log2_columns;
     split = lane >> log2_columns;
@@ -36,50 +36,50 @@ struct Partials {
   // calls `start()` before it reads a result: what comes before overlaps the kernel ahead.
   template <class Start, class Emit>
   __device__ void reduce(const Parcels& parcels, unsigned parcel, Start start, Emit emit) const {
-    const Share share(parcels);
-    const Spot spot(parcels, parcel, share.index);
-#if SPLITS
-    Splits next = locate(parcels, spot, share.first_message);
+    const Portion portion(parcels);
+    const Spot spot(parcels, parcel, portion.index);
+    Splits next = SPLITS ? locate(parcels, spot, portion.first_message) : Splits{};
+    const bool folds = SPLITS && !is_whole(parcels, spot, portion);
     start();
-    for (int message = share.first_message; message < parcels.messages; message += share.message_step) {
-      const Splits splits = next;
-      next = locate(parcels, spot, message + share.message_step);
-      const State state = fold(splits, parcels, share.split);
-      if (spot.exists && share.split == 0) emit(message, spot, state);
+    if (folds) {
+      for (int message = portion.first_message; message < parcels.messages; message += portion.message_step) {
+        const Splits splits = next;
+        next = locate(parcels, spot, message + portion.message_step);
+        const State state = fold(splits, parcels, portion.split);
+        if (spot.exists && portion.split == 0) emit(message, spot, state);
+      }
+      return;
     }
-#else
-    start();
     if (!spot.exists) return;
-    const int keys = local_lens.data ? max(local_lens(spot.token), 0) : -1;
-    in_batches((parcels.messages << parcels.log2_vectors) / THREADS, [&](auto batch) {
+    const int keys = !SPLITS && local_lens.data ? max(local_lens(spot.token), 0) : -1;
+    in_batches<SPLITS ? 4 : 8>((parcels.messages << parcels.log2_vectors) / THREADS, [&](auto batch) {
       constexpr int N = decltype(batch)::size;
-      for (int first = share.first_message; first < parcels.messages; first += N * share.message_step) {
+      for (int first = portion.first_message; first < parcels.messages; first += N * portion.message_step) {
         State states[N];
 #pragma unroll
         for (int i = 0; i < N; ++i) {
-          const int message = first + i * share.message_step,
+          const int message = first + i * portion.message_step,
                     head = message * parcels.heads.value + spot.head;
           if (message < parcels.messages)
             states[i] = {row_of(out, parcels.dim, spot.token, head).load(spot.column), lse(spot.token, head)};
         }
 #pragma unroll
         for (int i = 0; i < N; ++i) {
-          if (first + i * share.message_step >= parcels.messages) break;
-          states[i].lse = keys ? incoming_lse(states[i].lse, keys > 0) : NEGATIVE_INFINITY;
-          emit(first + i * share.message_step, spot, states[i]);
+          if (first + i * portion.message_step >= parcels.messages) break;
+          if (!SPLITS) states[i].lse = keys ? incoming_lse(states[i].lse, keys > 0) : NEGATIVE_INFINITY;
+          emit(first + i * portion.message_step, spot, states[i]);
         }
       }
     });
-#endif
   }
 
   // Starts to fetch what `reduce` will read for a later parcel.
   __device__ void prefetch(const Parcels& parcels, unsigned parcel) const {
-    const Share share(parcels);
-    const Spot spot(parcels, parcel, share.index);
+    const Portion portion(parcels);
+    const Spot spot(parcels, parcel, portion.index);
     if (!spot.exists) return;
-    for (int message = share.first_message + share.index % 8 * share.message_step; message < parcels.messages;
-         message += 8 * share.message_step)
+    for (int message = portion.first_message + portion.index % 8 * portion.message_step;
+         message < parcels.messages; message += 8 * portion.message_step)
       prefetch_to_l2(out.at(spot.token, message * parcels.heads.value + spot.head, spot.column));
   }
 
@@ -98,6 +98,16 @@ struct Partials {
         reinterpret_cast<const int2*>(plan.splits)[(row * plan.heads + head) / plan.unit_heads];
     const int count = planned > rows.batch ? -1 : row < planned ? entry.y : 0;
     return {count, spot.token * plan.heads + head, entry.x + head % plan.unit_heads, spot.column};
+  }
+
+  // Whether none of this warp's vectors is split. Many can then be read at once.
+  __device__ bool is_whole(const Parcels& parcels, const Spot& spot, const Portion& portion) const {
+    if (parcels.log2_lanes) return false;
+    bool whole = true;
+#pragma unroll 4
+    for (int message = portion.first_message; message < parcels.messages; message += portion.message_step)
+      whole &= !spot.exists || locate(parcels, spot, message).count == 1;
+    return __all_sync(WHOLE_WARP, whole);
   }
 
   // The order is fixed by the shape and the plan alone, so the same input gives the same bits.

@@ -23,7 +23,9 @@ class PeerWire {
   // Once a wait has expired, nothing more is sent and every result is NaN, in later launches too.
   bool failed = false;
 
-  __device__ explicit PeerWire(const Mailbox& box) : box(box) {}
+  __device__ explicit PeerWire(const Mailbox& box) : box(box) {
+    if (box.greedy) admit_next_kernel();
+  }
 
   // Waits for the kernel ahead. Every thread calls it before it touches the wire or any input, as late as
   // it can; further calls do nothing.
@@ -31,7 +33,6 @@ class PeerWire {
     if (started) return;
     started = true;
     wait_for_prior_kernel();
-    if (box.greedy) admit_next_kernel();
     failed = load_system_word(box.control);
     round = box.control[1 + blockIdx.x];
   }

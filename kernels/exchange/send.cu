@@ -83,7 +83,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
          Cache cache, Plan plan) {
   const JoinedRows joined{q, q_rest, first_dim, parcels.dim};
   if (blockIdx.x < query_blocks && box.control) return gather(joined, parcels, query_blocks, box, out);
-  follow_prior_kernel();
+  admit_next_kernel();
+  wait_for_prior_kernel();
   if (blockIdx.x >= query_blocks)
     return store(1ll * (blockIdx.x - query_blocks) * THREADS + threadIdx.x, k, v, rows, cache, plan);
   const Spot spot(parcels, blockIdx.x, threadIdx.x);

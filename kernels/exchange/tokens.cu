@@ -1,22 +1,10 @@
 // Moves whole tokens, for gathering a KV cache: out of pages, and from rank order into position order.
 // dcp_cupy/_ops/cuda/tokens.py makes the tables. Each starts with where every span ends.
+#include "common/scan.cuh"
 #include "common/vector.cuh"
 #include "kv/token.cuh"
 
 constexpr int THREADS = 256;
-
-// The first span that ends after `row`.
-__device__ int span_of(const long long* ends, int spans, long long row) {
-  int low = 0, high = spans - 1;
-  while (low < high) {
-    const int middle = (low + high) / 2;
-    if (ends[middle] > row)
-      high = middle;
-    else
-      low = middle + 1;
-  }
-  return low;
-}
 
 // Copies this rank's tokens of some spans from its pages to `first` and `second`, [rows, heads, width].
 // `table` is [3, spans]: ends; what makes a row a local index; where the request's page ids start.
@@ -27,7 +15,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const auto [row, head, is_first, dim, column] =
       TokenVector(cache, 1ll * blockIdx.x * THREADS + threadIdx.x);
   if (row >= rows) return;
-  const int span = span_of(table, spans, row), key = row + table[spans + span];
+  const int span = first_above(table, spans, row), key = row + table[spans + span];
   const int page = plan.table[table[2 * spans + span] + key / plan.page_size], slot = key % plan.page_size;
   uint4 data = splat(0);
   if (unsigned(page) < unsigned(cache.pages))
@@ -70,7 +58,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const long long first = 1ll * blockIdx.x * block_rows, row = first + threadIdx.x;
   const int count = min(rows - first, 1ll * block_rows);
   if (threadIdx.x < count) {
-    const int span = span_of(table, spans, row);
+    const int span = first_above(table, spans, row);
     const unsigned position = row + table[spans + span], run = position / interleave, rank = run % ranks;
     const long long source =
         run / ranks * interleave + position % interleave + table[(3 + rank) * spans + span];

@@ -45,8 +45,8 @@ struct BoxedTiles {
 #pragma unroll
       for (int panel = own_panel(), i = 0; i < ceil_div(PANELS, CLUSTER); ++i, panel += CLUSTER)
         if (panel < PANELS)
-          copy_box<CLUSTER>(to.at(own_row(), 0, 0) + panel * TileType::PANEL_BYTES, map, {64 * panel, piece.kv_head, box.x, box.y}, landed,
-                 policy);
+          copy_box<CLUSTER>(to.at(own_row(), 0, 0) + panel * TileType::PANEL_BYTES, map,
+                            {64 * panel, piece.kv_head, box.x, box.y}, landed, policy);
     }
     __syncwarp();
   }

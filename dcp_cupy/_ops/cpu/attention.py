@@ -1,12 +1,12 @@
 """Attention over one rank's pages, in blocks through BLAS. Working memory does not grow with the context."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from dcp_cupy._arena import Request
-from dcp_cupy._arrays import FLOAT32, Array
+from dcp_cupy._arrays import FLOAT32, INT32, Array
 from dcp_cupy._ops.cpu.softmax import Softmax
 from dcp_cupy._ops.interface import LOG2_E, Partials
 from dcp_cupy._spans import Spans
@@ -24,6 +24,7 @@ class Pages(NamedTuple):
 
 class CpuAttender:
     split_scratch: tuple[Request, ...] = ()
+    variant: Hashable = None
 
     def __init__(self, geometry: Geometry) -> None:
         g = self._geometry = geometry
@@ -32,14 +33,14 @@ class CpuAttender:
     def bind(self, k: Array, v: Array, parts: Sequence[Array]) -> Pages:
         return Pages(k, v, parts)
 
-    def plan(self, step: Step) -> None:
+    def plan(self, step: Step, table: Array = None) -> None:
         self._step = step
+        self._table: Array = None if table is None else table.astype(INT32)
 
     def store(self, pages: Pages, new: Sequence[Array]) -> None:
-        owned = np.flatnonzero(self._step.slots[:, 0] >= 0)
-        page, slot = self._step.slots[owned].T
+        rows, request, key = self._step.own_tokens(self._geometry)
         for target, source in zip(pages.parts, new, strict=True):
-            target[page, slot] = source[owned]
+            target[self._locate(request, key)] = source[rows]
 
     def read(self, pages: Pages, spans: Spans, parts: Sequence[Array]) -> None:
         request, index = ragged(spans.counts[self._geometry.rank])
@@ -68,7 +69,7 @@ class CpuAttender:
         g, step = self._geometry, self._step
         if not g.paged:
             return step.key_counts[:request].sum() + keys, np.zeros_like(keys)
-        return step.table[request, keys // g.page_size], keys % g.page_size
+        return self._table[request, keys // g.page_size], keys % g.page_size
 
     @np.errstate(all="ignore")
     def _attend_block(self, q: Array, request: int, positions: Array, pages: Pages) -> tuple[Array, Array]:

@@ -1,7 +1,7 @@
 """Local work in NumPy."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -44,6 +44,9 @@ class CpuOps:
     def allocate(self, nbytes: int) -> Array:
         block = np.empty(nbytes + ALIGNMENT, np.uint8)
         return block[-block.ctypes.data % ALIGNMENT :][:nbytes]
+
+    def place(self, value: Any) -> NoReturn:
+        raise LookupError
 
     def overlap(self, a: Array, b: Array) -> bool:
         return np.shares_memory(a, b)

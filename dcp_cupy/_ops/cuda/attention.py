@@ -1,16 +1,15 @@
 """Launches attention over one rank's pages."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import cupy
 
 from dcp_cupy._arena import ALIGNMENT, Request
 from dcp_cupy._arrays import FLOAT32, Array
-from dcp_cupy._ops.cuda import launcher, memory, programs, tensor_maps, tokens
-from dcp_cupy._ops.cuda.abi import Record, divisor
-from dcp_cupy._ops.cuda.schedule import Scheduler, WorkList
+from dcp_cupy._ops.cuda import launcher, programs, tensor_maps, tokens
+from dcp_cupy._ops.cuda.abi import Record
+from dcp_cupy._ops.cuda.schedule import Scheduler
 from dcp_cupy._ops.interface import LOG2_E, Partials
 from dcp_cupy._spans import Spans
 from dcp_cupy._step import Geometry, Step
@@ -51,9 +50,9 @@ class CudaAttender:
             ((extra_rows,), FLOAT32),
         )
 
-        self._scheduler = Scheduler(geometry, loop)
-        self._uploader = memory.Uploader(self._scheduler.capacities(), watch)
-        self._work: WeakKeyDictionary[Step, WorkList] = WeakKeyDictionary()
+        self._scheduler = Scheduler(geometry, self._loops, watch)
+        self.plan_record = self._scheduler.plan
+        self.variant: Hashable = False  # whether the step's units are short
         self._rows: dict[tuple[int, int], Record] = {}
         self._scoring = Record(
             "Scoring",
@@ -61,19 +60,6 @@ class CudaAttender:
             scale=g.scoring.scale,
             softcap=g.scoring.softcap or 0,
             window=g.scoring.window,
-        )
-        work = WorkList(*self._uploader.arrays)
-        self.plan_record = Record(
-            "Plan",
-            **(work if g.paged else work._replace(table=None))._asdict(),
-            status=memory.seen_from_device(watch.status),
-            ranks=g.layout.size,
-            rank=g.rank,
-            interleave=g.layout.interleave,
-            page_size=divisor(g.page_size),
-            heads=g.q_heads,
-            unit_heads=divisor(self._scheduler.unit_heads),
-            unit_rows=loop.unit_rows,
         )
 
     def bind(self, k: Array, v: Array, parts: Sequence[Array]) -> Pages:
@@ -89,13 +75,10 @@ class CudaAttender:
             fits = (boxes := tensor_maps.boxes(k, v, loop.box_rows, self._geometry.paged)) is not None
         return launcher.load((loop if fits else self._portable).program)["attend"], (boxes,) if boxes else ()
 
-    def plan(self, step: Step) -> None:
-        short = int(step.q_lens.max(initial=0)) * self._scheduler.unit_heads <= programs.SHORT_ROWS
-        if step not in self._work:  # prefill comes back to each of its chunks in every layer
-            self._work[step] = self._scheduler.schedule(step, self._loops[short])
-        self._uploader.upload(self._work[step])
-        self._short = short
-        self._step = step
+    def plan(self, step: Step, table: Array = None) -> None:
+        short = step.most_queries * self._scheduler.unit_heads <= programs.SHORT_ROWS
+        self._scheduler.schedule(step, table, short)
+        self.variant, self._width = short, step.width
 
     def attend(
         self, q: Array, pages: Pages, scratch: Sequence[Array], first_row: int, batch_rows: int
@@ -108,8 +91,10 @@ class CudaAttender:
         plan = self.plan_record
         # A graph may be captured under any plan, so a batch too large for short units never counts as short.
         most_requests = self._geometry.max_requests
-        short = self._short and batch_rows * self._scheduler.unit_heads <= programs.SHORT_ROWS * most_requests
-        kernel, more = pages.launches[short]
+        short = (
+            self.variant and batch_rows * self._scheduler.unit_heads <= programs.SHORT_ROWS * most_requests
+        )
+        kernel, more = pages.launches[bool(short)]
         kernel(
             self._loops[0].blocks,
             q,
@@ -125,5 +110,4 @@ class CudaAttender:
         return Partials(self._geometry.unpadded(out), lse, LOG2_E, None, (extra_out, extra_lse, plan, rows))
 
     def read(self, pages: Pages, spans: Spans, parts: Sequence[Array]) -> None:
-        width = self._step.table.shape[1]
-        tokens.read_pages(pages.parts, self.plan_record, width, spans, self._geometry.rank, *parts)
+        tokens.read_pages(pages.parts, self.plan_record, self._width, spans, self._geometry.rank, *parts)

@@ -70,7 +70,7 @@ def store(store: Store) -> None:
 
 def send(parts: Sequence[Array], out: Array, mailbox: Mailbox | None, store: Store | None) -> None:
     if mailbox and mailbox.peers:
-        parcels, box = _whole(out, mailbox.peers.channels), _packed(mailbox)
+        parcels, box = _whole(out, min(mailbox.peers.channels, NOMINAL_BLOCKS // 2)), _packed(mailbox)
         blocks = query_blocks = min(parcels.blocks, mailbox.peers.channels)
     else:
         parcels, box = _whole(out), None
@@ -115,8 +115,11 @@ def collect(partials: Partials, cut: Cut, mailbox: Mailbox, result: Result) -> N
 
 
 def post_and_collect(partials: Partials, cut: Cut, mailbox: Any, result: Result) -> None:
-    parcels, (out, lse, sinks) = _cut(partials, cut, mailbox.peers.channels), result
-    blocks = min(parcels.blocks, mailbox.peers.channels)
+    channels, (out, lse, sinks) = mailbox.peers.channels, result
+    if mailbox.peers.greedy:
+        channels = channels // programs.SEND_BLOCKS * programs.EXCHANGE_BLOCKS
+    parcels = _cut(partials, cut, channels)
+    blocks = min(parcels.blocks, channels)
     _launch(
         "exchange", blocks, partials, parcels.record, _packed(mailbox), partials.log2_base, sinks, out, lse
     )

@@ -9,6 +9,7 @@ from typing import Any
 import cupy
 from cuda.bindings import driver
 
+from dcp_cupy import _tape
 from dcp_cupy._ops.cuda import abi, compiler
 from dcp_cupy._ops.cuda.programs import Card
 
@@ -80,6 +81,16 @@ class Kernel:
         self._pack_into(frame.arguments, arguments)
         if not blocks:
             return
+        if (tape := _tape.current.tape) is not None:
+            tape.append((self._repeat, (frame.arguments.raw, blocks, blocks_y)))
+        self._launch(frame, blocks, blocks_y)
+
+    def _repeat(self, arguments: bytes, blocks: int, blocks_y: int) -> None:
+        frame = self._frame
+        frame.arguments.raw = arguments
+        self._launch(frame, blocks, blocks_y)
+
+    def _launch(self, frame: Any, blocks: int, blocks_y: int) -> None:
         config, place = frame.config, (blocks, blocks_y, _current_stream().ptr)
         if place != frame.place:
             config.gridDimX, config.gridDimY, config.hStream = frame.place = place

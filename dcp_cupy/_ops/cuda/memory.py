@@ -4,13 +4,13 @@ import threading
 import types
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import cupy
 import numpy as np
 
-from dcp_cupy._arrays import INT32, Array, round_up
+from dcp_cupy._arrays import INT32, Array
 from dcp_cupy._watch import Watch
 
 Stage = tuple[Array, Any]  # pinned words, and the event after their last copy
@@ -26,6 +26,17 @@ def seen_from_device(pinned: Array) -> Array:
     device = cupy.cuda.runtime.getDevice()
     memory = cupy.cuda.UnownedMemory(pinned.ctypes.data, pinned.nbytes, pinned, device)
     return cupy.ndarray(pinned.shape, pinned.dtype, cupy.cuda.MemoryPointer(memory, 0))
+
+
+def place(value: Any) -> Hashable:
+    """See `Ops.place`."""
+    if type(value) is cupy.ndarray:
+        return value.data.ptr, value.shape, value.strides, value.dtype
+    if type(value) is tuple or type(value) is list:
+        return tuple([place(each) for each in value])
+    if value is None:
+        return None
+    raise LookupError
 
 
 def overlap(a: Array, b: Array) -> bool:
@@ -82,26 +93,22 @@ def upload(table: Array) -> Array:
 
 
 class Uploader:
-    """Fixed int32 arrays on the GPU, rewritten from the host in stream order."""
+    """Fixed int32 `words` on the GPU, rewritten from the host in stream order."""
 
-    def __init__(self, capacities: Sequence[int], watch: Watch) -> None:
+    def __init__(self, capacity: int, watch: Watch) -> None:
         self._watch = watch
-        self._starts = np.cumsum([0, *(round_up(words, 4) for words in capacities)]).tolist()
-        whole = cupy.zeros(self._starts[-1], INT32)
-        self.arrays = [
-            whole[start : start + words] for start, words in zip(self._starts, capacities, strict=False)
-        ]
-        self._stages = [_stages.take(len(whole)) for _ in range(_STEPS_AHEAD)]
-        weakref.finalize(self, _stages.give_back, whole.data.device_id, self._stages)
-        self._turn = 0
+        self.words = cupy.zeros(capacity, INT32)
+        self._stages = deque(_stages.take(capacity) for _ in range(_STEPS_AHEAD))
+        weakref.finalize(self, _stages.give_back, self.words.data.device_id, self._stages)
 
-    def upload(self, sources: Sequence[Array]) -> None:
-        stage, copied = self._stages[self._turn]
+    def stage(self, count: int) -> Array:
+        """Room for the first `count` words, to fill and then upload."""
+        words, copied = self._stages[0]
         self._watch.wait(lambda: copied.done, "an earlier step")
-        self._turn = (self._turn + 1) % _STEPS_AHEAD
-        stream, address = cupy.cuda.get_current_stream(), stage.ctypes.data
-        for source, target, start in zip(sources, self.arrays, self._starts, strict=False):
-            if source.size:
-                stage[start : start + source.size] = source.reshape(-1)
-                target.data.copy_from_host_async(address + 4 * start, source.nbytes, stream)
-        copied.record(stream)
+        return words[:count]
+
+    def upload(self, stage: Array) -> None:
+        stream = cupy.cuda.get_current_stream()
+        self.words.data.copy_from_host_async(stage.ctypes.data, stage.nbytes, stream)
+        self._stages[0][1].record(stream)
+        self._stages.rotate()

@@ -17,6 +17,7 @@ class CudaOps:
     device = "cuda"
     xp: Any = cupy
 
+    place = staticmethod(memory.place)
     overlap = staticmethod(memory.overlap)
     warm_up = staticmethod(exchange.warm_up)
     copy = staticmethod(exchange.copy)

@@ -6,14 +6,16 @@ import math
 import os
 from typing import NamedTuple
 
-from dcp_cupy._arrays import DType, round_up
+from dcp_cupy._arrays import FLOAT32, DType, round_up
 from dcp_cupy._ops.cuda.compiler import Program
 from dcp_cupy._step import Geometry
 
 THREADS = 256  # per block, in kernels/exchange/
+SEND_BLOCKS, EXCHANGE_BLOCKS = 3, 2  # that fit one processor, by their launch bounds
 MAX_HEAD_DIM = 256
 SHORT_ROWS = 32
 MAX_LATENT_ROW = 1024
+_MOST_BLOCKS = 1024  # as in kernels/plan/schedule.cu
 _SMALL_BYTES = 1024  # of shared memory, for a kernel's barriers and factors
 
 
@@ -32,12 +34,17 @@ class Loop(NamedTuple):
     free_rows: int  # up to this many rows, a key costs what reading it costs
     grain: int  # the keys are cut at multiples of this
     box_rows: int = 0  # if the tensor copy engine fetches the keys, how many at a time
+    least_keys: int = 64  # thinner pieces cost more to merge than they save
 
     def within(self, blocks: int) -> "Loop":
         """The same loop on a grid of at most this many blocks."""
         cluster = self.program.cluster if blocks >= self.program.cluster else 1
         program = dataclasses.replace(self.program, cluster=cluster)
         return self._replace(program=program, blocks=min(self.blocks, blocks - blocks % cluster))
+
+
+def schedule() -> Program:
+    return Program("plan/schedule.cu", FLOAT32)  # it never sees an element
 
 
 def send(dtype: DType) -> Program:
@@ -70,7 +77,8 @@ def portable_loop(card: Card, g: Geometry) -> Loop:
     widest, limit = max(g.qk_dim, g.v_dim), MAX_LATENT_ROW if g.values_in_keys else MAX_HEAD_DIM
     if widest > limit:
         raise ValueError(f"a head may be at most {limit} wide on the GPU, got {widest}")
-    return Loop(Program("attend/portable.cu", g.dtype, _defines(g)), 4 * card.processors, 32, 32, 32)
+    blocks = min(4 * card.processors, _MOST_BLOCKS)
+    return Loop(Program("attend/portable.cu", g.dtype, _defines(g)), blocks, 32, 32, 32)
 
 
 def fast_loop(card: Card, g: Geometry) -> Loop | None:
@@ -121,6 +129,11 @@ def _sm90_gqa(card: Card, g: Geometry) -> Loop | None:
     return Loop(program, card.processors, 128, 128, keys, _box_rows(g, keys))
 
 
+def _least_mla_keys(g: Geometry) -> int:
+    """With many heads, a piece's result is as large as a tile of keys."""
+    return 128 if unit_heads(g, 64) > 32 else 64
+
+
 def _sm90_mla(card: Card, g: Geometry) -> Loop | None:
     if g.v_dim != 512 or g.qk_dim > 576 or not _box_rows(g, 64):
         return None
@@ -128,7 +141,7 @@ def _sm90_mla(card: Card, g: Geometry) -> Loop | None:
     # Two blocks that divide the heads between them can share every copy.
     cluster = 2 if g.head_group == 2 * unit_heads(g, 64) and card.processors % 2 == 0 else 1
     program = Program("attend/sm90_mla.cu", g.dtype, _defines(g), shared_bytes, True, cluster)
-    return Loop(program, card.processors, 64, 64, 64, _box_rows(g, 64))
+    return Loop(program, card.processors, 64, 64, 64, _box_rows(g, 64), least_keys=_least_mla_keys(g))
 
 
 def _sm90_mla_any(card: Card, g: Geometry) -> Loop | None:
@@ -136,7 +149,7 @@ def _sm90_mla_any(card: Card, g: Geometry) -> Loop | None:
     if g.v_dim % 128 or shared_bytes > card.shared_bytes:
         return None
     program = Program("attend/sm90_mla_any.cu", g.dtype, _defines(g), shared_bytes, arch_specific=True)
-    return Loop(program, card.processors, 64, 64, 64)
+    return Loop(program, card.processors, 64, 64, 64, least_keys=_least_mla_keys(g))
 
 
 def _mma(card: Card, g: Geometry) -> Loop | None:
