@@ -139,8 +139,8 @@ def gqa_kernels(shape: Shape, table: Any) -> dict[str, Attend]:
 
     def fa3(q: Any, cache: Sequence[Any]) -> tuple[Any, Any]:
         out, lse = flash_attn_varlen_func(
-            q, *cache, shape.q_len, q_starts, max(shape.contexts), seqused_k=lens, block_table=table, causal=True,
-            return_softmax_lse=True, fa_version=3, **sharded_mask,
+            q, *cache, shape.q_len, q_starts, max(shape.contexts), seqused_k=lens, block_table=table,
+            causal=True, return_softmax_lse=True, fa_version=3, **sharded_mask,
         )  # fmt: skip
         return out, lse.T
 

@@ -43,7 +43,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   follow_prior_kernel();
   if (!spot.exists) return;
   Blend blend(log2_base);
-  in_batches(box.ranks, [&](auto batch) {
+  in_batches<MOST_STATES>(box.ranks, [&](auto batch) {
     constexpr int N = decltype(batch)::size;
     for (int first = 0; first < box.ranks; first += N) {
       State states[N];
@@ -62,30 +62,30 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   deliver(blend.result(), spot, parcels.dim, out, lse);
 }
 
-// Waits for one vector from each of N ranks that are `step` apart, and merges them.
+// Waits for one vector from each of N ranks, and merges them.
 template <int N>
-__device__ void receive(PeerWire& wire, int first, int step, int ranks, const Spot& spot, Blend& blend) {
+__device__ void receive(PeerWire& wire, int first, int ranks, const Spot& spot, Blend& blend) {
   State states[N];
   wire.await([&] {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       states[i].lse = NEGATIVE_INFINITY;
-      if (first + i * step < ranks)
-        states[i] = {wire.peek_vector(first + i * step, spot.vector_at),
-                     __uint_as_float(wire.peek_word(first + i * step, spot.lse_at))};
+      if (first + i < ranks)
+        states[i] = {wire.peek_vector(first + i, spot.vector_at),
+                     __uint_as_float(wire.peek_word(first + i, spot.lse_at))};
     }
     int missing = -1;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const State& state = states[i];
       if (!arrived(__float_as_uint(state.lse)) || (state.has_output() && !arrived(state.out)))
-        missing = first + i * step;
+        missing = first + i;
     }
     return missing;
   });
 #pragma unroll
   for (int i = 0; i < N; ++i)
-    if (states[i].has_output()) wire.vacate_vector(first + i * step, spot.vector_at);
+    if (states[i].has_output()) wire.vacate_vector(first + i, spot.vector_at);
   blend.add(states);
 }
 
@@ -108,35 +108,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
           }
         });
     if (!SPLITS && parcel + gridDim.x < parcels.count) partials.prefetch(parcels, parcel + gridDim.x);
-
-    // A small parcel leaves threads idle, so several lanes share each vector and divide the ranks.
-    const int spare = min(LOG2_THREADS - parcels.log2_vectors, box.ranks > 4 ? 3 : 2);
-    const int log2_lanes = box.ranks > 2 && box.ranks <= 2 << spare ? spare : 0;
-    const int thread = thread_index(), lanes = 1 << log2_lanes, columns = 32 >> log2_lanes;
-    const int own = thread % 32 >> 5 - log2_lanes;
-    const Spot spot(parcels, parcel, thread / 32 * columns + (thread & columns - 1));
-    if (__any_sync(WHOLE_WARP, spot.exists)) {
+    const Spot spot(parcels, parcel, thread_index());
+    if (spot.exists) {
       Blend blend(log2_base);
-      if (spot.exists && box.ranks <= lanes) {
-        if (own < box.ranks) receive<1>(wire, own, lanes, box.ranks, spot, blend);
-      } else if (spot.exists && box.ranks <= 2 * lanes) {
-        receive<2>(wire, own, lanes, box.ranks, spot, blend);
-      } else if (spot.exists) {
-        in_batches<SPLITS ? 4 : 8>(max(box.ranks, 4), [&](auto batch) {
-          constexpr int N = decltype(batch)::size;
-          for (int first = 0; first < box.ranks; first += N)
-            receive<N>(wire, first, 1, box.ranks, spot, blend);
-        });
-      }
-      if (wire.failed) blend.softmax.sum = NOT_A_NUMBER;
-      blend.join_lanes(columns);
-      if (spot.exists && own == 0) {
-        if (sinks.data) blend.add_sink(sinks(spot.head));
-        deliver(blend.result(), spot, parcels.dim, out, lse);
-      }
+      in_batches<MOST_STATES>(box.ranks, [&](auto batch) {
+        constexpr int N = decltype(batch)::size;
+        for (int first = 0; first < box.ranks; first += N) receive<N>(wire, first, box.ranks, spot, blend);
+      });
+      if (sinks.data) blend.add_sink(sinks(spot.head));
+      deliver(wire.failed ? State{nan_vector(), NOT_A_NUMBER} : blend.result(), spot, parcels.dim, out, lse);
     }
     __syncthreads();  // a row's threads share its LSE words
-    for (int rank = own; spot.exists && spot.leads_row && rank < box.ranks; rank += lanes)
+    for (int rank = 0; spot.exists && spot.leads_row && rank < box.ranks; ++rank)
       wire.vacate_word(rank, spot.lse_at);
   });
 }

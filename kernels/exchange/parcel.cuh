@@ -3,7 +3,7 @@
 
 #include "common/args.cuh"
 
-constexpr int LOG2_THREADS = 8, THREADS = 1 << LOG2_THREADS;
+constexpr int THREADS = 256;
 constexpr int WARPS = THREADS / 32;
 
 // A row is one (token, head). A parcel travels as its vectors, then an LSE word for each row that it

@@ -7,6 +7,9 @@
 #include "common/status.cuh"
 #include "exchange/parcel.cuh"
 
+// Of different messages, that a thread holds at once. Folding splits leaves registers for fewer.
+constexpr int MOST_STATES = SPLITS ? 4 : 8;
+
 // Which vector of a parcel a thread reads, and of which messages. Warps divide the vectors and then the
 // messages. With splits, several lanes share each vector.
 struct Portion {
@@ -52,7 +55,7 @@ struct Partials {
     }
     if (!spot.exists) return;
     const int keys = !SPLITS && local_lens.data ? max(local_lens(spot.token), 0) : -1;
-    in_batches<SPLITS ? 4 : 8>((parcels.messages << parcels.log2_vectors) / THREADS, [&](auto batch) {
+    in_batches<MOST_STATES>((parcels.messages << parcels.log2_vectors) / THREADS, [&](auto batch) {
       constexpr int N = decltype(batch)::size;
       for (int first = portion.first_message; first < parcels.messages; first += N * portion.message_step) {
         State states[N];
