@@ -25,7 +25,7 @@ def kernel_microseconds(name: str) -> float:
                 work.write_q()
                 attn._attender.attend(q, pages, scratch, 0, shape.tokens)
 
-            calls = [functools.partial(call, attn.wrap_cache(*arrays)._pages) for arrays in work.caches]
+            calls = [functools.partial(call, attn._pages(attn.wrap_cache(*arrays))) for arrays in work.caches]
             return timing.microseconds({name: timing.captured(group, timing.at_least(8, calls))})[name]
 
 

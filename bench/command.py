@@ -45,7 +45,7 @@ def row(shape: str, times: dict[str, float], floor_us: float) -> dict[str, Any]:
     """A report's row, from the times of contenders named "ours STRATEGY" and "peer NAME"."""
     (strategy, ours_us), (peer, peer_us) = fastest(times, "ours "), fastest(times, "peer ")
     nccl_strategy, nccl_us = fastest(
-        {name: time for name, time in times.items() if name != "ours direct"}, "ours "
+        {name: time for name, time in times.items() if name not in ("ours direct", "ours local")}, "ours "
     )
     return {
         "shape": shape,
@@ -62,7 +62,8 @@ def row(shape: str, times: dict[str, float], floor_us: float) -> dict[str, Any]:
 
 def line(row: dict[str, Any]) -> str:
     text = "{shape:12} floor {floor_us:7.1f}  ours {ours_us:7.1f} {strategy:7}"
-    text += " NCCL path {nccl_us:7.1f} {nccl_strategy:6}"
+    if row["nccl_strategy"]:
+        text += " NCCL path {nccl_us:7.1f} {nccl_strategy:6}"
     if row["peer"]:
         text += f" peer {{peer_us:7.1f}} {row['peer_us'] / row['ours_us']:5.2f}x {{peer}}"
     return text.format(**row)

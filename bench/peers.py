@@ -5,6 +5,7 @@ free wire as ours. FlashInfer takes part if it is installed.
 """
 
 import contextlib
+import functools
 import importlib.util
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
@@ -179,6 +180,31 @@ def layers(
         for kernel, attend in (mla_kernels if shape.mla else gqa_kernels)(shape, table).items()
         for name, combine in COMBINES.items()
     }
+
+
+def sparse_layers(write_q: Call, q: Any, new: Any, cache: Any, slots: Any) -> list[Call]:
+    """FlashMLA's sparse decode for each layer's `slots`, which are places in the cache and not positions."""
+    queries, rows, spare = tensor(q)[:, None], tensor(cache)[:, :, None], cupy.empty_like(new)
+    schedule = flashmla.get_mla_metadata()[0]
+
+    def call(indices: Any) -> Any:
+        write_q()
+        tools.copy(new, spare)  # no real store of the new tokens can be cheaper
+        out, _ = flashmla.flash_mla_with_kvcache(
+            queries,
+            rows,
+            None,
+            None,
+            LATENT_DIM,
+            schedule,
+            None,
+            MLA_SCALE,
+            is_fp8_kvcache=True,
+            indices=indices,
+        )
+        return out[:, 0]
+
+    return [functools.partial(call, indices[:, None]) for indices in tensor(slots)]
 
 
 def combines(ranks: int, partial: Any, lse: Any) -> dict[str, Call]:

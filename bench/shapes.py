@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from dcp_cupy._formats import ROW_BYTES
+
 LATENT_DIM, ROPE_DIM = 512, 64
 MLA_SCALE = 192**-0.5
 
@@ -17,6 +19,7 @@ class Shape(NamedTuple):
     mla: bool = False
     head_dim: int = 128
     dtype: str = "bfloat16"
+    kv_format: str | None = None
     interleave: int = 1
     first_context: int = 0  # if the first request differs from the rest
 
@@ -50,7 +53,8 @@ class Shape(NamedTuple):
 
     @property
     def kv_bytes(self) -> int:
-        return sum(self.contexts) * self.kv_heads * 2 * self.qk_dim * (1 if self.mla else 2)
+        row_bytes = ROW_BYTES.get(self.kv_format, self.qk_dim * (1 if self.kv_format else 2))
+        return sum(self.contexts) * self.kv_heads * row_bytes * (1 if self.mla else 2)
 
     @property
     def flops(self) -> float:

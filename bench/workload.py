@@ -1,6 +1,7 @@
 """A standard shape's data, and our layer on it."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import cupy
@@ -9,8 +10,8 @@ import numpy as np
 import dcp_cupy as dcp
 from bench import tools
 from bench.shapes import LATENT_DIM, MLA_SCALE, Shape
-from bench.timing import Call, require_accuracy
-from bench.wire import looped_back
+from bench.timing import Call, drain, require_accuracy
+from bench.wire import free_wire_group, looped_back
 
 
 class Workload:
@@ -22,12 +23,14 @@ class Workload:
         normal = functools.partial(tools.normal, dtype=s.dtype)
         self.spec: dcp.GQA | dcp.MLA
         if s.mla:
-            self.spec = dcp.MLA(s.heads, scale=MLA_SCALE, dtype=s.dtype)
+            self.spec = dcp.MLA(s.heads, scale=MLA_SCALE, dtype=s.dtype, kv_format=s.kv_format)
             self.caches = [[normal(s.pages, s.page_size, s.qk_dim)] for _ in range(s.layers)]
             self.new = normal(s.tokens, s.qk_dim)
             self.kv = self.new[:, :LATENT_DIM], self.new[:, LATENT_DIM:]
         else:
-            self.spec = dcp.GQA(s.heads, s.kv_heads, s.head_dim, dtype=s.dtype, window=window)
+            self.spec = dcp.GQA(
+                s.heads, s.kv_heads, s.head_dim, dtype=s.dtype, window=window, kv_format=s.kv_format
+            )
             pages = s.pages, s.page_size, s.kv_heads, s.head_dim
             self.caches = [[normal(*pages), normal(*pages)] for _ in range(s.layers)]
             self.new = normal(2, s.tokens, s.kv_heads, s.head_dim)
@@ -37,6 +40,39 @@ class Workload:
         )
         self.q = cupy.empty_like(self.projected)
         self.out = cupy.empty((s.tokens, s.heads_per_rank, s.v_dim), self.q.dtype)
+        if s.kv_format:
+            self.caches = [self._quantised(arrays) for arrays in self.caches]
+
+    def _alone(self, rows: int) -> dcp.Attention:
+        """A layer that sees this rank's pages as a whole cache."""
+        slots = self.shape.pages * self.shape.page_size
+        return dcp.Attention(
+            self.spec, free_wire_group(1), max_tokens=rows, max_requests=1, max_context=slots,
+            page_size=self.shape.page_size, workspace_bytes=2**28,
+        )  # fmt: skip
+
+    def _quantised(self, arrays: Sequence[Any]) -> list[Any]:
+        tokens = [array.reshape(-1, *array.shape[2:]) for array in arrays]
+        attn = self._alone(len(tokens[0]))
+        cache = attn.new_cache(self.shape.pages)
+        attn.plan([len(tokens[0])], [len(tokens[0])], [np.arange(self.shape.pages)])
+        attn.store(
+            (tokens[0][:, :LATENT_DIM], tokens[0][:, LATENT_DIM:]) if self.shape.mla else tokens, cache
+        )
+        drain()
+        return list(cache.arrays)
+
+    def _tokens(self, request: int) -> Sequence[Any]:
+        """A request's keys and values in the first cache, as [tokens, KV heads, width]."""
+        s = self.shape
+        if not s.kv_format:
+            pages = cupy.asarray(self.table[request])
+            return [x[pages].reshape(-1, s.kv_heads, s.qk_dim) for x in self.caches[0]]
+        attn = self._alone(1)
+        attn.plan([s.contexts[request]], [0], self.table[request : request + 1])
+        parts = attn.gather(attn.wrap_cache(*self.caches[0]))
+        drain()
+        return [cupy.concatenate(parts, axis=1)[:, None]] if s.mla else parts
 
     def write_q(self) -> None:
         """An ordinary kernel before each layer, as in a model, so that layers cannot overlap."""
@@ -73,12 +109,8 @@ class Workload:
         request, index = divmod(row, s.q_len)
         length = s.contexts[request] * s.ranks - s.q_len + index + 1
         seen = dcp.Layout(s.ranks, s.interleave).local_len(length, s.ranks - 1)
-        pages = cupy.asarray(self.table[request])
         first = max(0, seen - (getattr(self.spec, "window", None) or 2**40) // s.ranks)
-        rows = [
-            x[pages].reshape(-1, s.kv_heads, s.qk_dim)[first:seen].astype(cupy.float64)
-            for x in self.caches[0]
-        ]
+        rows = [x[first:seen].astype(cupy.float64) for x in self._tokens(request)]
         k, v = rows[0], rows[-1][..., : s.v_dim]
         q = cupy.tile(self.q[row].astype(cupy.float64), (s.ranks, 1)).reshape(s.kv_heads, -1, s.qk_dim)
         scores = q @ k.transpose(1, 2, 0) * self.spec.scale

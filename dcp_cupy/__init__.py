@@ -6,6 +6,7 @@ The names in `__all__` are the public API. Anything that starts with an undersco
 from dcp_cupy import reference
 from dcp_cupy._arena import Arena
 from dcp_cupy._attention.cache import Cache
+from dcp_cupy._attention.indexer import Indexer
 from dcp_cupy._attention.layer import Attention
 from dcp_cupy._attention.pages import PagePool
 from dcp_cupy._attention.spec import GQA, MLA
@@ -14,6 +15,7 @@ from dcp_cupy._exchange.combine import combine, merge_states
 from dcp_cupy._exchange.heads import gather_heads
 from dcp_cupy._exchange.kv import gather_kv
 from dcp_cupy._exchange.reserve import reserve
+from dcp_cupy._exchange.topk import global_topk, local_indices
 from dcp_cupy._groups.bootstrap import init
 from dcp_cupy._groups.graph import Graph
 from dcp_cupy._groups.group import Group
@@ -31,12 +33,15 @@ __all__ = [
     "Graph",
     "Group",
     "GroupError",
+    "Indexer",
     "Layout",
     "PagePool",
     "combine",
     "gather_heads",
     "gather_kv",
+    "global_topk",
     "init",
+    "local_indices",
     "merge_states",
     "reference",
     "reserve",

@@ -39,6 +39,8 @@ class Geometry:
     max_tokens: int
     max_requests: int
     max_context: int
+    kv_format: str | None = None
+    max_topk: int = 0  # the most keys that sparse attention may name for a query
     chunk_rows: int = INT32_MAX  # the most query rows that attend at once
     split_bytes: int | None = None  # the most scratch that splitting the keys may take
     first_head: int = 0  # head h reads KV head (first_head + h) // heads_per_kv

@@ -11,8 +11,14 @@ from dcp_cupy._arrays import Array
 from dcp_cupy._errors import GroupError
 
 # The words that kernels and the host share; kernels/common/status.cuh has the same list.
-SILENT_RANK, GIVE_UP, TOO_FEW_ROWS, PAGE_OUTSIDE = range(4)
-STATUS_WORDS = 4
+STATUS_WORDS = 6
+SILENT_RANK, GIVE_UP, TOO_FEW_ROWS, PAGE_OUTSIDE, BAD_INDEX, BAD_LENGTH = range(STATUS_WORDS)
+_COMPLAINTS = {
+    TOO_FEW_ROWS: "a graph was replayed after a plan with more tokens than it has rows",
+    PAGE_OUTSIDE: "a graph was replayed after a plan with page ids that its cache does not have",
+    BAD_INDEX: "indices must be positions or -1, but one was below -1; it was skipped",
+    BAD_LENGTH: "local_lens must be from 0 to the width of scores, but one was not; it was clipped",
+}
 _SPIN_SECONDS = 0.02
 
 
@@ -52,14 +58,13 @@ class Watch:
         if self.failure is not None:
             self.fail(self.failure)
 
-    def check_plan(self) -> None:
-        """Raises, once, what kernels found wrong with a plan that a graph replayed."""
-        too_few_rows, page_outside = self._words[TOO_FEW_ROWS], self._words[PAGE_OUTSIDE]
-        self._words[TOO_FEW_ROWS] = self._words[PAGE_OUTSIDE] = 0
-        if too_few_rows:
-            raise ValueError("a graph was replayed after a plan with more tokens than it has rows")
-        if page_outside:
-            raise ValueError("a graph was replayed after a plan with page ids that its cache does not have")
+    def check_values(self) -> None:
+        """Raises, once, what kernels found wrong with values that the host could not check."""
+        found = [word for word in _COMPLAINTS if self._words[word]]
+        for word in found:
+            self._words[word] = 0
+        if found:
+            raise ValueError("; ".join(_COMPLAINTS[word] for word in found))
 
     def mark_failed(self, reason: str) -> None:
         """Records the first failure."""

@@ -37,6 +37,7 @@ def attention(
     softcap: float | None = None,
     alibi_slopes: Any = None,
     sinks: Any = None,
+    indices: Any = None,
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """Causal attention for one request.
 
@@ -49,6 +50,7 @@ def attention(
         softcap: c turns a scaled score s into `c * tanh(s / c)`.
         alibi_slopes: `[H]`; then adds `slope * (key position - query position)`.
         sinks: `[H]`, one more score for each head, whose value is 0.
+        indices: `[T, k]`; a query sees only these of its positions. With none it gets 0 and an LSE of -inf.
 
     Returns:
         The output `[T, H, Dv]` and the natural-log LSE `[T, H]`, as NumPy arrays.
@@ -66,19 +68,29 @@ def attention(
     slopes = np.zeros(heads) if alibi_slopes is None else _per_head("alibi_slopes", alibi_slopes, heads)
     sinks = np.full(heads, -np.inf) if sinks is None else _per_head("sinks", sinks, heads)
 
-    out, lse = np.zeros((tokens, heads, v.shape[2])), np.zeros((tokens, heads))
+    picks = None if indices is None else _on_host(indices)
+    if picks is not None and (picks.ndim != 2 or len(picks) != tokens):
+        raise ValueError(f"indices must have shape [{tokens}, k], got {list(picks.shape)}")
+
+    out, lse = np.zeros((tokens, heads, v.shape[2])), np.full((tokens, heads), -np.inf)
     for t in range(tokens):
         end = length - tokens + t + 1
         first = 0 if window is None else max(0, end - window)
+        positions = np.arange(first, end)
+        if picks is not None:
+            positions = positions[np.isin(positions, picks[t])]
+        if not len(positions):
+            continue
+        seen = slice(first, end) if picks is None else positions
         with np.errstate(all="ignore"):
-            dots = q[t].reshape(kv_heads, -1, dim) @ k[first:end].transpose(1, 2, 0)
+            dots = q[t].reshape(kv_heads, -1, dim) @ k[seen].transpose(1, 2, 0)
             scores = dots.reshape(heads, -1) * scale
             if softcap is not None:
                 scores = softcap * np.tanh(scores / softcap)
-            scores += np.outer(slopes, np.arange(first, end) - (end - 1))
+            scores += np.outer(slopes, positions - (end - 1))
             peak = np.maximum(scores.max(axis=1), sinks)
             weights = np.exp(scores - peak[:, None])
             total = weights.sum(axis=1) + np.exp(sinks - peak)
-            mixed = weights.reshape(kv_heads, -1, end - first) @ v[first:end].transpose(1, 0, 2)
+            mixed = weights.reshape(kv_heads, -1, len(positions)) @ v[seen].transpose(1, 0, 2)
             out[t], lse[t] = mixed.reshape(heads, -1) / total[:, None], peak + np.log(total)
     return out, lse

@@ -26,7 +26,13 @@ def run(size, fn, device, timeout=30):
 def geometry_of(spec, **options):
     defaults = {"layout": dcp.Layout(1), "rank": 0, "max_tokens": 1, "max_requests": 1, "max_context": 1}
     defaults["page_size"] = 16
-    return Geometry(q_heads=spec.q_heads, dtype=spec.dtype, **spec._geometry(), **defaults | options)
+    return Geometry(
+        q_heads=spec.q_heads,
+        dtype=spec.dtype,
+        kv_format=spec.kv_format,
+        **spec._geometry(),
+        **defaults | options,
+    )
 
 
 def module_of(device):
@@ -49,6 +55,11 @@ def put(group, values, dtype="float32"):
     return group.xp.asarray(np.array(values).astype(dtype))
 
 
+def nan_of(dtype):
+    """As a byte, 127 is NaN in e4m3."""
+    return 127 if dtype.kind in "iu" else np.nan
+
+
 def strided(xp, array, kind):
     """The same values inside a larger array of NaN: "sliced" keeps rows aligned, "odd" does not."""
     if kind == "dense":
@@ -61,7 +72,7 @@ def strided(xp, array, kind):
         window = (*tuple(slice(n, 0, -1) for n in array.shape[:-1]), slice(1, array.shape[-1] + 1))
     storage = np.full(
         [n + 2 for n in array.shape[:-1]] + [array.shape[-1] + (16 if kind == "sliced" else 3)],
-        np.nan,
+        nan_of(array.dtype),
         array.dtype,
     )
     storage[window] = array

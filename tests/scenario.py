@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 import dcp_cupy as dcp
-from tests.harness import assert_close, host, mine, strided, wide
+from tests import codecs
+from tests.harness import assert_close, host, mine, nan_of, strided, wide
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Scenario:
     mla: tuple | None = None  # (latent_dim, rope_dim), in the place of dim; needs kv_heads = 1
     method: str = "run"  # or "prefill", which here is for GQA only
     workspace: int | None = None
+    kv_format: str | None = None
+    topk: int = 0  # how many indices each query gets
     seed: int = 0
 
     @property
@@ -60,15 +63,48 @@ class Scenario:
         if self.mla:
             latent, rope = self.mla
             return dcp.MLA(
-                self.heads, scale=sum(self.mla) ** -0.5, latent_dim=latent, rope_dim=rope, dtype=self.dtype
+                self.heads,
+                scale=sum(self.mla) ** -0.5,
+                latent_dim=latent,
+                rope_dim=rope,
+                dtype=self.dtype,
+                kv_format=self.kv_format,
             )
         return dcp.GQA(
-            self.heads, self.kv_heads, self.dim, dtype=self.dtype, v_dim=self.v_dim, **self.variant()
+            self.heads,
+            self.kv_heads,
+            self.dim,
+            dtype=self.dtype,
+            v_dim=self.v_dim,
+            kv_format=self.kv_format,
+            **self.variant(),
         )
+
+    def scales(self):
+        return {"k_scale": 0.011, "v_scale": 0.011 if self.mla else 0.3} if self.kv_format == "fp8" else {}
+
+    def quantised(self, k, v):
+        """Keys and values as the cache stores them, and what those stand for."""
+        if self.kv_format == "fp8":
+            return tuple(zip(*map(codecs.fp8, (k, v), self.scales().values()), strict=True))
+        if self.kv_format:
+            stored, meant = (x[:, None] for x in getattr(codecs, self.kv_format)(k[:, 0]))
+            meant = meant.astype(np.float32).astype(self.dtype).astype(np.float64)
+            return (stored, stored), (meant, meant[..., :512])
+        return (k, v), (k, v)
 
     def as_kv(self, k, v):
         """Keys and values as `run` takes them."""
         return (v[:, 0], k[:, 0, self.mla[0] :]) if self.mla else (k, v)
+
+
+def indices_of(s, before, length):
+    """For a request's queries: unordered, with holes, with positions to come, and a row in seven empty."""
+    rng, rows = np.random.default_rng([s.seed, before]), np.full((length - before, s.topk), -1, np.int32)
+    for position, row in enumerate(rows, before):
+        row[:] = rng.choice(max(s.topk, position + 5), s.topk, replace=False)
+        row[rng.random(s.topk) < (1 if position % 7 == 3 else 0.1)] = -1
+    return rows
 
 
 @functools.lru_cache(maxsize=4)
@@ -79,7 +115,10 @@ def requests_of(s):
         q = (6 * rng.standard_normal((length - before, s.heads, s.widths[0]), np.float32)).astype(s.dtype)
         k, v = (rng.standard_normal((length, s.kv_heads, d), np.float32).astype(s.dtype) for d in s.widths)
         v = k[..., : s.mla[0]] if s.mla else v
-        requests.append((q, k, v, *dcp.reference.attention(q, k, v, sinks=s.sink_logits(), **s.variant())))
+        options = {"sinks": s.sink_logits(), "indices": indices_of(s, before, length) if s.topk else None}
+        requests.append(
+            (q, k, v, *dcp.reference.attention(q, *s.quantised(k, v)[1], **options, **s.variant()))
+        )
     return requests
 
 
@@ -93,11 +132,14 @@ def pages_and_table(s, rank, upto):
     ids = iter(np.random.default_rng([s.seed, rank]).permutation(sum(counts) + 2))
     width = -(-len(owned_positions(s, 0, max(s.lengths))) // s.page_size)
     table = np.array([[next(ids) for _ in range(n)] + [-7] * (width + 1 - n) for n in counts])
-    pages = [np.full((sum(counts) + 2, s.page_size, s.kv_heads, d), np.nan, s.dtype) for d in s.widths]
-    for row, request, length in zip(table, requests_of(s), upto, strict=True):
+    stored = [s.quantised(k, v)[0] for _, k, v, *_ in requests_of(s)]
+    pages = [
+        np.full((sum(counts) + 2, s.page_size, *x.shape[1:]), nan_of(x.dtype), x.dtype) for x in stored[0]
+    ]
+    for row, request, length in zip(table, stored, upto, strict=True):
         positions = owned_positions(s, rank, length)
         column, slot = np.divmod(np.arange(len(positions)), s.page_size)
-        for target, source in zip(pages, request[1:3], strict=True):
+        for target, source in zip(pages, request, strict=True):
             target[row[column], slot] = source[positions]
     return [pages[0][:, :, 0]] if s.mla else pages, table
 
@@ -115,14 +157,26 @@ def batch(s, seq_lens, q_lens, rows):
     ]
 
 
+def batch_indices(s, seq_lens, q_lens, rows):
+    parts = [
+        indices_of(s, before, length)[end - n - before : end - before]
+        for before, length, end, n in zip(s.context, s.lengths, seq_lens, q_lens, strict=True)
+    ]
+    return np.concatenate([*parts, np.zeros((rows - sum(q_lens), s.topk), np.int32)])
+
+
 def set_up(s, group):
     attn = dcp.Attention(
         s.spec(), group, max_tokens=max(1, max(map(sum, s.steps)) + s.padding), max_requests=len(s.context),
         max_context=max(1, *s.lengths), page_size=s.page_size, interleave=s.interleave, strategy=s.strategy,
-        workspace_bytes=s.workspace,
+        workspace_bytes=s.workspace, max_topk=s.topk,
     )  # fmt: skip
     pages, table = pages_and_table(s, group.rank, s.context)
-    return attn, attn.wrap_cache(*(strided(group.xp, each, s.cache_strides) for each in pages)), table
+    return (
+        attn,
+        attn.wrap_cache(*(strided(group.xp, each, s.cache_strides) for each in pages), **s.scales()),
+        table,
+    )
 
 
 def without_pages_behind_the_window(s, rank, table, first_positions):
@@ -157,6 +211,8 @@ def play(s, group, lock=True):
             for x, t in ((out, s.dtype), (lse, "f4"))
         ]
         options = {"sinks": group.xp.asarray(sinks)} if s.sinks else {}
+        if s.topk:
+            options["indices"] = strided(group.xp, batch_indices(s, seq_lens, q_lens, len(q)), s.strides)
         options |= {"scatter": True} if scatter else {}
         given = (
             without_pages_behind_the_window(s, group.rank, table, seq_lens - q_lens) if s.window else table

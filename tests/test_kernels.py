@@ -18,29 +18,30 @@ SMALL = programs.pull(BYTE)
 SHARED_BYTES = {80: 166912, 87: 166912, 90: 232448, 100: 232448, 101: 232448, 103: 232448, 110: 232448}
 
 
-def loops(arch, spec):
+def card_of(arch):
+    return programs.Card(arch, 100, SHARED_BYTES.get(arch, 101376))
+
+
+def loops(arch, spec, **options):
     """The portable loop, and the fast ones for pages that do and do not suit the tensor copy engine."""
-    card = programs.Card(arch, 100, SHARED_BYTES.get(arch, 101376))
-    fast = [programs.fast_loop(card, geometry_of(spec, page_size=size)) for size in (16, 5)]
-    return list(
-        dict.fromkeys(
-            loop.program for loop in (programs.portable_loop(card, geometry_of(spec)), *fast) if loop
-        )
-    )
+    fast = [
+        programs.fast_loop(card_of(arch), geometry_of(spec, page_size=size, **options)) for size in (16, 5)
+    ]
+    portable = programs.portable_loop(card_of(arch), geometry_of(spec, **options))
+    return list(dict.fromkeys(loop.program for loop in (portable, *fast) if loop))
 
 
 def every_program(arch, dtype):
-    moves = [make(dtype) for make in (programs.send, programs.rows, programs.pull, programs.tokens)]
-    attends = loops(arch, dcp.GQA(1, 1, 128, dtype=dtype, softcap=1)) + loops(
-        arch, dcp.MLA(1, scale=1, dtype=dtype)
+    makers = programs.send, programs.rows, programs.pull, programs.tokens, programs.topk
+    found = [programs.schedule(), programs.compact(), *(make(dtype) for make in makers)]
+    found += [programs.combine(dtype, False), programs.combine(dtype, True)]
+    found += loops(arch, dcp.GQA(1, 1, 128, dtype=dtype, softcap=1)) + loops(
+        arch, dcp.MLA(128, scale=1, dtype=dtype)
     )
-    return [
-        programs.schedule(),
-        *moves,
-        programs.combine(dtype, False),
-        programs.combine(dtype, True),
-        *attends,
-    ]
+    found += loops(arch, dcp.MLA(1, scale=1, latent_dim=384, dtype=dtype))[1:]
+    found += loops(arch, dcp.GQA(1, 1, 64, dtype=dtype, kv_format="fp8"), max_topk=1)[1:]
+    found += [programs.send(dtype, "nvfp4_ds_mla"), programs.dequantise(dtype, "fp8_ds_mla")]
+    return [*found, programs.indexer(card_of(arch), geometry_of(dcp.GQA(1, 1, 64, dtype=dtype)))]
 
 
 def test_the_list_here_has_every_kernel_file():
@@ -59,6 +60,10 @@ def test_every_kernel_compiles_for_every_architecture():
     jobs += [(programs.pull(dtype), 90) for dtype in SUM_TYPES]
     for arch, (qk_dim, v_dim) in itertools.product((86, 90), [(8, 256), (72, 72), (192, 128), (256, 256)]):
         jobs += [(program, arch) for program in loops(arch, dcp.GQA(1, 1, qk_dim, v_dim=v_dim))[1:]]
+    for kv_format in ("fp8", "fp8_ds_mla", "nvfp4_ds_mla"):
+        found = [programs.send(FLOAT16, kv_format), programs.dequantise(FLOAT16, kv_format)]
+        found += loops(90, dcp.MLA(1, scale=1, dtype=FLOAT16, kv_format=kv_format), max_topk=1)
+        jobs += [(program, 90) for program in found]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for (program, _), cubin in zip(jobs, pool.map(lambda job: compiler.cubin(*job), jobs), strict=True):
             kernels = abi.signatures(program)

@@ -20,6 +20,7 @@ GQA_LOOP = Loop(None, 132, unit_rows=128, free_rows=64, grain=16)
 
 
 def schedule(seq_lens, q_lens, heads_per_kv, kv_heads, loop):
+    from dcp_cupy._ops.cuda.pages import CudaPager
     from dcp_cupy._ops.cuda.schedule import Scheduler
 
     maxima = {"max_tokens": max(1, sum(q_lens)), "max_requests": len(q_lens), "max_context": max(seq_lens)}
@@ -27,8 +28,9 @@ def schedule(seq_lens, q_lens, heads_per_kv, kv_heads, loop):
         dcp.GQA(heads_per_kv * kv_heads, kv_heads, 64), layout=dcp.Layout(2), rank=1, **maxima
     )
     table = np.arange(len(q_lens) * (max(seq_lens) // 32 + 1)).reshape(len(q_lens), -1)
-    scheduler = Scheduler(geometry, (loop,), for_device("cuda").new_watch(10))
-    scheduler.schedule(*make_step(geometry, seq_lens, q_lens, table), 0)
+    pager = CudaPager(geometry, for_device("cuda").new_watch(10))
+    scheduler = Scheduler(geometry, (loop,), pager.plan_record)
+    scheduler.schedule(pager.upload(*make_step(geometry, seq_lens, q_lens, table)), sum(q_lens), 0)
     arrays = scheduler.plan.fields
     return types.SimpleNamespace(
         unit_heads=scheduler.unit_heads,

@@ -3,20 +3,21 @@
 from typing import Any
 
 from dcp_cupy._arrays import Array
+from dcp_cupy._formats import Scales
 
 
 class Cache:
-    """Get one from `Attention.new_cache` or `Attention.wrap_cache`.
+    """Get one from the `new_cache` or `wrap_cache` of an `Attention` or an `Indexer`.
 
     Attributes:
-        arrays: K and V, each `[pages, page_size, kv_heads, width]`, or MLA's one `[pages, page_size, row]`.
+        arrays: as `wrap_cache` takes them.
         num_pages: how many pages it has.
+        k_scale, v_scale: with `kv_format="fp8"`, what stored keys and values are multiplied by; else 1.
     """
 
-    def __init__(self, kind: tuple[Any, ...], arrays: tuple[Array, ...], pages: Any) -> None:
-        self._kind = kind  # a cache serves every Attention of the same kind
-        self._pages = pages
-        self._arrays = arrays
+    def __init__(self, kind: tuple[Any, ...], arrays: tuple[Array, ...], scales: Scales) -> None:
+        self._kind = kind  # a cache serves every layer of the same kind
+        self._arrays, self._scales = arrays, scales
         self._num_pages = len(arrays[0])
 
     @property
@@ -26,3 +27,11 @@ class Cache:
     @property
     def num_pages(self) -> int:
         return self._num_pages
+
+    @property
+    def k_scale(self) -> float:
+        return self._scales[0]
+
+    @property
+    def v_scale(self) -> float:
+        return self._scales[1]

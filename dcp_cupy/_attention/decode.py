@@ -2,10 +2,10 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from dcp_cupy._arena import Request, footprint
-from dcp_cupy._arrays import Array
+from dcp_cupy._arrays import INT32, Array
 from dcp_cupy._attention import workspace
 from dcp_cupy._exchange.finish import Job, finish, scratch_bytes
 from dcp_cupy._exchange.heads import scratch_for_gather, send_heads
@@ -14,6 +14,26 @@ from dcp_cupy._exchange.strategy import resolve
 from dcp_cupy._groups.group import Group
 from dcp_cupy._ops.interface import Result, Store
 from dcp_cupy._step import Geometry
+
+
+class Call(NamedTuple):
+    """The checked arguments of `run`."""
+
+    q: Sequence[Array]
+    indices: Array
+    store: Store | None
+    pages: Any
+    scatter: bool
+    result: Result
+
+    def rows(self, rows: slice) -> "Call":
+        # The first launch stores all tokens, since a request may read a prefix that a later one writes.
+        return self._replace(
+            q=[part[rows] for part in self.q],
+            indices=None if self.indices is None else self.indices[rows],
+            store=None if rows.start else self.store,
+            result=self.result.rows(rows),
+        )
 
 
 class Decoder:
@@ -38,49 +58,42 @@ class Decoder:
         self.attender = group._ops.attender(g, group._watch)
         needed = self._bytes_for(min(g.max_tokens, g.chunk_rows)) + footprint(self.attender.split_scratch)
         group.arena.reserve(workspace_bytes or needed)
-        self._needs: dict[tuple[int, int, bool], tuple[tuple[Request, ...], int]] = {}
+        self._needs: dict[tuple[int, int, bool, bool], tuple[tuple[Request, ...], int]] = {}
 
-    def __call__(
-        self, q: Sequence[Array], store: Store | None, pages: Any, scatter: bool, result: Result
-    ) -> None:
-        rows, step = len(q[0]), self._geometry.chunk_rows
-        if rows <= step:
-            self._chunk(q, store, pages, scatter, result, 0, rows)
-            return
-        # The first launch stores all tokens, since a request may read a prefix that a later one writes.
+    def __call__(self, call: Call) -> None:
+        rows, step = len(call.q[0]), self._geometry.chunk_rows
         for first in range(0, rows, step):
-            part = slice(first, first + step)
-            self._chunk(
-                [x[part] for x in q], None if first else store, pages, scatter, result.rows(part), first, rows
-            )
+            self._chunk(call if rows <= step else call.rows(slice(first, first + step)), first, rows)
 
     def can_be_taped(self, rows: int, scatter: bool) -> bool:
         """The strategies that let the transport sum hand it the caller's arrays, which no tape may keep."""
         nbytes = self._job(min(rows, self._geometry.chunk_rows), scatter).nbytes
         return resolve(self._group, self._strategy, nbytes, scatter) not in ("ag_rs", "all_reduce")
 
-    def _chunk(
-        self,
-        q: Sequence[Array],
-        store: Store | None,
-        pages: Any,
-        scatter: bool,
-        result: Result,
-        first: int,
-        batch: int,
-    ) -> None:
-        group, (rows, heads, _) = self._group, q[0].shape
-        if (needs := self._needs.get((rows, heads, scatter))) is None:
-            requests = self._scratch(rows, heads) + self.attender.split_scratch
+    def _chunk(self, call: Call, first: int, batch: int) -> None:
+        group, (q, indices, store, pages, scatter, result) = self._group, call
+        rows, heads, _ = q[0].shape
+        key = rows, heads, scatter, indices is not None
+        if (needs := self._needs.get(key)) is None:
+            requests = self._scratch(rows, heads) + self.attender.split_scratch + self._picks(rows) * key[3]
             nbytes = footprint(requests) + scratch_bytes(group, self._strategy, self._job(rows, scatter))
-            needs = self._needs[rows, heads, scatter] = requests, nbytes
+            needs = self._needs[key] = requests, nbytes
         requests, nbytes = needs
         group.arena._make_room(nbytes)  # or refuse, before anything is written
         with group.arena.scratch(*requests) as (own, by_rank, *scratch):
-            route = "local" if len(by_rank) == 1 else resolve(group, self._strategy, by_rank.nbytes)
-            send_heads(group, route, q, own, by_rank, store)
-            partials = self.attender.attend(by_rank, pages, scratch, first, batch)
+            if len(by_rank) == len(q) == 1 and self.attender.reads_in_place(q[0]):
+                by_rank = q[0][None]
+                if store:
+                    group._ops.store(store)
+            else:
+                route = "local" if len(by_rank) == 1 else resolve(group, self._strategy, by_rank.nbytes)
+                send_heads(group, route, q, own, by_rank, store)
+            partials = self.attender.attend(by_rank, pages, scratch, first, batch, indices)
             finish(group, self._strategy, partials, scatter, result)
+
+    def _picks(self, rows: int) -> tuple[Request, ...]:
+        most = self._geometry.max_topk
+        return (((rows, 1 + most, 2), INT32),) if most else ()
 
     def _scratch(self, rows: int, heads: int) -> tuple[Request, ...]:
         g = self._geometry
@@ -89,7 +102,7 @@ class Decoder:
 
     def _bytes_for(self, rows: int) -> int:
         """All the scratch for this many rows, but for the splits."""
-        local = max(footprint(self._scratch(rows, heads)) for heads in self.head_counts)
+        local = max(footprint(self._scratch(rows, heads) + self._picks(rows)) for heads in self.head_counts)
         return local + finish_bytes(self._group, self._strategy, self._job(rows, True))
 
     def _job(self, rows: int, scatter: bool) -> Job:

@@ -3,24 +3,41 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dcp_cupy._arrays import Array, check_array, check_writable
+import numpy as np
+
+from dcp_cupy._arrays import Array, check_array, real
 from dcp_cupy._attention.spec import MLA, Spec
+from dcp_cupy._exchange.arguments import device_integers
 from dcp_cupy._exchange.heads import query_parts
+from dcp_cupy._formats import Scales
 from dcp_cupy._groups.group import Group
 
 
-def check_cache_arrays(group: Group, spec: Spec, page_size: int, arrays: Sequence[Array]) -> None:
-    shapes = spec._slot_shapes()
-    if len(arrays) != len(shapes):
-        wanted = "one array" if len(shapes) == 1 else "two arrays, K and V"
-        raise TypeError(f"wrap_cache takes {wanted}, got {len(arrays)}")
-    pages: int | str = "pages"
-    for (name, shape), array in zip(shapes.items(), arrays, strict=True):
-        check_array(group.xp, name, array, (pages, page_size, *shape), spec.dtype)
-        check_writable(name, array)
-        if array.size and array.shape[-1] > 1 and array.strides[-1] != array.itemsize:
-            raise ValueError(f"the last axis of {name} must be contiguous, got strides {array.strides}")
-        pages = len(array)
+def check_scales(spec: Spec, k_scale: Any, v_scale: Any) -> Scales:
+    given = {name: x for name, x in {"k_scale": k_scale, "v_scale": v_scale}.items() if x is not None}
+    if given and spec.kv_format != "fp8":
+        raise ValueError(f'{next(iter(given))} is only for kv_format="fp8", not for {spec.kv_format!r}')
+    scales = {name: _scale(name, value) for name, value in given.items()}
+    if not isinstance(spec, MLA):
+        return scales.get("k_scale", 1.0), scales.get("v_scale", 1.0)
+    if len(set(scales.values())) > 1:
+        raise ValueError(f"MLA's values are part of its keys, so the scales must be equal, got {scales}")
+    return (next(iter(scales.values()), 1.0),) * 2
+
+
+def _scale(name: str, value: Any) -> float:
+    """Checkpoints keep a scale as an array of one number."""
+    scale = real(name, value.item() if getattr(value, "size", 0) == 1 else value, positive=True)
+    if not 2**-64 <= scale <= 2**64:
+        raise ValueError(f"{name} must be from 2**-64 to 2**64, got {scale}")
+    return float(np.float32(scale))
+
+
+def check_indices(group: Group, indices: Any, rows: int, max_topk: int) -> Array:
+    indices = device_integers(group, "indices", indices, (rows, "k"))
+    if not max_topk or indices.shape[1] > max_topk:
+        raise ValueError(f"indices has {indices.shape[1]} columns, but max_topk is {max_topk}")
+    return indices
 
 
 def check_queries(

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable
 import numpy as np
 
 from dcp_cupy._arrays import INT32, Array, integer
-from dcp_cupy._attention.layer import Attention
+from dcp_cupy._attention.paged import PagedLayer
 
 
 class PagePool:
@@ -14,9 +14,9 @@ class PagePool:
     Every rank takes as many pages as rank 0 needs, so ranks that make the same calls run out together.
     """
 
-    def __init__(self, attn: Attention, num_pages: int) -> None:
-        if not isinstance(attn, Attention):
-            raise TypeError(f"attn must be an Attention, got {type(attn).__name__}")
+    def __init__(self, attn: PagedLayer, num_pages: int) -> None:
+        if not isinstance(attn, PagedLayer):
+            raise TypeError(f"attn must be an Attention or an Indexer, got {type(attn).__name__}")
         self._geometry = attn._geometry
         self._free = list(reversed(range(integer("num_pages", num_pages))))
         self._held: dict[Hashable, Array] = {}

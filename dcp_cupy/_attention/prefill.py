@@ -1,24 +1,22 @@
 """Attention that moves KV instead of Q: each rank gathers the context, and attends with its own heads."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dcp_cupy._arena import Request, footprint
-from dcp_cupy._arrays import FLOAT32, Array, DType, Shape
+from dcp_cupy._arrays import FLOAT32, Array
 from dcp_cupy._attention import workspace
+from dcp_cupy._attention.context import Gatherer
 from dcp_cupy._errors import ArenaError
-from dcp_cupy._exchange.kv import gather_spans, scratch_for_spans
+from dcp_cupy._formats import UNSCALED, Scales
 from dcp_cupy._groups.group import Group
 from dcp_cupy._layout import Layout
 from dcp_cupy._ops.interface import Result, Store
 from dcp_cupy._spans import Spans
 from dcp_cupy._step import Geometry, Step
-
-Read = Callable[[Spans, Sequence[Array]], None]  # packs this rank's tokens of some spans
 
 
 class Chunk(NamedTuple):
@@ -41,6 +39,8 @@ def own_heads(g: Geometry, heads: int) -> Geometry:
         paged=False,
         q_heads=heads,
         first_head=first,
+        kv_format=None,
+        max_topk=0,
         scoring=scoring,
     )
 
@@ -60,11 +60,11 @@ class Prefiller:
         group: Group,
         layout: Layout,
         g: Geometry,
-        token: Sequence[tuple[Shape, DType]],
+        gatherer: Gatherer,
         budget: int,
         expands: bool,
     ) -> None:
-        self._group, self._layout, self._token, self._expands = group, layout, token, expands
+        self._group, self._layout, self._gatherer, self._expands = group, layout, gatherer, expands
         self._budget = budget
         self._context_bytes = workspace.context_share(budget)
         row_bytes = budget - self._context_bytes - workspace.split_share(budget)
@@ -84,7 +84,8 @@ class Prefiller:
         q: Sequence[Array],
         up_proj: Sequence[Array],
         store: Store | None,
-        read: Read,
+        pages: Any,
+        scales: Scales,
         result: Result,
     ) -> None:
         g, group, xp = self._geometry, self._group, self._group.xp
@@ -110,9 +111,11 @@ class Prefiller:
         weights = self._side_by_side(up_proj) if self._expands else None
         for chunk in chunks:
             with group.arena.scratch(*self._chunk_scratch(chunk.spans.tokens)) as (first, second, *room):
-                gather_spans(group, chunk.spans, functools.partial(read, chunk.spans), (first, second))
-                k, v = self._expand(first, second, weights, *room) if self._expands else (first, second)
-                self._attend(chunk, q, k[:, None], v[:, None], running, result)
+                # Without the cache's scales e4m3 fits the data type exactly, so attention applies them.
+                self._gatherer(pages, chunk.spans, (first, second), UNSCALED)
+                parts = self._expand(first, second, weights, *room) if self._expands else (first, second)
+                k, v = (part[:, None] for part in parts)
+                self._attend(chunk, q, self._attender.bind(k, v, (k, v), scales), running, result)
 
     def _cut(self, step: Step) -> tuple[list[Chunk], int]:
         """The step's chunks, and the scratch that the largest needs."""
@@ -136,14 +139,16 @@ class Prefiller:
 
     def _chunk_scratch(self, tokens: int) -> tuple[Request, ...]:
         g = self._geometry
-        parts = tuple(((tokens, *shape), dtype) for shape, dtype in self._token)
+        parts = tuple(((tokens, *shape), dtype) for shape, dtype in self._gatherer.token)
         if not self._expands:
             return parts
-        projected = g.qk_dim - self._token[1][0][1] + g.v_dim  # a key without its rope part, and a value
+        projected = (
+            g.qk_dim - self._gatherer.token[1][0][1] + g.v_dim
+        )  # a key without its rope part, and a value
         return *parts, ((tokens, g.q_heads, projected), g.dtype), ((1, tokens, g.q_heads, g.qk_dim), g.dtype)
 
     def _chunk_bytes(self, chunk: Spans) -> int:
-        return footprint(self._chunk_scratch(chunk.tokens) + scratch_for_spans(chunk, self._token))
+        return footprint(self._chunk_scratch(chunk.tokens)) + self._gatherer.scratch_bytes(chunk)
 
     def _side_by_side(self, up_proj: Sequence[Array]) -> Array:
         """Both projections of all heads as one matrix."""
@@ -163,11 +168,10 @@ class Prefiller:
         return keys[0], projected[..., -v_dim:]
 
     def _attend(
-        self, chunk: Chunk, q: Sequence[Array], k: Array, v: Array, running: Result | None, result: Result
+        self, chunk: Chunk, q: Sequence[Array], pages: Any, running: Result | None, result: Result
     ) -> None:
         g, ops, attender, (_, local, base) = self._geometry, self._group._ops, self._attender, chunk
         attender.plan(local)
-        pages = attender.bind(k, v, (k, v))
         for first in range(0, local.tokens, g.chunk_rows):
             count = min(g.chunk_rows, local.tokens - first)
             rows = slice(base + first, base + first + count)

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from dcp_cupy._arrays import INT32_MAX, Array, DType, Shape, data_type, integer, real
+from dcp_cupy._arrays import INT32_MAX, Array, DType, Shape, data_type, integer, one_of, real
+from dcp_cupy._formats import KV_FORMATS, LATENT_DIM, ROPE_DIM, ROW_BYTES
 from dcp_cupy._step import Scoring
 
 
@@ -24,6 +25,7 @@ class GQA:
         softcap: c turns a scaled score s into `c * tanh(s / c)`.
         alibi_slopes: H numbers; head h then adds `slope[h] * (key position - query position)`.
         v_dim: the width of values and of the output; by default `head_dim`.
+        kv_format: "fp8" stores e4m3 with a scale for each cache; by default the cache holds `dtype`.
     """
 
     q_heads: int
@@ -35,6 +37,7 @@ class GQA:
     softcap: float | None
     alibi_slopes: tuple[float, ...] | None
     v_dim: int
+    kv_format: str | None
 
     def __init__(
         self,
@@ -48,6 +51,7 @@ class GQA:
         softcap: float | None = None,
         alibi_slopes: Any = None,
         v_dim: int | None = None,
+        kv_format: str | None = None,
     ) -> None:
         q_heads, head_dim = integer("q_heads", q_heads), integer("head_dim", head_dim)
         vars(self).update(
@@ -60,6 +64,7 @@ class GQA:
             softcap=None if softcap is None else real("softcap", softcap, positive=True),
             alibi_slopes=None if alibi_slopes is None else _slopes(alibi_slopes, q_heads),
             v_dim=head_dim if v_dim is None else integer("v_dim", v_dim),
+            kv_format=None if kv_format is None else one_of("kv_format", kv_format, ("fp8",)),
         )
         if self.q_heads % self.kv_heads:
             raise ValueError(f"q_heads must be a multiple of kv_heads, got {q_heads} and {kv_heads}")
@@ -102,6 +107,8 @@ class MLA:
         q_heads: H, the query heads of the whole group.
         scale: multiplies each dot product. It belongs to the model's unabsorbed head size, so has no default.
         dtype: bfloat16, float16 or float32, as a string or a NumPy type.
+        kv_format: "fp8", or for a latent of 512 and a rope part of 64, "fp8_ds_mla" or "nvfp4_ds_mla".
+            By default the cache holds `dtype`.
     """
 
     q_heads: int
@@ -109,6 +116,7 @@ class MLA:
     latent_dim: int
     rope_dim: int
     dtype: DType
+    kv_format: str | None
 
     def __init__(
         self,
@@ -118,6 +126,7 @@ class MLA:
         latent_dim: int = 512,
         rope_dim: int = 64,
         dtype: Any = "bfloat16",
+        kv_format: str | None = None,
     ) -> None:
         vars(self).update(
             q_heads=integer("q_heads", q_heads),
@@ -125,7 +134,13 @@ class MLA:
             latent_dim=integer("latent_dim", latent_dim),
             rope_dim=integer("rope_dim", rope_dim, 0),
             dtype=data_type("dtype", dtype),
+            kv_format=None if kv_format is None else one_of("kv_format", kv_format, KV_FORMATS[1:]),
         )
+        if kv_format in ROW_BYTES and (latent_dim, rope_dim) != (LATENT_DIM, ROPE_DIM):
+            raise ValueError(
+                f"{kv_format} needs a latent_dim of {LATENT_DIM} and a rope_dim of {ROPE_DIM}, "
+                f"got {latent_dim} and {rope_dim}"
+            )
 
     def _geometry(self) -> dict[str, Any]:
         widths = {"qk_dim": self.latent_dim + self.rope_dim, "v_dim": self.latent_dim}
@@ -140,10 +155,12 @@ class MLA:
         return {"latent": (self.latent_dim,), "rope": (self.rope_dim,)}
 
     def _slot_shapes(self) -> dict[str, Shape]:
-        return {"rows": (self.latent_dim + self.rope_dim,)}
+        return {"rows": (ROW_BYTES.get(self.kv_format, self.latent_dim + self.rope_dim),)}
 
     def _views(self, arrays: Sequence[Array]) -> tuple[Array, Array, Sequence[Array]]:
         rows = arrays[0][:, :, None]
+        if self.kv_format in ROW_BYTES:
+            return rows, rows, (rows, rows[..., :0])
         latent, rope = rows[..., : self.latent_dim], rows[..., self.latent_dim :]
         return rows, latent, (latent, rope)
 

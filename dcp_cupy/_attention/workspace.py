@@ -6,14 +6,19 @@ That is why the splits, whose number does, get a fixed share.
 
 import bisect
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from dcp_cupy._arena import Request
-from dcp_cupy._arrays import FLOAT32
+from dcp_cupy._arrays import FLOAT32, integer
 from dcp_cupy._errors import ArenaError
 from dcp_cupy._spans import Spans
 from dcp_cupy._step import Geometry
 
 DEFAULT_BYTES = 512 << 20  # for `prefill` and `gather`, without `workspace_bytes`
+
+
+def checked(workspace_bytes: Any) -> int | None:
+    return None if workspace_bytes is None else integer("workspace_bytes", workspace_bytes, most=2**62)
 
 
 def split_share(workspace: int) -> int:

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from dcp_cupy._arrays import DATA_TYPES, FLOAT32, Array, check_array, one_of
-from dcp_cupy._exchange.arguments import row_lengths, sink_logits
+from dcp_cupy._exchange.arguments import merged_result, row_lengths
 from dcp_cupy._exchange.finish import finish
 from dcp_cupy._exchange.strategy import check_strategy
 from dcp_cupy._groups.group import Group, check_group
 from dcp_cupy._ops import for_array
-from dcp_cupy._ops.interface import LOG2_E, Partials, Result
+from dcp_cupy._ops.interface import LOG2_E, Partials
 from dcp_cupy._ops.results import state_result
 
 _LOG2_OF_BASE = {"e": LOG2_E, "2": 1.0}
@@ -64,18 +64,10 @@ def combine(
     if local_lens is not None:
         inputs["local_lens"] = local_lens = row_lengths(group, local_lens, tokens)
     shape = tokens, heads // group.size if scatter else heads, dim
-    if sinks is not None:
-        inputs["sinks"] = sinks = sink_logits(group, sinks, shape[1])
-    o, merged_lse = state_result(group._ops, out, shape, partial.dtype, return_lse, inputs)
+    result = merged_result(group, shape, partial.dtype, sinks, return_lse, out, inputs)
     if tokens:
-        finish(
-            group,
-            strategy,
-            Partials(partial, lse, log2_base, local_lens),
-            bool(scatter),
-            Result(o, merged_lse, sinks),
-        )
-    return (o, merged_lse) if return_lse else o
+        finish(group, strategy, Partials(partial, lse, log2_base, local_lens), bool(scatter), result)
+    return (result.out, result.lse) if return_lse else result.out
 
 
 def merge_states(

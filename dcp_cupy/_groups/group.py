@@ -67,11 +67,11 @@ class Group:
     def synchronize(self) -> None:
         """Waits for the current stream, at most the group's timeout.
 
-        Raises GroupError if a rank failed, and ValueError if a graph ran with a plan that did not fit it.
+        Raises GroupError if a rank failed, and ValueError if a kernel met a bad value or plan.
         """
         self._drain()
         self._ready()
-        self._watch.check_plan()
+        self._watch.check_values()
 
     def capture(self, fn: Callable[[], Any]) -> Graph:
         """Runs `fn()` once to warm up, and then records it. On the CPU, a replay calls `fn`."""

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, Protocol
 
 from dcp_cupy._arena import Request
 from dcp_cupy._arrays import Array, DType
+from dcp_cupy._formats import Scales
+from dcp_cupy._layout import Layout
 from dcp_cupy._mailbox import Mailbox
 from dcp_cupy._spans import Spans
 from dcp_cupy._step import Geometry, Step
@@ -52,13 +54,10 @@ class Store(NamedTuple):
     parts: Sequence[Array]  # two of [T, KV heads, width]
 
 
-class Attender(Protocol):
-    """Attention over this rank's shard, for one kind of layer."""
+class Pager(Protocol):
+    """Knows where the planned step's tokens lie in this rank's shard, for one kind of layer."""
 
-    split_scratch: tuple[Request, ...]
-    variant: Hashable  # what the plan changes about a launch
-
-    def bind(self, k: Array, v: Array, parts: Sequence[Array]) -> Any:
+    def bind(self, k: Array, v: Array, parts: Sequence[Array], scales: Scales) -> Any:
         """A cache in the form that the other calls take, from views of [pages, page size, KV heads, width].
 
         `parts` are the two views that a token is stored as, which need not be its key and its value.
@@ -67,17 +66,49 @@ class Attender(Protocol):
     def plan(self, step: Step, table: Array = None) -> None:
         """Takes over a step and copies its page table, in stream order."""
 
+    def read(self, pages: Any, spans: Spans, parts: Sequence[Array]) -> None:
+        """Copies this rank's stored tokens of the planned requests' spans to two of [n, heads, width]."""
+
+
+class Attender(Pager, Protocol):
+    split_scratch: tuple[Request, ...]
+    variant: Hashable  # what the plan changes about a launch
+
+    def reads_in_place(self, q: Array) -> bool:
+        """Whether `attend` can take a caller's queries as they lie."""
+
     def attend(
-        self, q: Array, pages: Any, scratch: Sequence[Array], first_row: int, batch_rows: int
+        self,
+        q: Array,
+        pages: Any,
+        scratch: Sequence[Array],
+        first_row: int,
+        batch_rows: int,
+        indices: Array = None,
     ) -> Partials:
-        """Attends with one chunk of a batch's rows.
+        """Attends with one chunk of a batch's rows, and only to the positions in `indices` if there are any.
 
         `q` is [ranks, T, H / ranks, D], with dense and aligned rows. `scratch` is an output [T, H, width],
-        an LSE [T, H], and then views of `split_scratch`.
+        an LSE [T, H], views of `split_scratch` and, with `indices`, int32 [T, 1 + max_topk, 2].
         """
 
-    def read(self, pages: Any, spans: Spans, parts: Sequence[Array]) -> None:
-        """Copies this rank's tokens of the planned requests' spans to two of [tokens, KV heads, width]."""
+
+class Scorer(Pager, Protocol):
+    """An indexer's local work. A cache's two parts are the bytes of its values and of their scales."""
+
+    def store(self, pages: Any, keys: Array) -> None: ...
+
+    def score(
+        self,
+        q: Array,
+        weights: Array,
+        pages: Any,
+        first_row: int,
+        batch_rows: int,
+        scores: Array,
+        lengths: Array,
+    ) -> None:
+        """Scores the keys that each of a chunk of a batch's rows sees, and counts them. `q` is dense."""
 
 
 class Recording(Protocol):
@@ -154,6 +185,24 @@ class Ops(Protocol):
     ) -> None:
         """Puts every rank's rows in position order. Those for `outs[i]` start at `offsets[i]` of a slot."""
 
+    def dequantise(
+        self, kv_format: str, stored: Sequence[Array], scales: Scales, outs: Sequence[Array]
+    ) -> None:
+        """Decodes the two stored parts of gathered tokens."""
+
+    def nominate(
+        self, scores: Array, lengths: Array, layout: Layout, rank: int, nominees: Array, watch: Watch
+    ) -> None:
+        """Fills the dense uint64 [T, k] with this rank's best of each row, in a form that `elect` takes."""
+
+    def elect(self, nominees: Array, out: Array) -> None:
+        """The positions of the best k of the dense [ranks, T, k]."""
+
+    def localise(
+        self, positions: Array, layout: Layout, rank: int, out: Array, counts: Array, watch: Watch
+    ) -> None:
+        """As `local_indices`."""
+
     def multiply(self, a: Array, b: Array, out: Array) -> None:
         """The product of two contiguous matrices, summed in float32."""
 
@@ -169,3 +218,5 @@ class Ops(Protocol):
         """Merges callers' states. `rebase` takes each LSE to the base of the result."""
 
     def attender(self, geometry: Geometry, watch: Watch) -> Attender: ...
+
+    def scorer(self, geometry: Geometry, watch: Watch) -> Scorer: ...

@@ -1,6 +1,6 @@
 """The arrays that results go into: the caller's `out`, checked, or new ones."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dcp_cupy._arrays import FLOAT32, Array, DType, Shape, check_array, check_writable
@@ -18,15 +18,18 @@ def result(ops: Ops, name: str, out: Array, shape: Shape, dtype: DType, inputs: 
     return out
 
 
+def pair(out: Any, what: str) -> Sequence[Array]:
+    if out is not None and (not isinstance(out, tuple | list) or len(out) != 2):
+        raise TypeError(f"out must be a pair {what}, got {type(out).__name__}")
+    return out or (None, None)
+
+
 def state_result(
     ops: Ops, out: Any, shape: Shape, dtype: DType, with_lse: bool, inputs: Mapping[str, Array]
 ) -> tuple[Array, Array]:
     """The output and, if it is wanted, the LSE."""
     if not with_lse:
         return result(ops, "out", out, shape, dtype, inputs), None
-    if out is None:
-        out = None, None
-    if not isinstance(out, tuple | list) or len(out) != 2:
-        raise TypeError(f"out must be a pair (o, lse) when the LSE is returned, got {type(out).__name__}")
+    out = pair(out, "(o, lse) when the LSE is returned")
     o = result(ops, "out[0]", out[0], shape, dtype, inputs)
     return o, result(ops, "out[1]", out[1], shape[:-1], FLOAT32, {**inputs, "out[0]": o})

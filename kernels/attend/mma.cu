@@ -1,36 +1,38 @@
 // Paged split-KV attention on tensor cores (mma.sync, sm_80 and later), for 16-bit types.
 //
-// Defines: QK_DIM and V_DIM (multiples of 8), BIASED, WARPS, STAGES.
+// Defines: QK_DIM and V_DIM (multiples of 8), BIASED, FORMAT (PLAIN or FP8), SPARSE, WARPS, STAGES.
 //
 // A block streams tiles of 16 * WARPS keys through shared memory, each once for all the rows of its unit.
 // A warp holds 16 rows. When a unit has too few rows for all warps, the warps divide each tile's keys
 // instead, each with a softmax of its own, and merge at the end of the piece.
-#include "common/fragments.cuh"
+#include "attend/mma_products.cuh"
 #include "kv/paged.cuh"
-#include "kv/tile.cuh"
 
 constexpr int THREADS = 32 * WARPS;
 constexpr int TILE_KEYS = 16 * WARPS;
-constexpr int QK_STEPS = ceil_div(QK_DIM, 16);
-constexpr int V_STEPS = ceil_div(V_DIM, 16);
+using KeyTile = Tile<TILE_KEYS, QK_DIM / Products::PACKED>;
+using ValueTile = Tile<TILE_KEYS, V_DIM / Products::PACKED>;
+using QueryTile = Tile<TILE_KEYS, QK_DIM>;
+using OutputTile = Tile<TILE_KEYS, V_DIM>;
 
 struct Stage {
-  Tile<TILE_KEYS, QK_DIM> k;
-  Tile<TILE_KEYS, V_DIM> v;
-  static constexpr int BYTES = decltype(k)::BYTES + decltype(v)::BYTES;
+  KeyTile k;
+  ValueTile v;
+  static constexpr int BYTES = SHARED_BYTES / STAGES;
+  static_assert(BYTES >= KeyTile::BYTES + ValueTile::BYTES && BYTES >= QueryTile::BYTES,
+                "as programs.py reserves");
 
   __device__ Stage(const char* shared, int index)
       : k{shared_address(shared) + index * BYTES}, v{k.base + k.BYTES} {}
 };
 
-// What the warps leave for each other at the end of a piece: the output in the place of the first stage's
-// values, and the LSE in that of its keys, both in the warp's own rows.
+// What the warps leave for each other at the end of a piece, in the place of the stages: a panel with the
+// LSE, then the output. All panels are equally tall, so a warp writes only to rows that it copied to.
 struct Handover {
   char* shared;
+  static_assert(OutputTile::PANEL_BYTES + OutputTile::BYTES <= SHARED_BYTES, "as programs.py reserves");
 
-  __device__ unsigned out(int first, int row, int vector) const {
-    return Stage(shared, 0).v.at(first, row, vector);
-  }
+  __device__ OutputTile out() const { return {shared_address(shared) + OutputTile::PANEL_BYTES}; }
   __device__ float& lse(int row) const {
     return *reinterpret_cast<float*>(shared + 128 * row + row % 16 * 4);
   }
@@ -38,52 +40,32 @@ struct Handover {
 
 // A warp's 16 rows.
 struct WarpRows : FragmentRows {
-  unsigned q[QK_STEPS][4];
-  float out[2 * V_STEPS][4] = {};
+  Products products;
 
   // Attends to the 16 * N keys from row `at` of the stage on. The first of them is local key `key`.
   template <int N>
   __device__ void attend(const Stage& stage, int at, int key, const Plan& plan, const Scoring& scoring) {
-    const int lane = threadIdx.x % 32;
     float scores[2 * N][4] = {};
-#pragma unroll
-    for (int step = 0; step < QK_STEPS; ++step) {
-#pragma unroll
-      for (int n = 0; n < N; ++n) {
-        unsigned k[4];
-        load_matrices(k, stage.k.at(at + 16 * n, lane % 8 + lane / 16 * 8, 2 * step + lane / 8 % 2));
-        mma_16x8x16(scores[2 * n], q[step], k[0], k[1]);
-        mma_16x8x16(scores[2 * n + 1], q[step], k[2], k[3]);
-      }
-    }
-
     unsigned weights[N][4];
-    rescale(out, weigh(scores, key, plan, scoring));
-    pack_weights(scores, weights);
-
+    products.dot(stage.k, at, scores);
+    rescale(products.out, weigh(scores, key, plan, scoring));
+    pack_weights<Products::Operand>(scores, weights);
 #pragma unroll
-    for (int n = 0; n < N; ++n) {
-#pragma unroll
-      for (int step = 0; step < V_STEPS; ++step) {
-        unsigned v[4];
-        load_matrices_transposed(v, stage.v.at(at + 16 * n, lane % 16, 2 * step + lane / 16));
-        mma_16x8x16(out[2 * step], weights[n], v[0], v[1]);
-        mma_16x8x16(out[2 * step + 1], weights[n], v[2], v[3]);
-      }
-    }
+    for (int n = 0; n < N; ++n) products.mix(stage.v, at + 16 * n, weights[n]);
   }
 
-  __device__ void hand_over(const Handover& to) {
+  __device__ void hand_over(const Handover& to, const Scoring& scoring) {
     const int lane = threadIdx.x % 32, first = threadIdx.x / 32 * 16;
     join_sums();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float normaliser = softmax[half].normaliser();
+      const float factor = normaliser(half, scoring);
       if (lane % 4 == 0) to.lse(first + 8 * half + lane / 4) = lse(half);
 #pragma unroll
       for (int n = 0; n < V_DIM / 8; ++n) {
-        const float pair[2] = {out[n][2 * half] * normaliser, out[n][2 * half + 1] * normaliser};
-        store_shared(to.out(first + 8 * half, lane / 4, n) + lane % 4 * 4, pack_word(pair));
+        const float pair[2] = {products.pair(n, half).x * factor, products.pair(n, half).y * factor};
+        const unsigned column = products.column(n);
+        store_shared(to.out().at(first + 8 * half, lane / 4, column / 8) + column % 8 * 2, pack_word(pair));
       }
     }
   }
@@ -100,7 +82,7 @@ __device__ void write_results(const Handover& from, int apart, const Plan& plan,
 #pragma unroll
       for (int j = 0; j < decltype(batch)::size; ++j) {
         const int first = j * apart % TILE_KEYS;
-        states[j] = {load_shared(from.out(first, row, vector)),
+        states[j] = {load_shared(from.out().at(first, row, vector)),
                      j * apart < TILE_KEYS ? from.lse(first + row) : NEGATIVE_INFINITY};
       }
       blend.add(states);
@@ -122,24 +104,24 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   for_each_piece(plan, rows, [&](const Piece& piece, bool is_first) {
     // Lanes 0 to 15 look up the K rows that the warp copies, lanes 16 to 31 the V rows.
     const PagedRows paged{plan, cache, piece};
-    const View<Elem, 4> part = lane < 16 ? cache.k : cache.v;
+    const View<Stored, 4> part = lane < 16 ? cache.k : cache.v;
     const int tile_row = 16 * warp + lane % 16;
     const auto key_in = [&](int tile) { return piece.begin + tile * TILE_KEYS + tile_row; };
     const int tiles = ceil_div(piece.end - piece.begin, TILE_KEYS);
     const unsigned long long policy = l2_policy(piece.reads_keys_alone(plan));
-    const auto start_tile = [&](int tile, int page) {
+    const auto start_tile = [&](int tile, int2 found) {
       if (tile < tiles) {
         const Stage stage(shared, tile % STAGES);
-        const char* row = paged.row(part, page, key_in(tile));
+        const char* row = paged.row(part, found);
         stage.k.fill(16 * warp, row, 0, q.data, policy);
         stage.v.fill(16 * warp, row, 16, q.data, policy);
       }
       commit_copies();
     };
 
-    int pages[STAGES];
+    int2 pages[STAGES];
 #pragma unroll
-    for (int tile = 0; tile < STAGES; ++tile) pages[tile] = paged.page(key_in(tile));
+    for (int tile = 0; tile < STAGES; ++tile) pages[tile] = paged.find(key_in(tile));
 
     int row_warps = 1;
     while (16 * row_warps < piece.rows) row_warps *= 2;
@@ -152,31 +134,29 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       // is safe where reading would not be.
 #pragma unroll
       for (int tile = 0; tile < STAGES; ++tile)
-        prefetch_row(paged.row(part, pages[tile], key_in(tile)), lane < 16 ? QK_DIM : V_DIM);
+        prefetch_row(paged.row(part, pages[tile]), (lane < 16 ? QK_DIM : V_DIM) / Products::PACKED);
       follow_prior_kernel();
     } else {
       __syncthreads();  // the handover has been read
     }
 
     // The queries pass through the stage that is filled last.
-    const Tile<TILE_KEYS, QK_DIM> query_tile = Stage(shared, STAGES - 1).k;
+    const QueryTile query_tile{Stage(shared, STAGES - 1).k.base};
     if (warp < row_warps) query_tile.fill(16 * warp, query, 0, q.data);
 #pragma unroll
     for (int tile = 0; tile < STAGES - 1; ++tile) start_tile(tile, pages[tile]);
     wait_for_copies<STAGES - 2>();
     __syncthreads();
-#pragma unroll
-    for (int step = 0; step < QK_STEPS; ++step)
-      load_matrices(mine.q[step], query_tile.at(first_row, lane % 16, 2 * step + lane / 16));
+    mine.products.load_queries(query_tile, first_row);
 
-    int page = pages[STAGES - 1];
+    int2 page = pages[STAGES - 1];
     for (int tile = 0; tile < tiles; ++tile) {
       wait_for_copies<STAGES - 2>();
       // With 16 rows or fewer a warp reads only what it copied, so the warps need not keep in step.
       if (row_warps > 1 || tile == 0) __syncthreads();
       __syncwarp();
       start_tile(tile + STAGES - 1, page);
-      page = paged.page(key_in(tile + STAGES));
+      page = paged.find(key_in(tile + STAGES));
 
       const Stage stage(shared, tile % STAGES);
       const int tile_key = piece.begin + tile * TILE_KEYS;
@@ -189,9 +169,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       }
     }
 
-    if (row_warps > 1) __syncthreads();
+    if (row_warps > 1 || tiles == 0) __syncthreads();
     __syncwarp();
-    mine.hand_over({shared});
+    mine.hand_over({shared}, scoring);
     __syncthreads();
     write_results({shared}, 16 * row_warps, plan, piece, results);
   });

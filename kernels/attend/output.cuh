@@ -6,14 +6,14 @@
 
 // Writes the LSE of a warp's 16 rows from `first_row` on, and returns what normalises their output.
 __device__ inline float2 write_lse(FragmentRows& rows, int first_row, const Plan& plan, const Piece& piece,
-                                   const Results& results) {
+                                   const Scoring& scoring, const Results& results) {
   rows.join_sums();
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = first_row + 8 * half + threadIdx.x % 32 / 4;
     if (threadIdx.x % 4 == 0 && row < piece.rows) results.lse_of(plan, piece, row) = rows.lse(half);
   }
-  return {rows.softmax[0].normaliser(), rows.softmax[1].normaliser()};
+  return {rows.normaliser(0, scoring), rows.normaliser(1, scoring)};
 }
 
 // Writes the first VECTORS vectors of a warp's accumulators to their rows, from `column` on. They pass

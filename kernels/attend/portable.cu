@@ -1,10 +1,11 @@
 // Attention in plain float arithmetic, for whatever no fast loop takes: any type, width, alignment and
 // size of unit, from sm_70 on.
 //
-// Defines: QK_DIM, V_DIM, BIASED.
+// Defines: QK_DIM, V_DIM, BIASED, FORMAT, SPARSE.
 //
 // A warp takes a few rows. For the scores a lane takes a key; for the output it takes columns.
 #include "common/scores.cuh"
+#include "kv/format.cuh"
 #include "kv/paged.cuh"
 
 constexpr int WARPS = 8;
@@ -17,14 +18,17 @@ static_assert(WARPS * WARP_ROWS == SIDE, "the warps cover a pass");
 using Slab = float[SIDE][COLUMNS + 1];
 
 // Widens this warp's rows of a slab, from `column` on. Lane i knows where row i is; null gives zeros.
+template <bool STORED>
 __device__ void fill(Slab& slab, const char* known, int column, int dim) {
 #pragma unroll
   for (int i = 0; i < WARP_ROWS; ++i) {
     const int row = threadIdx.x / 32 * WARP_ROWS + i;
-    const Elem* from = (const Elem*)__shfl_sync(WHOLE_WARP, (long long)known, row);
+    const char* from = (const char*)__shfl_sync(WHOLE_WARP, (long long)known, row);
 #pragma unroll
     for (int at = threadIdx.x % 32; at < COLUMNS; at += 32)
-      slab[row][at] = from && column + at < dim ? float(from[column + at]) : 0.f;
+      slab[row][at] = !from || column + at >= dim ? 0.f
+                      : STORED                    ? Format::value(from, column + at)
+                                                  : float(reinterpret_cast<const Elem*>(from)[column + at]);
   }
 }
 
@@ -49,12 +53,12 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
       for (int i = 0; i < WARP_ROWS; ++i) rules[i] = RowScores(plan, scoring, piece, pass + warp_row + i);
 
       for (int key = piece.begin + lane; key - lane < piece.end; key += SIDE) {
-        const int page = paged.page(key);
+        const int2 found = paged.find(key);
         float scores[WARP_ROWS] = {};
         for (int column = 0; column < QK_DIM; column += COLUMNS) {
           __syncthreads();
-          fill(query_slab, query, column, QK_DIM);
-          fill(kv_slab, paged.row(cache.k, page, key), column, QK_DIM);
+          fill<false>(query_slab, query, column, QK_DIM);
+          fill<true>(kv_slab, paged.row(cache.k, found), column, QK_DIM);
           __syncthreads();
           // Short sums, added up, keep float32 results within their limit at any width.
           for (int from = 0; busy && from < min(COLUMNS, QK_DIM - column); from += 16) {
@@ -81,7 +85,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
 #pragma unroll
         for (int column = 0; column < V_DIM; column += COLUMNS) {
           __syncthreads();
-          fill(kv_slab, paged.row(cache.v, page, key), column, V_DIM);
+          fill<true>(kv_slab, paged.row(cache.v, found), column, V_DIM);
           __syncthreads();
 #pragma unroll 2
           for (int source = 0; busy && source < SIDE; ++source) {
@@ -105,7 +109,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
         Elem* to = results.out_row(plan, piece, row);
 #pragma unroll
         for (int j = 0; j < LANE_COLUMNS; ++j)
-          if (32 * j + lane < V_DIM) to[32 * j + lane] = Elem(total[i][j] * softmax[i].normaliser());
+          if (32 * j + lane < V_DIM)
+            to[32 * j + lane] = Elem(total[i][j] * (softmax[i].normaliser() * scoring.value_scale));
       }
     }
   });

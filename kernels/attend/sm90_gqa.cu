@@ -7,6 +7,7 @@
 // products.
 #include "attend/output.cuh"
 #include "kv/boxes.cuh"
+#include "kv/ring.cuh"
 
 using QueryTile = Tile<64, QK_DIM>;
 using KeyTile = Tile<TILE_KEYS, QK_DIM>;
@@ -128,7 +129,7 @@ __device__ void attend_rows(Shared& shared, const Tiles& tiles, unsigned use, in
     wgmma_finish(total);
     shared.values.release(use + tiles.count - 1);
   }
-  const float2 normaliser = write_lse(mine, first_row, plan, piece, results);
+  const float2 normaliser = write_lse(mine, first_row, plan, piece, scoring, results);
   write_output<V_DIM / VEC>(total, normaliser, q, warp_row, first_row, 0, plan, piece, results);
 }
 
@@ -139,8 +140,8 @@ extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1)
   Shared& shared = *reinterpret_cast<Shared*>(bytes);
   const int group = warpgroup_index();
   if (threadIdx.x == 0) {
-    shared.keys.init(2 * WARPGROUP / 32);
-    shared.values.init(2 * WARPGROUP / 32);
+    shared.keys.init(1, 2 * WARPGROUP / 32);
+    shared.values.init(1, 2 * WARPGROUP / 32);
     publish_shared();
   }
   __syncthreads();

@@ -1,7 +1,7 @@
-// Absorbed MLA on Hopper's wgmma, for the page sizes and latents that sm90_mla.cu does not take.
+// Absorbed MLA on Hopper's wgmma, for unquantised latents of other sizes than 512.
 // The values are the first V_DIM columns of the keys.
 //
-// Defines: QK_DIM (a multiple of 8), V_DIM (a multiple of 128), BIASED.
+// Defines: QK_DIM (a multiple of 8), V_DIM (a multiple of 128), BIASED, SPARSE.
 //
 // A block has 64 query rows, two buffers of 64 keys and two warpgroups, each of which holds half of the
 // output's columns. The first also computes the scores; the second meanwhile fetches the next keys.
@@ -78,10 +78,10 @@ extern "C" __global__ void __launch_bounds__(2 * WARPGROUP)
     const auto key_in = [&](int tile) { return piece.begin + (tile + lane / 16) * SIDE + own_row; };
     const auto buffer = [&](int tile) { return RowTile{shared_address(shared.keys[tile % 2])}; };
     const int tiles = ceil_div(piece.end - piece.begin, SIDE);
-    int page = paged.page(key_in(0));
+    int2 found = paged.find(key_in(0));
     const auto start_tile = [&](int tile) {
-      const char* row = paged.row(cache.k, page, key_in(tile));
-      page = paged.page(key_in(tile + 1));
+      const char* row = paged.row(cache.k, found);
+      found = paged.find(key_in(tile + 1));
       if (tile < tiles) buffer(tile).fill(first_row, row, 0, q.data);
       if (lane >= 16) prefetch_row(row, QK_DIM);
     };
@@ -89,7 +89,7 @@ extern "C" __global__ void __launch_bounds__(2 * WARPGROUP)
     FragmentRows mine(plan, scoring, piece, first_row);
     if (is_first) {
       // As in mma.cu: only L2 may be touched before the kernel ahead has stored this step's tokens.
-      if (group == 1) prefetch_row(paged.row(cache.k, page, key_in(0)), QK_DIM);
+      if (group == 1) prefetch_row(paged.row(cache.k, found), QK_DIM);
       follow_prior_kernel();
     }
     if (group == 0) {
@@ -115,7 +115,7 @@ extern "C" __global__ void __launch_bounds__(2 * WARPGROUP)
       add_values(shared, buffer(tile), group, total);
     }
 
-    if (group == 0) shared.factors[threadIdx.x] = write_lse(mine, first_row, plan, piece, results);
+    if (group == 0) shared.factors[threadIdx.x] = write_lse(mine, first_row, plan, piece, scoring, results);
     __syncthreads();
     const RowTile staged{shared_address(shared.q) + group * OWN_PANELS * RowTile::PANEL_BYTES};
     write_output<V_DIM / 2 / VEC>(total, shared.factors[threadIdx.x % WARPGROUP], staged, first_row,

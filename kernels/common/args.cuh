@@ -73,7 +73,7 @@ struct Plan {
   int* shares;       // [row chunks, blocks] of Share
   int* units;        // see Unit
   const int* table;  // page ids, request after request; null if keys lie one after the other, a page each
-  int* slots;        // [tokens] of (page, slot in it); the page is -1 for another rank's token
+  int* slots;        // [tokens] of Token
   int* splits;       // [tokens, heads / unit_heads] of (row of the second split, split count)
   int* status;
   int ranks;
@@ -95,6 +95,7 @@ struct Cutting {
   int free_rows;  // up to this many rows, a key costs what reading it costs
   int charge;     // what it costs to start and finish a piece
   int least_share;
+  int most_picks;  // 0 unless the attention is sparse
   int window;
   int first_head;  // head h reads KV head (first_head + h) / heads_per_kv
   int heads_per_kv;
@@ -102,6 +103,8 @@ struct Cutting {
 
 // The rows of a batch that one launch takes. Its arrays start at row `first`.
 struct Rows {
+  int* picks;  // for sparse attention: [rows, 1 + most_picks] of (page, local key), after a count
+  int most_picks;
   int first;
   int chunk;  // which chunk of the batch they are
   int batch;  // the rows of the whole batch, padding included
@@ -111,15 +114,20 @@ struct Rows {
 struct Scoring {
   const float* slopes;  // ALiBi, for each head; may be null
   float scale;
+  float value_scale;
   float softcap;  // 0 for none
   int window;
 };
 
+struct Stored;  // an element or a byte, as the cache's format has it
+
 // One layer's paged cache, as two arrays of [pages, page size, KV heads, width]. Attention takes it as
 // keys and values. Kernels that move tokens take it as a token's two parts, which for MLA are others.
 struct Cache {
-  View<Elem, 4> k;
-  View<Elem, 4> v;
+  View<Stored, 4> k;
+  View<Stored, 4> v;
+  float k_scale;
+  float v_scale;
   int pages;
   int heads;
   int k_dim;

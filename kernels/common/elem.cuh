@@ -26,6 +26,11 @@ struct BFloat16 {
   __device__ explicit operator float() const { return __uint_as_float(unsigned(bits) << 16); }
 };
 
+template <class T>
+constexpr bool IS_HALF = false;
+template <>
+constexpr bool IS_HALF<Half> = true;
+
 using Elem = ELEM;
 
 // Elements in a vector. Kernels move data in 16-byte vectors, held as uint4.

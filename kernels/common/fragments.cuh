@@ -51,14 +51,18 @@ struct FragmentRows {
     for (int half = 0; half < 2; ++half) softmax[half].sum = sum_over_lanes(softmax[half].sum, 1, 4);
   }
 
+  __device__ float normaliser(int half, const Scoring& scoring) const {
+    return softmax[half].normaliser() * scoring.value_scale;
+  }
+
   __device__ float lse(int half) const { return softmax[half].lse() * (1 / LOG2_E); }
 };
 
 // Rounds weights into the left operands of N products with 16 values each.
-template <int N>
+template <class T = Elem, int N>
 __device__ inline void pack_weights(const float (&weights)[2 * N][4], unsigned (&packed)[N][4]) {
 #pragma unroll
-  for (int i = 0; i < 4 * N; ++i) packed[i / 4][i % 4] = pack_word(weights[i / 2] + i % 2 * 2);
+  for (int i = 0; i < 4 * N; ++i) packed[i / 4][i % 4] = pack_word<T>(weights[i / 2] + i % 2 * 2);
 }
 
 template <int N>

@@ -69,16 +69,6 @@ class Barrier {
         : "memory");
   }
 
-  __device__ bool has_passed(unsigned phase) const {
-    unsigned passed;
-    asm volatile(
-        "{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2; selp.u32 %0, 1, 0, done; }"
-        : "=r"(passed)
-        : "r"(address()), "r"(phase % 2)
-        : "memory");
-    return passed;
-  }
-
   __device__ unsigned address() const { return shared_address(&state); }
 
  private:

@@ -1,6 +1,8 @@
 // One wrapper for each PTX instruction that CUDA C++ does not spell without headers.
 #pragma once
 
+#include "common/elem.cuh"
+
 constexpr unsigned WHOLE_WARP = 0xffffffffu;
 
 // Chained launches (sm_90 and later). A chained kernel may start while the one before it still runs:
@@ -116,6 +118,12 @@ __device__ inline void load_matrices_transposed(unsigned (&r)[4], unsigned from)
                : "memory");
 }
 
+__device__ inline unsigned load_shared_word(unsigned from) {
+  unsigned word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(from) : "memory");
+  return word;
+}
+
 __device__ inline uint4 load_shared(unsigned from) {
   uint4 v;
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
@@ -141,12 +149,20 @@ __device__ inline void store_matrices(unsigned to, const unsigned (&r)[4]) {
                : "memory");
 }
 
-// c[16, 8] += a[16, 16] b[16, 8]. ELEM_PTX is the element type's name in PTX, as a string.
+// c[16, 8] += a[16, 16] b[16, 8], for operands of type T.
+template <class T>
 __device__ inline void mma_16x8x16(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." ELEM_PTX "." ELEM_PTX
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#define MMA(TYPE)                                                            \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (IS_HALF<T>) {
+    MMA("f16");
+  } else {
+    MMA("bf16");
+  }
+#undef MMA
 }
 
 #endif

@@ -10,13 +10,15 @@ struct RowScores {
   int begin, end;  // the local keys that it sees
   int position;
   float slope;
+  const int2* picks;
 
   RowScores() = default;
 
   __device__ RowScores(const Plan& plan, const Scoring& scoring, const Piece& piece, int row)
-      : position(piece.position + row / plan.unit_heads) {
-    begin = max(piece.begin, local_length(plan, max(position + 1, 0) - scoring.window));
-    end = min(piece.end, local_length(plan, position + 1));
+      : position(piece.position + row / plan.unit_heads), picks(piece.picks) {
+    begin =
+        SPARSE ? piece.begin : max(piece.begin, local_length(plan, max(position + 1, 0) - scoring.window));
+    end = SPARSE ? piece.end : min(piece.end, local_length(plan, position + 1));
     slope = BIASED && scoring.slopes ? scoring.slopes[piece.head_of(plan, row)] : 0;
   }
 
@@ -25,6 +27,7 @@ struct RowScores {
     if (!BIASED) return score;
     if (scoring.softcap) score = scoring.softcap * tanhf(score / scoring.softcap);
     if (scoring.slopes) {
+      if (SPARSE) key = key < end ? picks[key].y : 0;
       const int run = key / plan.interleave;
       score += slope * ((run * (plan.ranks - 1) + plan.rank) * plan.interleave + key - position);
     }

@@ -8,6 +8,8 @@ enum StatusWord {
   GIVE_UP = 1,       // from the host: stop waiting for peers
   TOO_FEW_ROWS = 2,  // from a kernel: the plan has more tokens than this launch has rows
   PAGE_OUTSIDE = 3,  // from a kernel: the plan names a page that the cache does not have
+  BAD_INDEX = 4,     // from a kernel: an index is below -1
+  BAD_LENGTH = 5,    // from a kernel: a length is negative, or more than there is
 };
 
 __device__ inline void report(int* status, StatusWord word, int value = 1) {

@@ -57,6 +57,7 @@ struct Operand {
   }
 };
 
+// ELEM_PTX is the element type's name in PTX, as a string.
 #define WGMMA(N) "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." ELEM_PTX "." ELEM_PTX
 #define FIRST_32                                                           \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \

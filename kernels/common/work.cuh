@@ -1,10 +1,36 @@
 // The work list as attention kernels read it: units, and the pieces of them that a block takes.
 // plan/schedule.cu makes it.
+//
+// Defines: SPARSE, 1 if each unit is one token whose keys are those that select/compact.cu picked.
 #pragma once
 
 #include "common/args.cuh"
 #include "common/softmax.cuh"
 #include "common/status.cuh"
+
+// A query token. Padding has -1 for its page and its position.
+struct alignas(16) Token {
+  int page;  // of its own key; -1 if another rank holds it
+  int slot;
+  int table;  // where its request's page ids start
+  int position;
+};
+
+// The token in a row of a batch of `rows` rows. If the plan does not fit the batch, all rows are padding.
+__device__ inline Token token_in(const Plan& plan, int row, int rows) {
+  const int planned = *plan.tokens;
+  const Token token = reinterpret_cast<const Token*>(plan.slots)[min(row, rows - 1)];
+  if (planned > rows) report(plan.status, TOO_FEW_ROWS);
+  return row < planned && planned <= rows ? token : Token{-1, 0, 0, -1};
+}
+
+__device__ inline int page_of(const Plan& plan, int table, int key) {
+  return plan.table ? plan.table[table + key / plan.page_size] : table + key;
+}
+
+__device__ inline int2* picks_of(const Rows& rows, int row) {
+  return reinterpret_cast<int2*>(rows.picks) + row * (1ll + rows.most_picks) + 1;
+}
 
 // Query rows that read the same keys: some tokens of one request, times `plan.unit_heads` heads.
 struct alignas(16) Unit {
@@ -39,12 +65,13 @@ __device__ inline int local_length(const Plan& plan, int length) {
 
 // A unit, cut down to the keys that this block takes.
 struct Piece : Unit {
-  bool continues;  // whether an earlier block took the unit's first keys
+  bool continues;     // whether an earlier block took the unit's first keys
+  const int2* picks;  // with SPARSE, what `begin` and `end` count
 
   // A unit that is far from full is the only one of its request and KV head, as in decode. Twin blocks
   // have a token's every head between them.
   __device__ bool reads_keys_alone(const Plan& plan) const {
-    return CLUSTER > 1 || 2 * rows <= plan.unit_rows;
+    return !SPARSE && (CLUSTER > 1 || 2 * rows <= plan.unit_rows);
   }
 
   __device__ int token_of(const Plan& plan, int row) const { return token + row / plan.unit_heads; }
@@ -100,6 +127,17 @@ __device__ inline void for_each_piece(const Plan& plan, const Rows& rows, Attend
     Piece piece{unit, index == from.x && from.y > 0};
     if (index == to.x) piece.end = piece.begin + to.y;
     if (index == from.x) piece.begin += from.y;
+    if (SPARSE) {
+      // The plan could only guess how many keys this rank would hold, so its cuts are stretched to fit.
+      follow_prior_kernel();
+      piece.picks = picks_of(rows, piece.token);
+      const int count = piece.picks[-1].x;
+      const auto stretch = [&](int key) {
+        return min(count, round_up(int(1.f * key * count / unit.end), 64));
+      };
+      piece.begin = stretch(piece.begin);
+      piece.end = piece.end < unit.end ? stretch(piece.end) : count;
+    }
     attend(piece, index == from.x);
     unit = {};  // so that it takes no registers meanwhile
   }

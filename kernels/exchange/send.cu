@@ -1,7 +1,9 @@
 // A layer's first launch: moves this rank's query heads and stores the new tokens that it owns.
-#include "common/softmax.cuh"
+//
+// Defines: FORMAT.
+#include "common/work.cuh"
 #include "exchange/peer_wire.cuh"
-#include "kv/token.cuh"
+#include "kv/format.cuh"
 
 // Queries in one or two parts, joined on the last axis.
 struct JoinedRows {
@@ -63,16 +65,16 @@ __device__ void gather(const JoinedRows& q, const Parcels& parcels, int channels
 // Copies one vector of a new token into the cache, if this rank owns the token.
 __device__ void store(long long index, const View<Elem, 3>& k, const View<Elem, 3>& v, int rows,
                       const Cache& cache, const Plan& plan) {
-  const auto [token, head, is_k, dim, column] = TokenVector(cache, index);
-  if (token >= rows) return;
-  const int planned = *plan.tokens;
-  const int2 slot = reinterpret_cast<const int2*>(plan.slots)[token];
-  const uint4 data = (is_k ? row_of(k, dim, token, head) : row_of(v, dim, token, head)).load(column);
-  if (planned > rows) return report(plan.status, TOO_FEW_ROWS);
-  if (token >= planned || slot.x < 0) return;
-  if (slot.x >= cache.pages) return report(plan.status, PAGE_OUTSIDE);
-  (is_k ? row_of(cache.k, dim, slot.x, slot.y, head) : row_of(cache.v, dim, slot.x, slot.y, head))
-      .store(column, data);
+  const TokenVector vector = vector_to_store(cache, index);
+  const auto [row, head, is_k, width, column] = vector;
+  if (row >= rows) return;
+  const Token token = token_in(plan, row, rows);
+  const int dim = Format::WHOLE_ROWS && !is_k ? 64 : width;
+  const uint4 data = (is_k ? row_of(k, dim, row, head) : row_of(v, dim, row, head)).load(column);
+  if (token.page < 0) return;
+  if (token.page >= cache.pages) return report(plan.status, PAGE_OUTSIDE);
+  Format::store(cache.k.at(token.page, token.slot, head), cache.v.at(token.page, token.slot, head), cache,
+                vector, data);
 }
 
 // The first `query_blocks` blocks move the queries: to every rank's `out[this rank]` over peer memory, or

@@ -1,7 +1,8 @@
 // Moves whole tokens, for gathering a KV cache: out of pages, and from rank order into position order.
 // dcp_cupy/_ops/cuda/tokens.py makes the tables. Each starts with where every span ends.
+// ELEM is whatever the cache stores.
+#include "common/row.cuh"
 #include "common/scan.cuh"
-#include "common/vector.cuh"
 #include "kv/token.cuh"
 
 constexpr int THREADS = 256;
@@ -13,7 +14,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     read_pages(Cache cache, Plan plan, const long long* table, int spans, int rows, View<Elem, 3> first,
                View<Elem, 3> second) {
   const auto [row, head, is_first, dim, column] =
-      TokenVector(cache, 1ll * blockIdx.x * THREADS + threadIdx.x);
+      TokenVector(cache.heads, cache.k_dim, cache.v_dim, 1ll * blockIdx.x * THREADS + threadIdx.x);
   if (row >= rows) return;
   const int span = first_above(table, spans, row), key = row + table[spans + span];
   const int page = plan.table[table[2 * spans + span] + key / plan.page_size], slot = key % plan.page_size;

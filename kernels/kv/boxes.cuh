@@ -6,7 +6,7 @@
 #pragma once
 
 #include "common/wgmma.cuh"
-#include "kv/paged.cuh"
+#include "common/work.cuh"
 #include "kv/tile.cuh"
 
 // A piece as tiles of KEYS keys. Lane i of a warp looks after box i of each tile.
@@ -31,7 +31,7 @@ struct BoxedTiles {
     const int at = key(tile) + own_row();
     if (own_row() >= KEYS || at >= piece.end) return {0, -1};
     if (!plan.table) return {piece.table + at, 0};
-    return {at % plan.page_size, PagedRows{plan, cache, piece}.page(at)};
+    return {at % plan.page_size, page_of(plan, piece.table, at)};
   }
 
   // The whole warp starts the copy of a tile's first PANELS panels.
@@ -77,30 +77,4 @@ struct BoxedTiles {
  private:
   __device__ int own_row() const { return threadIdx.x % 32 * box_rows; }
   __device__ static int own_panel() { return CLUSTER > 1 ? cluster_rank() : 0; }
-};
-
-// Buffers that tiles pass through in turn, across pieces. `use` counts the tiles that have gone before.
-template <int SIZE>
-struct Ring {
-  Barrier filled[SIZE], emptied[SIZE];
-
-  __device__ void init(int reading_warps) {
-    for (int i = 0; i < SIZE; ++i) filled[i].init(1), emptied[i].init(CLUSTER * reading_warps);
-  }
-
-  // For the writer: waits for the buffer, and gives the barrier that its copies are to signal.
-  __device__ Barrier& claim(unsigned use) {
-    emptied[use % SIZE].wait(use / SIZE + 1);
-    return filled[use % SIZE];
-  }
-
-  __device__ void await(unsigned use) const { filled[use % SIZE].wait(use / SIZE); }
-
-  __device__ bool has_landed(unsigned use) const { return filled[use % SIZE].has_passed(use / SIZE); }
-
-  __device__ void release(unsigned use) {
-    __syncwarp();
-    if (CLUSTER == 1) return emptied[use % SIZE].arrive(threadIdx.x % 32 == 0);
-    if (threadIdx.x % 32 < CLUSTER) emptied[use % SIZE].arrive_in(threadIdx.x % 32);
-  }
 };

@@ -9,14 +9,14 @@ struct TokenVector {
   bool is_first_part;
   int dim, column;
 
-  __device__ TokenVector(const Cache& cache, long long index) {
-    const int first = ceil_div(cache.k_dim, VEC), both = first + ceil_div(cache.v_dim, VEC);
+  __device__ TokenVector(int heads, int first_dim, int second_dim, long long index) {
+    const int first = ceil_div(first_dim, VEC), both = first + ceil_div(second_dim, VEC);
     const unsigned row = index >> 32 ? index / both : unsigned(index) / both,
                    vector = index - 1ll * row * both;
-    token = row / cache.heads;
-    head = row % cache.heads;
+    token = row / heads;
+    head = row % heads;
     is_first_part = vector < first;
-    dim = is_first_part ? cache.k_dim : cache.v_dim;
+    dim = is_first_part ? first_dim : second_dim;
     column = (is_first_part ? vector : vector - first) * VEC;
   }
 };

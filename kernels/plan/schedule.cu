@@ -4,8 +4,7 @@
 // lines, and each line gets an equal part of the grid. On a line the units' keys are laid end to end, and
 // cut into equal shares. All lines are cut alike, so groups that read the same tokens read them at the same
 // time. Costs are counted in grains of keys.
-#include "common/scan.cuh"
-#include "common/work.cuh"
+#include "plan/tokens.cuh"
 
 constexpr int THREADS = 1024;  // and the most blocks of an attention kernel
 using Cost = unsigned long long;
@@ -31,31 +30,21 @@ struct Scheduler {
   }
 
   // Finds the runs, and where each new token goes.
-  __device__ void list_units(const int* row_ends, const int* lengths, const int* key_ends, int requests,
-                             int width, int end_row) {
-    const int unit_tokens = plan.unit_rows / plan.unit_heads.value;
+  __device__ void list_units(const Lengths& lengths, int end_row) {
+    const int unit_tokens = cutting.most_picks ? 1 : plan.unit_rows / plan.unit_heads.value;
     for (int row = first_row + threadIdx.x; row - int(threadIdx.x) < end_row; row += THREADS) {
-      const int request = row < end_row ? first_above(row_ends, requests, row) : 0;
-      const int own_first_row = max(first_row, request ? row_ends[request - 1] : 0);
-      const bool leads = row < end_row && (row - own_first_row) % unit_tokens == 0;
+      const int request = row < end_row ? lengths.request_of(row) : 0;
+      const bool leads =
+          row < end_row && (row - max(first_row, lengths.rows_before(request))) % unit_tokens == 0;
       const int run = sum_before(int(leads), runs);
       if (row >= end_row) continue;
-
-      const int position = lengths[request] - (row_ends[request] - row);
-      const int table = plan.table ? request * width : request ? key_ends[request - 1] : 0;
-      const auto keys_before = [&](int position) {
-        return plan.table ? local_length(plan, position) : min(max(position, 0), key_ends[request] - table);
-      };
-      if (plan.table) {
-        const int key = keys_before(position);
-        reinterpret_cast<int2*>(plan.slots)[row] = {
-            keys_before(position + 1) > key ? plan.table[table + key / plan.page_size] : -1,
-            key % plan.page_size};
-      }
+      const auto [page, slot, table, position] = lengths.place(plan, request, row);
       if (!leads) continue;
-      const int tokens = min(unit_tokens, min(row_ends[request], end_row) - row);
-      const int begin = keys_before(max(position + 1, 0) - cutting.window),
-                end = keys_before(position + tokens);
+      const int tokens = min(unit_tokens, min(lengths.rows_before(request + 1), end_row) - row);
+      int begin = lengths.keys_before(plan, request, max(position + 1, 0) - cutting.window);
+      int end = lengths.keys_before(plan, request, position + tokens);
+      if (cutting.most_picks)
+        end = max(1, min(end - begin, ceil_div(cutting.most_picks, plan.ranks))), begin = 0;
       for (int group = 0; group < per_run * cutting.lines; ++group) {
         const int head = group * plan.unit_heads.value;
         unit(group % cutting.lines, run * per_run + group / cutting.lines) = {
@@ -154,14 +143,13 @@ struct Scheduler {
   }
 };
 
-// `batch` is [3, requests]: where each request's rows end, its length and, without pages, where its keys end.
-// `width` is that of the page table.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    schedule(const int* batch, int requests, int width, Plan plan, Cutting cutting,
+    schedule(const int* words, int requests, int width, Plan plan, Cutting cutting,
              unsigned long long* scratch) {
   __shared__ int2 cuts[THREADS];
   __shared__ unsigned order[THREADS];
-  const int tokens = requests ? batch[requests - 1] : 0, first_row = blockIdx.x * cutting.chunk_rows;
+  const Lengths lengths{words, requests, width};
+  const int tokens = lengths.tokens(), first_row = blockIdx.x * cutting.chunk_rows;
   if (threadIdx.x == 0) *plan.tokens = tokens;
   Scheduler scheduler{plan,
                       cutting,
@@ -169,8 +157,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
                       first_row,
                       plan.heads / plan.unit_heads.value / cutting.lines,
                       cutting.blocks / cutting.lines};
-  scheduler.list_units(batch, batch + requests, batch + 2 * requests, requests, width,
-                       first_row + min(tokens - first_row, cutting.chunk_rows));
+  scheduler.list_units(lengths, first_row + min(tokens - first_row, cutting.chunk_rows));
   const int2 cut = cuts[threadIdx.x] = scheduler.cut(scheduler.divide());
   order[threadIdx.x] = 2u * cut.x + (cut.y > 0);
   __syncthreads();

@@ -8,8 +8,9 @@ import numpy as np
 from dcp_cupy._arena import ALIGNMENT
 from dcp_cupy._arrays import FLOAT32, Array, DType
 from dcp_cupy._mailbox import Mailbox
-from dcp_cupy._ops.cpu import states
+from dcp_cupy._ops.cpu import formats, select, states
 from dcp_cupy._ops.cpu.attention import CpuAttender
+from dcp_cupy._ops.cpu.indexer import CpuScorer
 from dcp_cupy._ops.interface import Store
 from dcp_cupy._spans import Spans
 from dcp_cupy._step import Geometry, ragged
@@ -37,6 +38,10 @@ class CpuOps:
     rescale = staticmethod(states.rescale)
     accumulate = staticmethod(states.accumulate)
     merge = staticmethod(states.merge)
+    dequantise = staticmethod(formats.dequantise)
+    nominate = staticmethod(select.nominate)
+    elect = staticmethod(select.elect)
+    localise = staticmethod(select.localise)
 
     def new_watch(self, timeout: float) -> Watch:
         return Watch(timeout)
@@ -95,4 +100,7 @@ class CpuOps:
         raise ValueError("peer memory needs CUDA")
 
     def attender(self, geometry: Geometry, watch: Watch) -> CpuAttender:
-        return CpuAttender(geometry)
+        return CpuAttender(geometry, watch)
+
+    def scorer(self, geometry: Geometry, watch: Watch) -> CpuScorer:
+        return CpuScorer(geometry)

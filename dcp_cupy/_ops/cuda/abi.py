@@ -47,14 +47,14 @@ def _describe(value: Any) -> str:
     return f"{value.dtype} {list(value.shape)}" if hasattr(value, "shape") else type(value).__name__
 
 
-def _view(dtype: DType, ndim: int) -> _Type:
+def _view(dtype: DType | None, ndim: int) -> _Type:
     layout = struct.Struct(f"Q{ndim}q")
     pack = layout.pack
 
     def convert(array: Any) -> bytes:
         if array is None:
             return b""
-        if array.ndim != ndim or (array.dtype is not dtype and array.dtype != dtype):
+        if array.ndim != ndim or not (array.dtype is dtype or dtype is None or array.dtype == dtype):
             raise TypeError(f"expected {dtype} with {ndim} axes, got {_describe(array)}")
         return pack(array.data.ptr, *array.strides)
 
@@ -116,7 +116,7 @@ def _record(name: str, elem: DType) -> _Type:
 
 def _parse_type(text: str, elem: DType) -> _Type:
     text = re.sub(r"\b(const|__grid_constant__)\s+", "", text)
-    dtypes: dict[str, Any] = {**C_TYPES, "Elem": elem, "void": None}
+    dtypes: dict[str, Any] = {**C_TYPES, "Elem": elem, "void": None, "Stored": None}
     if view := re.fullmatch(r"View<(.+), (\d)>", text):
         return _view(dtypes[view[1]], int(view[2]))
     if text.endswith("*"):

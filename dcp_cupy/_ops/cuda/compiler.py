@@ -52,7 +52,7 @@ class Program:
             ("ELEM_PTX", f'"{ptx}"'),
             ("SHARED_BYTES", self.shared_bytes),
             ("CLUSTER", self.cluster),
-            *self.defines,
+            *{"FORMAT": 0, "SPARSE": 0, **dict(self.defines)}.items(),
         ]
         target = f"sm_{arch}{'a' * self.arch_specific}"
         return [

@@ -6,15 +6,18 @@ from typing import Any
 import cupy
 
 from dcp_cupy._arrays import BYTE, Array, DType, ceil_div
+from dcp_cupy._formats import ROW_BYTES, Scales
 from dcp_cupy._mailbox import Mailbox
 from dcp_cupy._ops.cuda import launcher, programs
 from dcp_cupy._ops.cuda.abi import Record
+from dcp_cupy._ops.cuda.pages import cache_record
 from dcp_cupy._ops.cuda.parcels import NOMINAL_BLOCKS, Parcels, cut_message
 from dcp_cupy._ops.cuda.programs import THREADS
 from dcp_cupy._ops.cuda.tokens import token_blocks
 from dcp_cupy._ops.interface import Cut, Partials, Result, Store
 
 _send = launcher.loader(programs.send)
+_dequantise = launcher.loader(programs.dequantise)
 _combine = launcher.loader(programs.combine)
 _rows = launcher.loader(programs.rows)
 _pull = launcher.loader(programs.pull)
@@ -60,27 +63,36 @@ def copy(source: Array, target: Array) -> None:
     kernel(parcels.blocks, source, source.shape[1], target, parcels.record, blocks_y=len(source))
 
 
-def _storing(store: Store) -> tuple[Any, ...]:
-    return *store.parts, len(store.parts[0]), store.pages.parts, store.attender.plan_record
+def _storing(store: Store) -> tuple[launcher.Kernel, int, tuple[Any, ...]]:
+    """The `send` kernel for the cache's format, the blocks that store, and their arguments."""
+    (first, second), kv_format = store.parts, store.attender.geometry.kv_format
+    # With whole rows, the second part takes a whole warp.
+    blocks = token_blocks(first, 32 * 16 // first.itemsize if kv_format in ROW_BYTES else second.shape[2])
+    arguments = first, second, len(first), store.pages.parts, store.attender.plan_record
+    return _send(first.dtype, kv_format)["send"], blocks, arguments
 
 
 def store(store: Store) -> None:
-    _send(store.parts[0].dtype)["send"](token_blocks(*store.parts), *_NO_QUERIES, *_storing(store))
+    kernel, blocks, arguments = _storing(store)
+    kernel(blocks, *_NO_QUERIES, *arguments)
+
+
+def dequantise(kv_format: str, stored: Sequence[Array], scales: Scales, outs: Sequence[Array]) -> None:
+    (first, second), cache = outs, cache_record(stored[0][:, None], stored[1][:, None], scales)
+    kernel = _dequantise(first.dtype, kv_format)["dequantise"]
+    kernel(token_blocks(first, second.shape[2]), cache, first, first.shape[2], second, second.shape[2])
 
 
 def send(parts: Sequence[Array], out: Array, mailbox: Mailbox | None, store: Store | None) -> None:
     if mailbox and mailbox.peers:
         parcels, box = _whole(out, min(mailbox.peers.channels, NOMINAL_BLOCKS // 2)), _packed(mailbox)
-        blocks = query_blocks = min(parcels.blocks, mailbox.peers.channels)
+        blocks = min(parcels.blocks, mailbox.peers.channels)
     else:
         parcels, box = _whole(out), None
-        blocks = query_blocks = parcels.blocks
-    storing = _NO_STORE if store is None else _storing(store)
-    blocks += 0 if store is None else token_blocks(*store.parts)
+        blocks = parcels.blocks
+    kernel, store_blocks, storing = _storing(store) if store else (_send(out.dtype)["send"], 0, _NO_STORE)
     first, rest = parts[0], parts[1] if len(parts) > 1 else None
-    _send(out.dtype)["send"](
-        blocks, first, rest, first.shape[2], parcels.record, query_blocks, box, out, *storing
-    )
+    kernel(blocks + store_blocks, first, rest, first.shape[2], parcels.record, blocks, box, out, *storing)
 
 
 def _cut(partials: Partials, cut: Cut, blocks: int = NOMINAL_BLOCKS) -> Parcels:

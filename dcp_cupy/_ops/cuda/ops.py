@@ -6,8 +6,9 @@ from typing import Any
 import cupy
 
 from dcp_cupy._arrays import BYTE, Array
-from dcp_cupy._ops.cuda import blas, exchange, memory, tokens
+from dcp_cupy._ops.cuda import blas, exchange, memory, select, tokens
 from dcp_cupy._ops.cuda.attention import CudaAttender
+from dcp_cupy._ops.cuda.indexer import CudaScorer
 from dcp_cupy._ops.cuda.recording import CudaRecording
 from dcp_cupy._step import Geometry
 from dcp_cupy._watch import STATUS_WORDS, Watch
@@ -32,6 +33,10 @@ class CudaOps:
     deinterleave = staticmethod(tokens.deinterleave)
     multiply = staticmethod(blas.multiply)
     merge = staticmethod(exchange.merge)
+    dequantise = staticmethod(exchange.dequantise)
+    nominate = staticmethod(select.nominate)
+    elect = staticmethod(select.elect)
+    localise = staticmethod(select.localise)
 
     def new_watch(self, timeout: float) -> Watch:
         status = memory.pinned_words(STATUS_WORDS)
@@ -54,3 +59,7 @@ class CudaOps:
 
     def attender(self, geometry: Geometry, watch: Watch) -> CudaAttender:
         return CudaAttender(geometry, watch)
+
+    def scorer(self, geometry: Geometry, watch: Watch) -> CudaScorer:
+        select.warm_up()
+        return CudaScorer(geometry, watch)

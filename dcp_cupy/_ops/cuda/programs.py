@@ -7,6 +7,7 @@ import os
 from typing import NamedTuple
 
 from dcp_cupy._arrays import FLOAT32, DType, round_up
+from dcp_cupy._formats import KV_FORMATS
 from dcp_cupy._ops.cuda.compiler import Program
 from dcp_cupy._step import Geometry
 
@@ -47,8 +48,31 @@ def schedule() -> Program:
     return Program("plan/schedule.cu", FLOAT32)  # it never sees an element
 
 
-def send(dtype: DType) -> Program:
-    return Program("exchange/send.cu", dtype)
+def _format(kv_format: str | None) -> tuple[tuple[str, int], ...]:
+    return (("FORMAT", KV_FORMATS.index(kv_format)),)
+
+
+def send(dtype: DType, kv_format: str | None = None) -> Program:
+    return Program("exchange/send.cu", dtype, _format(kv_format))
+
+
+def dequantise(dtype: DType, kv_format: str) -> Program:
+    return Program("kv/dequantise.cu", dtype, _format(kv_format))
+
+
+def compact() -> Program:
+    return Program("select/compact.cu", FLOAT32)
+
+
+def topk(dtype: DType) -> Program:
+    return Program("select/topk.cu", dtype)
+
+
+def indexer(card: Card, g: Geometry) -> Program:
+    defines = ("DIM", g.qk_dim), ("MXFP4", int(g.kv_format == "mxfp4"))
+    return Program(
+        "select/indexer.cu", g.dtype, (*defines, ("TENSOR_CORES", int(_has_tensor_cores(card, g))))
+    )
 
 
 def combine(dtype: DType, splits: bool) -> Program:
@@ -69,7 +93,12 @@ def tokens(dtype: DType) -> Program:
 
 def _defines(g: Geometry) -> tuple[tuple[str, int], ...]:
     biased = bool(g.scoring.softcap or g.scoring.slopes or g.scoring.scale < 2**-100)
-    return ("QK_DIM", g.qk_dim), ("V_DIM", g.v_dim), ("BIASED", int(biased))
+    widths = ("QK_DIM", g.qk_dim), ("V_DIM", g.v_dim)
+    return *widths, ("BIASED", int(biased)), ("SPARSE", int(g.max_topk > 0)), *_format(g.kv_format)
+
+
+def _has_tensor_cores(card: Card, g: Geometry) -> bool:
+    return os.environ.get("DCP_CUPY_PORTABLE", "0") == "0" and card.arch >= 80 and g.dtype.itemsize == 2
 
 
 def portable_loop(card: Card, g: Geometry) -> Loop:
@@ -83,8 +112,7 @@ def portable_loop(card: Card, g: Geometry) -> Loop:
 
 def fast_loop(card: Card, g: Geometry) -> Loop | None:
     """The tensor-core loop for these layers, if there is one. It needs rows aligned to 16 bytes."""
-    forbidden = os.environ.get("DCP_CUPY_PORTABLE", "0") != "0"
-    if forbidden or card.arch < 80 or g.dtype.itemsize != 2 or g.qk_dim % 8 or g.v_dim % 8:
+    if not _has_tensor_cores(card, g) or g.qk_dim % 8 or g.v_dim % 8 or g.kv_format == "nvfp4_ds_mla":
         return None
     hopper = (_sm90_mla, _sm90_mla_any) if g.values_in_keys else (_sm90_gqa,)
     loops = (make(card, g) for make in (*(hopper if card.arch == 90 else ()), _mma))
@@ -110,7 +138,9 @@ def _row_bytes(dim: int) -> int:
 
 
 def _box_rows(g: Geometry, tile_keys: int) -> int:
-    """0 if the pages do not suit the tensor copy engine."""
+    """0 if the tensor copy engine cannot fetch these keys."""
+    if g.kv_format or g.max_topk:
+        return 0
     rows = math.gcd(g.page_size, tile_keys) if g.paged else tile_keys
     return rows if rows >= 8 else 0
 
@@ -135,28 +165,32 @@ def _least_mla_keys(g: Geometry) -> int:
 
 
 def _sm90_mla(card: Card, g: Geometry) -> Loop | None:
-    if g.v_dim != 512 or g.qk_dim > 576 or not _box_rows(g, 64):
+    if g.v_dim != 512 or g.qk_dim > 576 or (g.kv_format and g.qk_dim % 16):
         return None
     shared_bytes = 64 * (3 * _row_bytes(576) + _row_bytes(64) + 32) + _SMALL_BYTES
-    # Two blocks that divide the heads between them can share every copy.
-    cluster = 2 if g.head_group == 2 * unit_heads(g, 64) and card.processors % 2 == 0 else 1
-    program = Program("attend/sm90_mla.cu", g.dtype, _defines(g), shared_bytes, True, cluster)
-    return Loop(program, card.processors, 64, 64, 64, _box_rows(g, 64), least_keys=_least_mla_keys(g))
+    box_rows = _box_rows(g, 64)
+    # Two blocks that divide the heads between them can share every box.
+    twins = box_rows and g.head_group == 2 * unit_heads(g, 64) and card.processors % 2 == 0
+    path = "attend/sm90_mla.cu" if box_rows else "attend/sm90_mla_rows.cu"
+    program = Program(path, g.dtype, _defines(g), shared_bytes, arch_specific=True, cluster=2 if twins else 1)
+    return Loop(program, card.processors, 64, 64, 64, box_rows, least_keys=_least_mla_keys(g))
 
 
 def _sm90_mla_any(card: Card, g: Geometry) -> Loop | None:
     shared_bytes = 64 * (3 * _row_bytes(g.qk_dim) + _row_bytes(64)) + _SMALL_BYTES
-    if g.v_dim % 128 or shared_bytes > card.shared_bytes:
+    if g.kv_format or g.v_dim % 128 or shared_bytes > card.shared_bytes:
         return None
     program = Program("attend/sm90_mla_any.cu", g.dtype, _defines(g), shared_bytes, arch_specific=True)
     return Loop(program, card.processors, 64, 64, 64, least_keys=_least_mla_keys(g))
 
 
 def _mma(card: Card, g: Geometry) -> Loop | None:
-    if max(g.qk_dim, g.v_dim) > MAX_HEAD_DIM:
+    packed = 2 if g.kv_format else 1  # values in 16 bits
+    if max(g.qk_dim, g.v_dim) > MAX_HEAD_DIM or (g.kv_format and (g.qk_dim % 32 or g.v_dim % 32)):
         return None
-    key_bytes = _row_bytes(g.qk_dim) + _row_bytes(g.v_dim)
-    for warps, stages in itertools.product((8, 4, 2), (3, 2)):
+    # A stage also holds the queries on their way in.
+    key_bytes = max(_row_bytes(g.qk_dim // packed) + _row_bytes(g.v_dim // packed), _row_bytes(g.qk_dim))
+    for warps, stages in itertools.product((8, 4, 2), range(1 + 2 * packed, 1, -1)):
         if (shared_bytes := stages * 16 * warps * key_bytes) <= card.shared_bytes:
             defines = *_defines(g), ("WARPS", warps), ("STAGES", stages)
             program = Program("attend/mma.cu", g.dtype, defines, shared_bytes)

@@ -19,10 +19,10 @@ _MOST_TARGETS = 4  # per launch, as in `Targets`
 _BLOCK_BYTES = 32768
 
 
-def token_blocks(first: Array, second: Array) -> int:
-    """The blocks that take a thread for each vector of two [rows, heads, width] arrays, as in token.cuh."""
+def token_blocks(first: Array, second_dim: int) -> int:
+    """The blocks that take a thread for each vector of a token's two parts, as in kernels/kv/token.cuh."""
     rows, heads, dim = first.shape
-    vectors = ceil_div(dim * first.itemsize, 16) + ceil_div(second.shape[2] * first.itemsize, 16)
+    vectors = ceil_div(dim * first.itemsize, 16) + ceil_div(second_dim * first.itemsize, 16)
     return ceil_div(rows * heads * vectors, THREADS)
 
 
@@ -33,7 +33,14 @@ def read_pages(
     table = np.array([counts.cumsum(), -spans.row_shifts[rank], np.arange(len(counts)) * width])
     kernel = _tokens(first.dtype)["read_pages"]
     kernel(
-        token_blocks(first, second), cache, plan, memory.upload(table), len(counts), len(first), first, second
+        token_blocks(first, second.shape[2]),
+        cache,
+        plan,
+        memory.upload(table),
+        len(counts),
+        len(first),
+        first,
+        second,
     )
 
 

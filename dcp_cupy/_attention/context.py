@@ -1,0 +1,42 @@
+"""Brings spans of a sharded cache together on every rank. Quantised tokens travel as they are stored."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from dcp_cupy._arena import Request, footprint
+from dcp_cupy._arrays import BYTE, Array, DType, Shape
+from dcp_cupy._attention.spec import Spec
+from dcp_cupy._exchange.kv import gather_spans, scratch_for_spans
+from dcp_cupy._formats import ROW_BYTES, Scales
+from dcp_cupy._groups.group import Group
+from dcp_cupy._ops.interface import Pager
+from dcp_cupy._spans import Spans
+
+
+class Gatherer:
+    """Attributes:
+    token: a token's two parts, each with an axis of KV heads.
+    """
+
+    def __init__(self, group: Group, pager: Pager, spec: Spec) -> None:
+        self._group, self._pager, self._format = group, pager, spec.kv_format
+        shapes = [(1, *shape)[-2:] for shape in spec._token_shapes().values()]
+        self.token: list[tuple[Shape, DType]] = [(shape, spec.dtype) for shape in shapes]
+        if self._format in ROW_BYTES:
+            shapes = [(1, ROW_BYTES[self._format]), (1, 0)]
+        self._stored = [(shape, BYTE) for shape in shapes] if self._format else self.token
+
+    def scratch_bytes(self, spans: Spans) -> int:
+        return footprint(self._landing(spans) + scratch_for_spans(spans, self._stored))
+
+    def __call__(self, pages: Any, spans: Spans, outs: Sequence[Array], scales: Scales) -> None:
+        """Fills two of [tokens, KV heads, width]. Quantised values are multiplied by `scales`."""
+        group = self._group
+        with group.arena.scratch(*self._landing(spans)) as stored:
+            gather_spans(group, spans, functools.partial(self._pager.read, pages, spans), stored or outs)
+            if self._format:
+                group._ops.dequantise(self._format, stored, scales, outs)
+
+    def _landing(self, spans: Spans) -> tuple[Request, ...]:
+        return tuple(((spans.tokens, *shape), dtype) for shape, dtype in self._stored if self._format)

@@ -1,0 +1,239 @@
+"""`Indexer`: chooses the keys of sparse attention, as DeepSeek's does."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from dcp_cupy._arena import Request, footprint
+from dcp_cupy._arrays import BYTE, FLOAT32, INT32, Array, ceil_div, check_array, data_type, integer, one_of
+from dcp_cupy._attention import workspace
+from dcp_cupy._attention.cache import Cache
+from dcp_cupy._attention.paged import PagedLayer, checked_geometry
+from dcp_cupy._exchange.arguments import device_floats, refuse_capture
+from dcp_cupy._exchange.kv import gather_spans, scratch_for_spans
+from dcp_cupy._exchange.reserve import load_kernels
+from dcp_cupy._exchange.topk import MAX_TOPK, scratch_for_select, select
+from dcp_cupy._formats import INDEX_BLOCK, INDEX_FORMATS, UNSCALED, index_bytes
+from dcp_cupy._groups.group import Group
+from dcp_cupy._layout import Layout
+from dcp_cupy._ops.interface import Scorer
+from dcp_cupy._ops.results import result
+from dcp_cupy._spans import Spans
+from dcp_cupy._step import Scoring, Step
+
+MAX_HEAD_DIM = 256
+_ONE_RANK = Layout(1)
+
+
+class Indexer(PagedLayer):
+    """Each query's `topk` best keys among those up to its own, from a key cache that is sharded by token.
+
+    A key's score is the sum over heads of `weights[h] * relu(q[h] . key)`. Construction is collective.
+
+    Args:
+        head_dim: a multiple of 32.
+        kv_format: "fp8", with a scale for each key, or "mxfp4", with one for each 32 values.
+        workspace_bytes: the scratch to keep within, by working in chunks; by default 512 MiB. It is exceeded
+            if one query's scores, or in `prefill` one request's keys, need more.
+
+    The other arguments, and the attributes, are as for `Attention`. With its page size and interleave, an
+    indexer can share its page table.
+    """
+
+    def __init__(
+        self,
+        group: Group,
+        *,
+        heads: int,
+        head_dim: int,
+        topk: int,
+        max_tokens: int,
+        max_requests: int,
+        max_context: int,
+        page_size: int = 16,
+        interleave: int = 1,
+        dtype: Any = "bfloat16",
+        kv_format: str = "fp8",
+        workspace_bytes: int | None = None,
+    ) -> None:
+        self.heads, self.topk = integer("heads", heads), integer("topk", topk, most=MAX_TOPK)
+        self.head_dim, self.dtype = (
+            integer("head_dim", head_dim, most=MAX_HEAD_DIM),
+            data_type("dtype", dtype),
+        )
+        self.kv_format = one_of("kv_format", kv_format, INDEX_FORMATS)
+        if self.head_dim % INDEX_BLOCK:
+            raise ValueError(f"head_dim must be a multiple of {INDEX_BLOCK}, got {head_dim}")
+        self._budget = workspace.checked(workspace_bytes) or workspace.DEFAULT_BYTES
+        g = checked_geometry(
+            group, page_size=page_size, interleave=interleave, max_tokens=max_tokens,
+            max_requests=max_requests, max_context=max_context, q_heads=self.heads, heads_per_kv=self.heads,
+            qk_dim=self.head_dim, v_dim=0, dtype=self.dtype, scoring=Scoring(1), kv_format=kv_format,
+        )  # fmt: skip
+        self._widths = index_bytes(kv_format, self.head_dim)
+        slots = {"values": self._widths[:1], "scales": self._widths[1:]}
+        super().__init__(group, g, ("Indexer", self.head_dim, kv_format), slots, BYTE)
+
+        load_kernels(group, g.dtype)
+        self._pager: Scorer = group._ops.scorer(g, group._watch)
+        self._gathered: Scorer | None = None  # for `prefill`
+        self._columns = g.layout.local_len(g.max_context, 0)
+        self._chunk_rows = self._most_rows(g.max_tokens, self._columns, g.layout, self._budget)
+        group.arena.reserve(self._row_bytes(self._chunk_rows, self._columns, g.layout))
+
+    def new_cache(self, num_pages: int) -> Cache:
+        """A zeroed cache for one layer."""
+        return self._wrap(self._zeros(num_pages), UNSCALED)
+
+    def wrap_cache(self, values: Array, scales: Array) -> Cache:
+        """A cache over the caller's uint8 arrays, each `[pages, page_size, bytes]`, with no copy."""
+        return self._wrap((values, scales), UNSCALED)
+
+    def run(self, q: Array, weights: Array, keys: Array | None, cache: Cache, *, out: Array = None) -> Array:
+        """Stores the new keys that this rank owns, scores its shard, and merges the ranks' best.
+
+        Args:
+            q: `[T, heads, head_dim]`. Rows past the plan's tokens are padding, and select nothing.
+            weights: `[T, heads]`.
+            keys: `[T, head_dim]`, or None to store nothing. All three are the same on every rank.
+
+        Returns:
+            int32 `[T, topk]`, as `global_topk` gives it and `Attention.run` takes it.
+        """
+        weights, pages, out = self._checked(q, weights, keys, cache, out)
+        self.group.arena._make_room(
+            self._row_bytes(min(len(q), self._chunk_rows), self._columns, self.layout)
+        )
+        if keys is not None:
+            self._pager.store(pages, keys)
+        for first in range(0, len(q), self._chunk_rows):
+            rows = slice(first, first + self._chunk_rows)
+            self._select(self._pager, pages, self.layout, self._columns, q, weights, rows, out[rows])
+        return out
+
+    def prefill(
+        self, q: Array, weights: Array, keys: Array | None, cache: Cache, *, out: Array = None
+    ) -> Array:
+        """As `run`, but gathers the keys and divides the queries, which moves less for long chunks.
+
+        It cannot be captured.
+        """
+        group = self.group
+        weights, pages, out = self._checked(q, weights, keys, cache, out)
+        refuse_capture(group, "prefill")
+        step, token = self._planned(), [((1, width), BYTE) for width in self._widths]
+        chunks = list(self._chunks(step))
+        most = max((spans.tokens for spans, *_ in chunks), default=0)
+        longest = max((int(spans.lens.max()) for spans, *_ in chunks), default=0)
+        share = self._most_rows(ceil_div(step.tokens, group.size), longest, _ONE_RANK, self._budget // 2)
+        held = tuple(((most, 1, *shape), BYTE) for shape, _ in token)
+        for_gather = max((footprint(scratch_for_spans(spans, token)) for spans, *_ in chunks), default=0)
+        for_rows = footprint(self._shared_out(share)) + self._row_bytes(share, longest, _ONE_RANK)
+        group.arena._make_room(footprint(held) + max(for_gather, for_rows), self._budget)
+        if self._gathered is None:
+            whole = dataclasses.replace(self._geometry, layout=_ONE_RANK, rank=0, page_size=1, paged=False)
+            self._gathered = group._ops.scorer(whole, group._watch)
+
+        if keys is not None:
+            self._pager.store(pages, keys)
+        out[step.tokens :] = -1
+        with group.arena.scratch(*held) as views:
+            gathered = self._gathered.bind(views[0], views[1], views, UNSCALED)
+            for spans, local, rows in chunks:
+                read = functools.partial(self._pager.read, pages, spans)
+                gather_spans(group, spans, read, [view[: spans.tokens, 0] for view in views])
+                self._gathered.plan(local)
+                self._share_queries(
+                    self._gathered, gathered, longest, share, q[rows], weights[rows], out[rows]
+                )
+        return out
+
+    def _views(self, arrays: Sequence[Array]) -> tuple[Array, Array, Sequence[Array]]:
+        values, scales = (array[:, :, None] for array in arrays)
+        return values, scales, (values, scales)
+
+    def _checked(self, q: Any, weights: Any, keys: Any, cache: Cache, out: Any) -> tuple[Array, Any, Array]:
+        """The weights in float32, the cache's pages and the output."""
+        group = self.group
+        group._ready()
+        check_array(group.xp, "q", q, ("T", self.heads, self.head_dim), self.dtype)
+        inputs = {"q": q, "weights": device_floats(group, "weights", weights, q.shape[:2])}
+        if keys is not None:
+            check_array(group.xp, "keys", keys, (len(q), self.head_dim), self.dtype)
+            inputs["keys"] = keys
+        pages = self._admit(len(q), cache, inputs)
+        return inputs["weights"], pages, result(group._ops, "out", out, (len(q), self.topk), INT32, inputs)
+
+    def _chunks(self, step: Step) -> Iterator[tuple[Spans, Step, slice]]:
+        """Whole requests whose keys are gathered together: their spans, their own step, and their rows."""
+        present = np.flatnonzero(step.q_lens)
+        # The keys take as much again on their way.
+        ends, room = step.seq_lens[present].cumsum(), self._budget // 4 // sum(self._widths)
+        first = 0
+        while first < len(present):
+            before = ends[first - 1] if first else 0
+            chosen = present[first : max(first + 1, np.searchsorted(ends, before + room, "right"))]
+            lens = np.zeros_like(step.seq_lens)
+            lens[chosen] = step.seq_lens[chosen]
+            rows = slice(step.first_rows[chosen[0]], step.row_ends[chosen[-1]])
+            yield (
+                Spans(self.layout, 0 * lens, lens),
+                Step(lens[chosen], step.q_lens[chosen], lens[chosen]),
+                rows,
+            )
+            first += len(chosen)
+
+    def _share_queries(
+        self, scorer: Scorer, pages: Any, columns: int, most: int, q: Array, weights: Array, out: Array
+    ) -> None:
+        """The ranks take up to `most` rows each, in turns, over the same gathered keys."""
+        group = self.group
+        for first in range(0, len(q), group.size * most):
+            count = min(group.size * most, len(q) - first)
+            share = ceil_div(count, group.size)
+            rows = slice(first + group.rank * share, first + min(count, (group.rank + 1) * share))
+            with group.arena.scratch(*self._shared_out(share)) as (own, everyone):
+                if rows.start < rows.stop:
+                    self._select(
+                        scorer, pages, _ONE_RANK, columns, q, weights, rows, own[: rows.stop - rows.start]
+                    )
+                out[first : first + count] = group.all_gather(own, everyone)[:count]
+
+    def _select(
+        self,
+        scorer: Scorer,
+        pages: Any,
+        layout: Layout,
+        columns: int,
+        q: Array,
+        weights: Array,
+        rows: slice,
+        out: Array,
+    ) -> None:
+        with self.group.arena.scratch(*self._row_scratch(len(out), columns)) as (dense, scores, lengths):
+            self.group._ops.send([q[rows]], dense, None, None)
+            scorer.score(dense[0], weights[rows], pages, rows.start, len(q), scores, lengths)
+            select(self.group, layout, scores, lengths, out)
+
+    def _shared_out(self, rows: int) -> tuple[Request, Request]:
+        return ((rows, self.topk), INT32), ((self.group.size * rows, self.topk), INT32)
+
+    def _row_scratch(self, rows: int, columns: int) -> tuple[Request, ...]:
+        return (
+            ((1, rows, self.heads, self.head_dim), self.dtype),
+            ((rows, columns), FLOAT32),
+            ((rows,), INT32),
+        )
+
+    def _row_bytes(self, rows: int, columns: int, layout: Layout) -> int:
+        return footprint(self._row_scratch(rows, columns) + scratch_for_select(layout.size, rows, self.topk))
+
+    def _most_rows(self, limit: int, columns: int, layout: Layout, budget: int) -> int:
+        def nbytes(rows: int) -> int:
+            shared_out = footprint(self._shared_out(rows)) if layout is _ONE_RANK else 0
+            return shared_out + self._row_bytes(rows, columns, layout)
+
+        return max(1, workspace.most_rows(limit, nbytes, budget))

@@ -1,0 +1,64 @@
+"""Tells kernels where a step's tokens lie: its lengths and page table, and a cache's arrays."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import cupy
+
+from dcp_cupy._arrays import INT32, Array
+from dcp_cupy._formats import Scales
+from dcp_cupy._ops.cuda import memory, tokens
+from dcp_cupy._ops.cuda.abi import Record, divisor
+from dcp_cupy._spans import Spans
+from dcp_cupy._step import Geometry, Step
+from dcp_cupy._watch import Watch
+
+_TOKEN_WORDS = 4
+
+
+def cache_record(k: Array, v: Array, scales: Scales) -> Record:
+    sizes = {"pages": len(k), "heads": k.shape[2], "k_dim": k.shape[3], "v_dim": v.shape[3]}
+    return Record("Cache", k=k, v=v, k_scale=scales[0], v_scale=scales[1], **sizes)
+
+
+class CudaPager:
+    """The latest step on the GPU.
+
+    Attributes:
+        plan_record: how kernels see it, with no work list.
+    """
+
+    def __init__(self, geometry: Geometry, watch: Watch) -> None:
+        g = self.geometry = geometry
+        self._table_at = 3 * g.max_requests
+        table_words = g.max_requests * g.pages_for(g.max_context, 0) * g.paged
+        self._uploader = memory.Uploader(self._table_at + table_words, watch)
+        self.plan_record = Record(
+            "Plan",
+            **dict.fromkeys(["shares", "units", "splits", "unit_heads"]),
+            tokens=cupy.zeros(1, INT32),
+            table=self._uploader.words[self._table_at :] if g.paged else None,
+            slots=cupy.zeros(_TOKEN_WORDS * g.max_tokens, INT32),
+            status=memory.seen_from_device(watch.status),
+            ranks=g.layout.size,
+            rank=g.rank,
+            interleave=g.layout.interleave,
+            page_size=divisor(g.page_size),
+            heads=g.q_heads,
+            unit_rows=0,
+        )
+
+    def upload(self, step: Step, table: Array) -> tuple[Array, int, int]:
+        """Returns the fields of `Lengths` in kernels/plan/tokens.cuh."""
+        requests, self._width = len(step.q_lens), step.width
+        stage = self._uploader.stage(self._table_at + requests * step.width)
+        stage[:requests], stage[requests : 2 * requests] = step.row_ends, step.seq_lens
+        if self.geometry.paged:
+            stage[self._table_at :].reshape(requests, step.width)[...] = table
+        else:
+            stage[2 * requests : 3 * requests] = step.key_counts.cumsum()
+        self._uploader.upload(stage)
+        return self._uploader.words, requests, step.width
+
+    def read(self, pages: Any, spans: Spans, parts: Sequence[Array]) -> None:
+        tokens.read_pages(pages.parts, self.plan_record, self._width, spans, self.geometry.rank, *parts)

@@ -1,0 +1,137 @@
+// A warp's two products in mma.cu, for 16 query rows, on rows as the cache stores them.
+#pragma once
+
+#include "common/fragments.cuh"
+#include "kv/format.cuh"
+#include "kv/tile.cuh"
+
+constexpr int QK_STEPS = ceil_div(QK_DIM, 16), V_STEPS = ceil_div(V_DIM, 16);
+
+// Where a lane points for the four matrices of 16 keys and 32 bytes: as keys, and as values.
+template <class TileType>
+__device__ inline unsigned key_matrices(const TileType& tile, int first, int step) {
+  return tile.at(first, threadIdx.x % 8 + threadIdx.x % 32 / 16 * 8, 2 * step + threadIdx.x / 8 % 2);
+}
+
+template <class TileType>
+__device__ inline unsigned value_matrices(const TileType& tile, int first, int step) {
+  return tile.at(first, threadIdx.x % 16, 2 * step + threadIdx.x % 32 / 16);
+}
+
+#if FORMAT == PLAIN
+struct Products {
+  using Operand = Elem;
+  static constexpr int PACKED = 1;  // values in 16 bits
+  unsigned q[QK_STEPS][4];
+  float out[2 * V_STEPS][4] = {};
+
+  template <class TileType>
+  __device__ void load_queries(const TileType& tile, int first) {
+#pragma unroll
+    for (int step = 0; step < QK_STEPS; ++step) load_matrices(q[step], value_matrices(tile, first, step));
+  }
+
+  template <int N, class TileType>
+  __device__ void dot(const TileType& keys, int first, float (&dots)[N][4]) const {
+#pragma unroll
+    for (int step = 0; step < QK_STEPS; ++step) {
+#pragma unroll
+      for (int n = 0; n < N; n += 2) {
+        unsigned k[4];
+        load_matrices(k, key_matrices(keys, first + 8 * n, step));
+        mma_16x8x16<Elem>(dots[n], q[step], k[0], k[1]);
+        mma_16x8x16<Elem>(dots[n + 1], q[step], k[2], k[3]);
+      }
+    }
+  }
+
+  template <class TileType>
+  __device__ void mix(const TileType& values, int first, const unsigned (&weights)[4]) {
+#pragma unroll
+    for (int step = 0; step < V_STEPS; ++step) {
+      unsigned v[4];
+      load_matrices_transposed(v, value_matrices(values, first, step));
+      mma_16x8x16<Elem>(out[2 * step], weights, v[0], v[1]);
+      mma_16x8x16<Elem>(out[2 * step + 1], weights, v[2], v[3]);
+    }
+  }
+
+  // This lane's pair n of neighbouring outputs in a row, and the first one's column.
+  __device__ float2 pair(int n, int half) const { return {out[n][2 * half], out[n][2 * half + 1]}; }
+  __device__ static int column(int n) { return 8 * n + threadIdx.x % 4 * 2; }
+};
+#else
+// e4m3 becomes float16 in one instruction, so that is what the tensor cores get. A lane loads four
+// neighbouring bytes of a key where they expect two pairs 8 apart, so queries are reordered to match. Of
+// values it loads two neighbouring columns, so even and odd columns go through separate products.
+struct Products {
+  static_assert(QK_DIM % 32 == 0 && V_DIM % 32 == 0, "whole matrices of bytes");
+  using Operand = Half;
+  static constexpr int PACKED = 2;
+  unsigned q[QK_STEPS][4];
+  float q_scale[2];
+  float out[2 * V_STEPS][4] = {};
+
+  // Each row is scaled by a power of two to fill float16's range, where bfloat16's digits all fit.
+  template <class TileType>
+  __device__ void load_queries(const TileType& tile, int first) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float x[2 * QK_STEPS][2], largest = 0x1p-100f;
+#pragma unroll
+      for (int i = 0; i < 2 * QK_STEPS; ++i) {
+        unpack_word(load_shared_word(tile.at(first + 8 * half, lane / 4, i / 2 * 2 + lane % 4 / 2) +
+                                     lane % 2 * 8 + i % 2 * 4),
+                    x[i]);
+        largest = fmaxf(largest, fmaxf(fabsf(x[i][0]), fabsf(x[i][1])));
+      }
+      q_scale[half] = power_of_two_from(max_over_lanes(largest, 1, 4) * 0x1p-15f);
+      const float factor = __frcp_rn(q_scale[half]);
+#pragma unroll
+      for (int i = 0; i < 2 * QK_STEPS; ++i) {
+        const float scaled[2] = {x[i][0] * factor, x[i][1] * factor};
+        q[i / 2][i % 2 * 2 + half] = pack_word<Half>(scaled);
+      }
+    }
+  }
+
+  template <int N, class TileType>
+  __device__ void dot(const TileType& keys, int first, float (&dots)[N][4]) const {
+#pragma unroll
+    for (int step = 0; step < QK_STEPS / 2; ++step) {
+#pragma unroll
+      for (int n = 0; n < N; n += 2) {
+        unsigned k[4];
+        load_matrices(k, key_matrices(keys, first + 8 * n, step));
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          mma_16x8x16<Half>(dots[n + i / 2], q[2 * step + i % 2], e4m3_pair_to_halves(k[i]),
+                            e4m3_pair_to_halves(k[i] >> 16));
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * N; ++i) dots[i / 4][i % 4] *= q_scale[i % 4 / 2];
+  }
+
+  template <class TileType>
+  __device__ void mix(const TileType& values, int first, const unsigned (&weights)[4]) {
+#pragma unroll
+    for (int step = 0; step < V_STEPS / 2; ++step) {
+      unsigned v[4];
+      load_matrices_transposed(v, value_matrices(values, first, step));
+#pragma unroll
+      for (int i = 0; i < 4; ++i) v[i] = __byte_perm(v[i], 0, 0x3120);
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        mma_16x8x16<Half>(out[4 * step + i], weights, e4m3_pair_to_halves(v[i / 2 * 2] >> i % 2 * 16),
+                          e4m3_pair_to_halves(v[i / 2 * 2 + 1] >> i % 2 * 16));
+    }
+  }
+
+  __device__ float2 pair(int n, int half) const {
+    return {out[n / 2 * 2][2 * half + n % 2], out[n / 2 * 2 + 1][2 * half + n % 2]};
+  }
+  __device__ static int column(int n) { return n / 2 * 16 + threadIdx.x % 4 * 4 + n % 2 * 2; }
+};
+#endif

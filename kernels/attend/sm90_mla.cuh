@@ -1,0 +1,183 @@
+// Absorbed MLA with a latent of 512 on Hopper's wgmma, for 16-bit types.
+//
+// Defines: QK_DIM (512, plus a rope part of up to 64 in steps of 8), V_DIM (512), BIASED.
+//
+// A block has 64 query rows and three warpgroups. The scorer keeps the queries' latent part in registers,
+// which leaves shared memory room for three tiles of 64 keys. It puts each tile's weights in the place of
+// its rope part. The two mixers each hold half of the output's columns, and work one tile behind.
+//
+// The mixers also fill the tiles, through a Feeder. It has WRITING_WARPS, and is called at these points:
+//   start(is_first)    fills the first tiles, and passes the scorer's two leave_buffers()
+//   look_ahead(tile)   before the mixers wait for a tile's weights
+//   meanwhile(tile)    while its product runs
+//   refill(tile)       after they have released it
+#pragma once
+
+#include "attend/output.cuh"
+#include "common/wgmma.cuh"
+#include "kv/ring.cuh"
+
+static_assert(V_DIM == 512 && QK_DIM >= 512 && QK_DIM <= 576, "see above");
+constexpr int SIDE = 64, STAGES = 3, LATENT_PANELS = 8;
+using KeyTile = Tile<SIDE, 576>;
+using Panel = Tile<SIDE, 64>;
+constexpr int PANELS = ceil_div(QK_DIM, 64);
+// The mixers need 160 registers, which leaves the scorer one step short of holding the whole latent part.
+constexpr int HELD_STEPS = V_DIM / 16 - 1;
+constexpr int SIGNAL_STEP = 28;  // late enough that the mixers' products queue behind all of the scorer's
+constexpr int SCORER_BARRIER = 1, BLOCK_BARRIER = 2;  // numbers
+
+struct Shared {
+  char tiles[STAGES][KeyTile::BYTES];
+  char q_rope[Panel::BYTES];
+  Strip q_rest;
+  float2 factors[STAGES][SIDE / 2];  // for each pair of rows that a lane holds
+  Ring<STAGES> ring;
+  Barrier weighed[STAGES];
+
+  __device__ KeyTile tile(unsigned use) const { return {shared_address(tiles[use % STAGES])}; }
+  __device__ Panel weights(unsigned use) const { return {tile(use).base + LATENT_PANELS * Panel::BYTES}; }
+  __device__ float2& factor(unsigned use) { return factors[use % STAGES][threadIdx.x % WARPGROUP / 4]; }
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES, "as programs.py reserves");
+
+__device__ inline int first_row() { return threadIdx.x % WARPGROUP / 32 * 16; }
+
+// Meets the twin block, if there is one, once this thread is done with the ring's buffers.
+__device__ inline void leave_buffers() {
+  publish_shared();
+  meet_cluster();
+}
+
+template <class Tiles>
+__device__ void score(Shared& shared, const Tiles& tiles, unsigned use, bool is_first, const Queries& queries,
+                      const Scoring& scoring, const Results& results) {
+  const Plan& plan = tiles.plan;
+  const Piece& piece = tiles.piece;
+  const int lane = threadIdx.x % 32, own_row = first_row() + lane % 16;
+  const char* query = own_row < piece.rows ? queries.row(plan, piece, own_row) : nullptr;
+
+  // The queries pass through the buffer that is filled last.
+  const Tile<SIDE, V_DIM> q_latent{shared.tile(use + STAGES - 1).base};
+  const Tile<SIDE, QK_DIM - V_DIM> q_rope{shared_address(shared.q_rope)};
+  if (!is_first) leave_buffers();
+  follow_prior_kernel();
+  q_latent.fill(first_row(), query, 0, queries.view.data);
+  q_rope.fill(first_row(), query ? query + V_DIM * sizeof(Elem) : nullptr, 0, queries.view.data);
+  commit_copies();
+  FragmentRows mine(plan, scoring, piece, first_row());
+  wait_for_copies<0>();
+  __syncwarp();
+  unsigned q[HELD_STEPS][4];
+#pragma unroll
+  for (int step = 0; step < HELD_STEPS; ++step)
+    load_matrices(q[step], q_latent.at(first_row(), lane % 16, 2 * step + lane / 16));
+  shared.q_rest.vectors[lane / 16][own_row] =
+      load_shared(q_latent.at(first_row(), lane % 16, 2 * HELD_STEPS + lane / 16));
+  leave_buffers();
+
+  // The mixers hear of a tile only once the next one's products are under way. Theirs then run under its
+  // softmax, instead of competing with it and leaving the tensor cores idle after.
+  bool owed = false;
+  for (int tile = 0; tile < tiles.count; ++tile) {
+    const KeyTile keys = shared.tile(use + tile);
+    const Operand k = Operand::of(keys), rope = Operand::of(q_rope);
+    shared.ring.await(use + tile);
+    float dots[SIDE / 8][4];
+    wgmma_start(dots, [&] {
+      wgmma_registers_by_rows<false>(dots, q[0], k);
+#pragma unroll
+      for (int step = 1; step < HELD_STEPS; ++step) {
+        wgmma_registers_by_rows<true>(dots, q[step], k.columns(step));
+        if (step == SIGNAL_STEP) shared.weighed[(use + tile - 1) % STAGES].arrive(owed && lane == 0);
+      }
+      wgmma_strip_by_rows(dots, shared.q_rest, k.columns(HELD_STEPS));
+#pragma unroll
+      for (int step = 0; step < ceil_div(QK_DIM - V_DIM, 16); ++step)
+        wgmma_rows_by_rows<true>(dots, rope.columns(step), k.columns(V_DIM / 16 + step));
+    });
+    wgmma_finish(dots);
+    meet(SCORER_BARRIER, WARPGROUP);  // no warp reads the keys any more
+    tiles.template clear_strangers<LATENT_PANELS>(keys, tile, SCORER_BARRIER);
+
+    shared.factor(use + tile) = mine.weigh(dots, tiles.key(tile), plan, scoring);
+    unsigned weights[SIDE / 16][4];
+    pack_weights(dots, weights);
+#pragma unroll
+    for (int n = 0; n < SIDE / 16; ++n)
+      store_matrices(shared.weights(use + tile).at(first_row(), lane % 16, 2 * n + lane / 16), weights[n]);
+    __syncwarp();
+    owed = tile + 1 < tiles.count;
+    shared.weighed[(use + tile) % STAGES].arrive(!owed && lane == 0);
+  }
+  const float2 normaliser = write_lse(mine, first_row(), plan, piece, scoring, results);
+  meet(BLOCK_BARRIER, 3 * WARPGROUP);
+  shared.factor(0) = normaliser;
+  meet(BLOCK_BARRIER, 3 * WARPGROUP);
+}
+
+template <class Feeder>
+__device__ void mix(Shared& shared, Feeder feeder, unsigned use, bool is_first, int half,
+                    const Results& results) {
+  const int own_panels = half * LATENT_PANELS / 2 * Panel::BYTES;
+  feeder.start(is_first);
+  float total[V_DIM / 16][4] = {};
+  for (int tile = 0; tile < feeder.tiles.count; ++tile) {
+    const unsigned each = use + tile;
+    const Operand weights = Operand::of(shared.weights(each)),
+                  values = Operand::of(shared.tile(each)).after(own_panels);
+    feeder.look_ahead(tile);
+    shared.weighed[each % STAGES].wait(each / STAGES);
+    publish_shared();  // the scorer's weights; it has no time to spare for this
+    rescale(total, shared.factor(each));
+    wgmma_start(total, [&] {
+#pragma unroll
+      for (int n = 0; n < SIDE / 16; ++n) wgmma_rows_by_panels(total, weights.columns(n), values.rows(n));
+    });
+    feeder.meanwhile(tile);
+    wgmma_finish(total);
+    shared.ring.release(each);
+    feeder.refill(tile);
+  }
+  meet(BLOCK_BARRIER, 3 * WARPGROUP);  // every tile is done with
+  meet(BLOCK_BARRIER, 3 * WARPGROUP);  // the normalisers are there
+  const KeyTile staged{shared.tile(0).base + own_panels};
+  write_output<V_DIM / 2 / VEC>(total, shared.factor(0), staged, first_row(), first_row(), half * V_DIM / 2,
+                                feeder.tiles.plan, feeder.tiles.piece, results);
+}
+
+// The whole kernel. `feeder_for(shared, piece, use)` makes a piece's Feeder.
+template <class Feeder, class FeederFor>
+__device__ void attend_mla(const Queries& queries, const Rows& rows, const Plan& plan, const Scoring& scoring,
+                           const Results& results, FeederFor feeder_for) {
+  extern __shared__ __align__(1024) char bytes[];
+  Shared& shared = *reinterpret_cast<Shared*>(bytes);
+  const int group = warpgroup_index();
+  if (threadIdx.x == 0) {
+    shared.ring.init(Feeder::WRITING_WARPS, 2 * WARPGROUP / 32);
+    for (Barrier& barrier : shared.weighed) barrier.init(WARPGROUP / 32);
+    publish_barriers();
+  }
+  meet_cluster();
+
+  const auto each_piece = [&](auto work) {
+    unsigned use = 0;
+    for_each_piece(plan, rows, [&](const Piece& piece, bool is_first) {
+      const Feeder feeder = feeder_for(shared, piece, use);
+      work(feeder, use, is_first);
+      use += feeder.tiles.count;
+    });
+    follow_prior_kernel();
+  };
+  if (group == 0) {
+    take_registers<184>();
+    each_piece([&](const Feeder& feeder, unsigned use, bool is_first) {
+      score(shared, feeder.tiles, use, is_first, queries, scoring, results);
+    });
+  } else {
+    yield_registers<160>();
+    each_piece([&](const Feeder& feeder, unsigned use, bool is_first) {
+      mix(shared, feeder, use, is_first, group - 1, results);
+    });
+  }
+}

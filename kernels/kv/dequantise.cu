@@ -1,0 +1,22 @@
+// Turns gathered tokens from their stored form into elements.
+//
+// Defines: FORMAT.
+#include "kv/format.cuh"
+
+constexpr int THREADS = 256;
+
+// `stored` has a token in each page. `first` and `second` are [tokens, heads, width].
+extern "C" __global__ void __launch_bounds__(THREADS)
+    dequantise(Cache stored, View<Elem, 3> first, int first_dim, View<Elem, 3> second, int second_dim) {
+  const auto [token, head, is_first, dim, column] =
+      TokenVector(stored.heads, first_dim, second_dim, 1ll * blockIdx.x * THREADS + threadIdx.x);
+  if (token >= stored.pages) return;
+  const char* row =
+      is_first || Format::WHOLE_ROWS ? stored.k.at(token, 0, head) : stored.v.at(token, 0, head);
+  const int start = !is_first && Format::WHOLE_ROWS ? first_dim : 0;
+  const float scale = is_first ? stored.k_scale : stored.v_scale;
+  float x[VEC];
+#pragma unroll
+  for (int i = 0; i < VEC; ++i) x[i] = column + i < dim ? Format::value(row, start + column + i) * scale : 0;
+  (is_first ? row_of(first, dim, token, head) : row_of(second, dim, token, head)).store(column, pack(x));
+}

@@ -1,0 +1,31 @@
+// How a cache stores its tokens. dcp_cupy/_formats.py has the same list, and docs/formats.md the bytes.
+//
+// Defines: FORMAT. Each format is a struct `Format` with:
+//   WHOLE_ROWS           whether `cache.k` has all of an MLA token, whose parts are 512 and 64 wide
+//   value(row, column)   before any scale of the whole cache
+//   store(k, v, cache, vector, data)   writes a vector of a token whose parts' rows are `k` and `v`
+#pragma once
+
+#include "common/minifloat.cuh"
+#include "kv/token.cuh"
+
+#define PLAIN 0
+#define FP8 1
+#define FP8_DS_MLA 2
+#define NVFP4_DS_MLA 3
+
+#if FORMAT == PLAIN
+#include "kv/formats/plain.cuh"
+#elif FORMAT == FP8
+#include "kv/formats/fp8.cuh"
+#elif FORMAT == FP8_DS_MLA
+#include "kv/formats/fp8_ds_mla.cuh"
+#elif FORMAT == NVFP4_DS_MLA
+#include "kv/formats/nvfp4_ds_mla.cuh"
+#endif
+
+// With whole rows a warp has vectors of one part of one token, so that it can find a block's scale.
+__device__ inline TokenVector vector_to_store(const Cache& cache, long long index) {
+  if (Format::WHOLE_ROWS) return {1, 512, 32 * VEC, index};
+  return {cache.heads, cache.k_dim, cache.v_dim, index};
+}

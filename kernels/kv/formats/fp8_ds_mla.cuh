@@ -1,0 +1,32 @@
+// 512 e4m3 values, a float32 scale for each 128 of them, and 64 bfloat16 values.
+#pragma once
+
+struct Format {
+  static constexpr bool WHOLE_ROWS = true;
+  static constexpr int BLOCK = 128, SCALES_AT = 512, ROPE_AT = 528;
+
+  // Rounded to the element type, as tensor cores must have it. With our own scales that changes nothing.
+  __device__ static float value(const char* row, int column) {
+    if (column >= 512)
+      return float(
+          Elem(__uint_as_float(load_bytes<unsigned short>(row + ROPE_AT + 2 * (column - 512)) << 16)));
+    return float(Elem(from_e4m3(row[column]) *
+                      __uint_as_float(load_bytes<unsigned>(row + SCALES_AT + column / BLOCK * 4))));
+  }
+
+  __device__ static void store(char* row, char*, const Cache&, const TokenVector& vector, uint4 data) {
+    float x[VEC];
+    unpack(data, x);
+    if (vector.is_first_part) {
+      const float scale = e4m3_scale(BlockRange(x, BLOCK / VEC).largest);
+      store_bytes(row + vector.column, quantise<8>(x, scale), VEC);
+      if (vector.column % BLOCK == 0)
+        store_bytes(row + SCALES_AT + vector.column / BLOCK * 4, __float_as_uint(scale), 4);
+    } else if (vector.column < 64) {
+#pragma unroll
+      for (int i = 0; i < VEC; i += 2)
+        store_bytes(row + ROPE_AT + 2 * (vector.column + i),
+                    BFloat16(x[i]).bits | unsigned(BFloat16(x[i + 1]).bits) << 16, 4);
+    }
+  }
+};
