@@ -39,6 +39,7 @@ def every_program(arch, dtype):
         arch, dcp.MLA(128, scale=1, dtype=dtype)
     )
     found += loops(arch, dcp.MLA(1, scale=1, latent_dim=384, dtype=dtype))[1:]
+    found += loops(arch, dcp.MLA(1, scale=1, dtype=dtype, kv_format="fp8"))[1:]
     found += loops(arch, dcp.GQA(1, 1, 64, dtype=dtype, kv_format="fp8"), max_topk=1)[1:]
     found += [programs.send(dtype, "nvfp4_ds_mla"), programs.dequantise(dtype, "fp8_ds_mla")]
     return [*found, programs.indexer(card_of(arch), geometry_of(dcp.GQA(1, 1, 64, dtype=dtype)))]

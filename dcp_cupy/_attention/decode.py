@@ -81,15 +81,23 @@ class Decoder:
         requests, nbytes = needs
         group.arena._make_room(nbytes)  # or refuse, before anything is written
         with group.arena.scratch(*requests) as (own, by_rank, *scratch):
-            if len(by_rank) == len(q) == 1 and self.attender.reads_in_place(q[0]):
+            if len(by_rank) == len(q) == 1 and self.attender.takes_as_it_lies(q[0]):
                 by_rank = q[0][None]
                 if store:
                     group._ops.store(store)
             else:
                 route = "local" if len(by_rank) == 1 else resolve(group, self._strategy, by_rank.nbytes)
                 send_heads(group, route, q, own, by_rank, store)
+            if group.size == 1 and self._can_hold_splits(result):
+                scratch[0] = result.out
             partials = self.attender.attend(by_rank, pages, scratch, first, batch, indices)
             finish(group, self._strategy, partials, scatter, result)
+
+    def _can_hold_splits(self, result: Result) -> bool:
+        """Whether attention may write to the output itself, which leaves unsplit rows nothing to do after."""
+        out, g = result.out, self._geometry
+        is_dense = out.flags.c_contiguous and g.padded_v_dim == g.v_dim
+        return result.sinks is None and is_dense and self.attender.takes_as_it_lies(out)
 
     def _picks(self, rows: int) -> tuple[Request, ...]:
         most = self._geometry.max_topk

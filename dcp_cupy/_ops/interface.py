@@ -74,8 +74,8 @@ class Attender(Pager, Protocol):
     split_scratch: tuple[Request, ...]
     variant: Hashable  # what the plan changes about a launch
 
-    def reads_in_place(self, q: Array) -> bool:
-        """Whether `attend` can take a caller's queries as they lie."""
+    def takes_as_it_lies(self, array: Array) -> bool:
+        """Whether the rows of a caller's array are dense and aligned enough for `attend`."""
 
     def attend(
         self,

@@ -16,7 +16,6 @@ struct BoxFeeder {
   __device__ void start(bool is_first) {
     warp = warp_index() - WARPGROUP / 32;
     box = tiles.locate(warp);
-    if (!is_first) leave_buffers();
     if (is_first && warp < 2) tiles.prefetch<PANELS>(map, box);
     follow_prior_kernel();
     if (warp == 0) feed(warp);

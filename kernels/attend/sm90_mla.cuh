@@ -7,7 +7,7 @@
 // its rope part. The two mixers each hold half of the output's columns, and work one tile behind.
 //
 // The mixers also fill the tiles, through a Feeder. It has WRITING_WARPS, and is called at these points:
-//   start(is_first)    fills the first tiles, and passes the scorer's two leave_buffers()
+//   start(is_first)    fills the first tiles; before the ring's last it calls meet_cluster(), as the scorer does
 //   look_ahead(tile)   before the mixers wait for a tile's weights
 //   meanwhile(tile)    while its product runs
 //   refill(tile)       after they have released it
@@ -25,7 +25,7 @@ constexpr int PANELS = ceil_div(QK_DIM, 64);
 // The mixers need 160 registers, which leaves the scorer one step short of holding the whole latent part.
 constexpr int HELD_STEPS = V_DIM / 16 - 1;
 constexpr int SIGNAL_STEP = 28;  // late enough that the mixers' products queue behind all of the scorer's
-constexpr int SCORER_BARRIER = 1, BLOCK_BARRIER = 2;  // numbers
+constexpr int SCORER_BARRIER = 1, BLOCK_BARRIER = 2, MIXER_BARRIER = 3;  // numbers
 
 struct Shared {
   char tiles[STAGES][KeyTile::BYTES];
@@ -33,7 +33,9 @@ struct Shared {
   Strip q_rest;
   float2 factors[STAGES][SIDE / 2];  // for each pair of rows that a lane holds
   Ring<STAGES> ring;
-  Barrier weighed[STAGES];
+  Barrier weighed[STAGES], q_landed;
+  Barrier stored_landed[STAGES];  // for a feeder that widens rows: a count of SIDE
+  Piece piece;  // the mixers' copy: they have no registers for it
 
   __device__ KeyTile tile(unsigned use) const { return {shared_address(tiles[use % STAGES])}; }
   __device__ Panel weights(unsigned use) const { return {tile(use).base + LATENT_PANELS * Panel::BYTES}; }
@@ -41,7 +43,7 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "as programs.py reserves");
 
-__device__ inline int first_row() { return threadIdx.x % WARPGROUP / 32 * 16; }
+__device__ inline int first_row() { return warp_index() % 4 * 16; }
 
 // Meets the twin block, if there is one, once this thread is done with the ring's buffers.
 __device__ inline void leave_buffers() {
@@ -49,31 +51,33 @@ __device__ inline void leave_buffers() {
   meet_cluster();
 }
 
+// `use` and `pieces` count the tiles and the pieces that have gone before.
 template <class Tiles>
-__device__ void score(Shared& shared, const Tiles& tiles, unsigned use, bool is_first, const Queries& queries,
+__device__ void score(Shared& shared, const Tiles& tiles, unsigned use, unsigned pieces, const Queries& queries,
                       const Scoring& scoring, const Results& results) {
   const Plan& plan = tiles.plan;
   const Piece& piece = tiles.piece;
   const int lane = threadIdx.x % 32, own_row = first_row() + lane % 16;
   const char* query = own_row < piece.rows ? queries.row(plan, piece, own_row) : nullptr;
 
-  // The queries pass through the buffer that is filled last.
-  const Tile<SIDE, V_DIM> q_latent{shared.tile(use + STAGES - 1).base};
+  // The queries' latent part passes through the buffer that is filled last, row after row. Rows that the
+  // unit lacks hold anything, which reaches no other row.
+  constexpr int LATENT_BYTES = V_DIM * sizeof(Elem);
+  const unsigned q_latent = shared.tile(use + STAGES - 1).base + own_row * (LATENT_BYTES + 16);
   const Tile<SIDE, QK_DIM - V_DIM> q_rope{shared_address(shared.q_rope)};
-  if (!is_first) leave_buffers();
   follow_prior_kernel();
-  q_latent.fill(first_row(), query, 0, queries.view.data);
-  q_rope.fill(first_row(), query ? query + V_DIM * sizeof(Elem) : nullptr, 0, queries.view.data);
+  if (threadIdx.x == 0) shared.q_landed.arrive_expecting(piece.rows * LATENT_BYTES);
+  if (query && lane < 16) copy_bytes(q_latent, query, LATENT_BYTES, shared.q_landed);
+  __syncwarp();
+  q_rope.fill(first_row(), query ? query + LATENT_BYTES : nullptr, 0, queries.view.data);
   commit_copies();
   FragmentRows mine(plan, scoring, piece, first_row());
-  wait_for_copies<0>();
-  __syncwarp();
+  shared.q_landed.wait(pieces);
   unsigned q[HELD_STEPS][4];
 #pragma unroll
-  for (int step = 0; step < HELD_STEPS; ++step)
-    load_matrices(q[step], q_latent.at(first_row(), lane % 16, 2 * step + lane / 16));
-  shared.q_rest.vectors[lane / 16][own_row] =
-      load_shared(q_latent.at(first_row(), lane % 16, 2 * HELD_STEPS + lane / 16));
+  for (int step = 0; step < HELD_STEPS; ++step) load_matrices(q[step], q_latent + 32 * step + lane / 16 * 16);
+  shared.q_rest.vectors[lane / 16][own_row] = load_shared(q_latent + 32 * HELD_STEPS + lane / 16 * 16);
+  wait_for_copies<0>();
   leave_buffers();
 
   // The mixers hear of a tile only once the next one's products are under way. Theirs then run under its
@@ -156,28 +160,35 @@ __device__ void attend_mla(const Queries& queries, const Rows& rows, const Plan&
   if (threadIdx.x == 0) {
     shared.ring.init(Feeder::WRITING_WARPS, 2 * WARPGROUP / 32);
     for (Barrier& barrier : shared.weighed) barrier.init(WARPGROUP / 32);
+    for (Barrier& barrier : shared.stored_landed) barrier.init(SIDE);
+    shared.q_landed.init(1);
+    publish_shared();
     publish_barriers();
   }
   meet_cluster();
 
-  const auto each_piece = [&](auto work) {
-    unsigned use = 0;
-    for_each_piece(plan, rows, [&](const Piece& piece, bool is_first) {
-      const Feeder feeder = feeder_for(shared, piece, use);
-      work(feeder, use, is_first);
-      use += feeder.tiles.count;
-    });
-    follow_prior_kernel();
-  };
+  unsigned use = 0;
   if (group == 0) {
     take_registers<184>();
-    each_piece([&](const Feeder& feeder, unsigned use, bool is_first) {
-      score(shared, feeder.tiles, use, is_first, queries, scoring, results);
+    unsigned pieces = 0;
+    for_each_piece(plan, rows, [&](const Piece& piece, bool is_first) {
+      if (!is_first) leave_buffers();
+      const auto tiles = feeder_for(shared, piece, use).tiles;
+      score(shared, tiles, use, pieces++, queries, scoring, results);
+      use += tiles.count;
     });
   } else {
     yield_registers<160>();
-    each_piece([&](const Feeder& feeder, unsigned use, bool is_first) {
+    for_each_piece(plan, rows, [&](const Piece& piece, bool is_first) {
+      if (!is_first) leave_buffers();
+      if (threadIdx.x == WARPGROUP) shared.piece = piece;
+      meet(MIXER_BARRIER, 2 * WARPGROUP);
+      Feeder feeder = feeder_for(shared, shared.piece, use);
+      feeder.tiles.count = feeder_for(shared, piece, use).tiles.count;  // which the compiler knows a warp agrees on
       mix(shared, feeder, use, is_first, group - 1, results);
+      __syncwarp();
+      use += feeder.tiles.count;
     });
   }
+  follow_prior_kernel();
 }

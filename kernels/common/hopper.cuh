@@ -118,6 +118,13 @@ __device__ inline void copy_box(unsigned to, const TensorMap& map, int4 at, cons
 #undef COPY_BOX
 }
 
+// Copies contiguous bytes to shared memory. Addresses and count are multiples of 16.
+__device__ inline void copy_bytes(unsigned to, const void* from, int count, const Barrier& landed) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to), "l"(from),
+               "r"(count), "r"(landed.address())
+               : "memory");
+}
+
 __device__ inline void prefetch_box(const TensorMap& map, int4 at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(at.x),
                "r"(at.y), "r"(at.z), "r"(at.w)

@@ -34,6 +34,7 @@ struct Partials {
   const float* extra_lse;
   const Plan& plan;
   const Rows& rows;
+  bool in_place = false;  // whether a first split that is the only one already lies where it is wanted
 
   // Calls `emit(message, spot, state)` once for each vector of this parcel of each message. Every thread
   // calls `start()` before it reads a result: what comes before overlaps the kernel ahead.
@@ -53,7 +54,7 @@ struct Partials {
       }
       return;
     }
-    if (!spot.exists) return;
+    if (!spot.exists || in_place) return;
     const int keys = !SPLITS && local_lens.data ? max(local_lens(spot.token), 0) : -1;
     in_batches<MOST_STATES>((parcels.messages << parcels.log2_vectors) / THREADS, [&](auto batch) {
       constexpr int N = decltype(batch)::size;

@@ -21,7 +21,7 @@ struct Tile {
   // A null row gives zeros, as do the columns that pad DIM to a multiple of 16.
   __device__ void fill(int first, const char* known, int first_lane, const char* any_address,
                        unsigned long long policy = l2_policy(false)) const {
-    const int lane = threadIdx.x % 32;
+    const int lane = thread_index() % 32;
 #pragma unroll
     for (int pass = 0; pass < 4; ++pass) {
       const int row = 4 * pass + lane / 8;

@@ -32,7 +32,7 @@ class CpuAttender(CpuPager):
         for target, source in zip(pages.parts, encoded, strict=True):
             target[slots] = source
 
-    def reads_in_place(self, q: Array) -> bool:
+    def takes_as_it_lies(self, array: Array) -> bool:
         return True
 
     def attend(

@@ -87,8 +87,8 @@ class CudaAttender(CudaPager):
             scheduler.schedule(lengths, step.tokens, short)
         self.variant = short
 
-    def reads_in_place(self, q: Array) -> bool:
-        return _aligned(q)
+    def takes_as_it_lies(self, array: Array) -> bool:
+        return _aligned(array)
 
     def attend(
         self,

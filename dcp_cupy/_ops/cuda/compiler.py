@@ -108,12 +108,15 @@ def compile_uncached(program: Program, arch: int, *extra_options: str) -> tuple[
         _nvrtc(f"nvrtcGet{what}", handle, buffer)
         return bytes(buffer)
 
+    def log() -> str:
+        return fetch("ProgramLog").rstrip(b"\0").decode()
+
     options = [option.encode() for option in (*program.options(arch), *extra_options)]
     try:
         _nvrtc("nvrtcCompileProgram", handle, len(options), options)
-        return fetch("CUBIN"), fetch("ProgramLog").rstrip(b"\0").decode()
+        return fetch("CUBIN"), log()
     except RuntimeError as error:
-        raise RuntimeError(f"{program} does not compile:\n{fetch('ProgramLog').decode()}") from error
+        raise RuntimeError(f"{program} does not compile:\n{log()}") from error
     finally:
         _nvrtc("nvrtcDestroyProgram", handle)
 

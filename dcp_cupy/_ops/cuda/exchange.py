@@ -1,5 +1,6 @@
 """Launches the kernels of kernels/exchange/. See `Ops` for what each function does."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -109,7 +110,9 @@ def _launch(name: str, blocks: int, partials: Partials, *arguments: Any) -> None
 
 def reduce(partials: Partials, result: Result) -> None:
     (tokens, heads, dim), (out, lse, sinks) = partials.out.shape, result
-    cut, has_splits = Cut(0, tokens, heads, 1), partials.splits is not None
+    has_splits = partials.splits is not None
+    messages = math.gcd(heads, 8) if has_splits else 1  # a thread then has several loads in flight
+    cut = Cut(0, tokens, heads // messages, messages)
     parcels = cut_message(cut, 0 if out is None else dim, partials.out.itemsize, NOMINAL_BLOCKS, has_splits)
     _launch("reduce", parcels.blocks, partials, parcels.record, partials.log2_base, sinks, out, lse)
 
