@@ -12,7 +12,7 @@ from dcp_cupy._exchange.heads import scratch_for_gather, send_heads
 from dcp_cupy._exchange.reserve import finish_bytes, load_kernels
 from dcp_cupy._exchange.strategy import resolve
 from dcp_cupy._groups.group import Group
-from dcp_cupy._ops.interface import Result, Store
+from dcp_cupy._ops.interface import Picks, Result, Store
 from dcp_cupy._step import Geometry
 
 
@@ -81,6 +81,9 @@ class Decoder:
         requests, nbytes = needs
         group.arena._make_room(nbytes)  # or refuse, before anything is written
         with group.arena.scratch(*requests) as (own, by_rank, *scratch):
+            picks = None if indices is None else Picks(indices, scratch.pop(), first, batch)
+            if picks:
+                store = Store(self.attender, pages, store.parts if store else (), picks)
             if len(by_rank) == len(q) == 1 and self.attender.takes_as_it_lies(q[0]):
                 by_rank = q[0][None]
                 if store:
@@ -90,7 +93,7 @@ class Decoder:
                 send_heads(group, route, q, own, by_rank, store)
             if group.size == 1 and self._can_hold_splits(result):
                 scratch[0] = result.out
-            partials = self.attender.attend(by_rank, pages, scratch, first, batch, indices)
+            partials = self.attender.attend(by_rank, pages, scratch, first, batch, picks)
             finish(group, self._strategy, partials, scatter, result)
 
     def _can_hold_splits(self, result: Result) -> bool:

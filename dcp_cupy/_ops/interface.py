@@ -46,12 +46,22 @@ class Result(NamedTuple):
         return Result(self.out[rows], None if self.lse is None else self.lse[rows], self.sinks)
 
 
+class Picks(NamedTuple):
+    """The keys of sparse attention for one chunk of a batch's rows."""
+
+    indices: Array  # int32 [T, k]
+    room: Array  # int32 [T, 1 + max_topk, 2], for this rank's share of them
+    first_row: int
+    batch_rows: int
+
+
 class Store(NamedTuple):
-    """New tokens to write into a cache."""
+    """What must happen before attention: new tokens written into a cache, and keys picked."""
 
     attender: Any
     pages: Any  # from Attender.bind
-    parts: Sequence[Array]  # two of [T, KV heads, width]
+    parts: Sequence[Array]  # two of [T, KV heads, width], or none
+    picks: Picks | None = None
 
 
 class Pager(Protocol):
@@ -84,12 +94,12 @@ class Attender(Pager, Protocol):
         scratch: Sequence[Array],
         first_row: int,
         batch_rows: int,
-        indices: Array = None,
+        picks: Picks | None = None,
     ) -> Partials:
-        """Attends with one chunk of a batch's rows, and only to the positions in `indices` if there are any.
+        """Attends with one chunk of a batch's rows, and only to any `picks`, which a `Store` has had.
 
         `q` is [ranks, T, H / ranks, D], with dense and aligned rows. `scratch` is an output [T, H, width],
-        an LSE [T, H], views of `split_scratch` and, with `indices`, int32 [T, 1 + max_topk, 2].
+        an LSE [T, H], and then views of `split_scratch`.
         """
 
 

@@ -2,6 +2,7 @@
 // of them on. Lane i has the address of row i % 8 as `from`, which is null if the row is to be zeros.
 //
 // Addresses are worked out anew for each tile, from thread_index(): there are no registers to keep them.
+// Rows are the first to leave L2, or they would push this kernel's own code out of it.
 #pragma once
 
 #include "attend/sm90_mla.cuh"
@@ -10,7 +11,8 @@
 
 // Starts the copies of BYTES from byte `first` of each row, to the panels from `panel` on.
 template <int BYTES>
-__device__ inline void copy_panels(const KeyTile& own, int panel, const char* from, int first, const char* any_address) {
+__device__ inline void copy_panels(const KeyTile& own, int panel, const char* from, int first,
+                                   const char* any_address) {
   const unsigned lane = thread_index() % 32;
 #pragma unroll
   for (int pass = 0; pass < 2; ++pass) {
@@ -20,33 +22,35 @@ __device__ inline void copy_panels(const KeyTile& own, int panel, const char* fr
     for (int i = 0; i < ceil_div(BYTES, 128); ++i) {
       const int at = 128 * i + lane % 8 * 16;
       const bool wanted = source && at < BYTES;
-      copy_async(own.at(0, row, lane % 8) + (panel + i) * Panel::BYTES, wanted ? source + first + at : any_address, wanted, l2_policy(false));
+      copy_async(own.at(0, row, lane % 8) + (panel + i) * Panel::BYTES,
+                 wanted ? source + first + at : any_address, wanted, l2_policy(true));
     }
   }
 }
 
 #if FORMAT == PLAIN
-__device__ inline void start_rows(const KeyTile& own, const char* from, const char* any_address, Barrier&) {
+__device__ inline void start_rows(const KeyTile& own, const char* from, const char* any_address) {
   copy_panels<QK_DIM * sizeof(Elem)>(own, 0, from, 0, any_address);
 }
 
-__device__ inline void finish_rows(const KeyTile&, const Barrier&, unsigned) {}
+__device__ inline void finish_rows(const KeyTile&) {}
 #else
-// Rows are widened in place. Row i's latent lands in panel i, where rows 4 to 7 will be, by a bulk copy: asynchronous
-// copies of a whole tile would stall, for want of L1. Its scales land in the first row of the first panel.
-__device__ inline unsigned stored_latent(const KeyTile& own, int row) { return own.base + row * Panel::BYTES + 512; }
+// Rows are widened in place. Row i's latent lands in panel i, where rows 4 to 7 will be, and its scales in
+// the first row of the first panel. Copies to scattered vectors would be four times slower.
+__device__ inline unsigned stored_latent(const KeyTile& own, int row) {
+  return own.base + row * Panel::BYTES + 512;
+}
 
-__device__ inline void start_rows(const KeyTile& own, const char* from, const char* any_address, Barrier& landed) {
-  if (const unsigned lane = thread_index() % 32; lane < 8) {
-    if (!from) {
-#pragma unroll 1
-      for (int at = 0; at < V_DIM; at += 16) store_shared(stored_latent(own, lane) + at, splat(0));
-    }
-    landed.arrive_expecting(from ? V_DIM : 0);
-    if (from) copy_bytes(stored_latent(own, lane), from, V_DIM, landed);
-    if (FORMAT == FP8_DS_MLA) copy_async(own.base + 16 * lane, from ? from + V_DIM : any_address, from, l2_policy(false));
+__device__ inline void start_rows(const KeyTile& own, const char* from, const char* any_address) {
+  const unsigned lane = thread_index() % 32, existing = __ballot_sync(WHOLE_WARP, from != nullptr);
+  const char* readable = from ? from : any_address;
+#pragma unroll
+  for (int row = 0; row < 8; ++row) {
+    const char* source = (const char*)__shfl_sync(WHOLE_WARP, (long long)readable, row);
+    copy_async(stored_latent(own, row) + 16 * lane, source + 16 * lane, existing >> row & 1, l2_policy(true));
   }
-  __syncwarp();
+  if (FORMAT == FP8_DS_MLA && lane < 8)
+    copy_async(own.base + 16 * lane, readable + V_DIM, from, l2_policy(true));
   if (FORMAT == FP8) copy_panels<QK_DIM - V_DIM>(own, LATENT_PANELS, from, V_DIM, any_address);
   if (FORMAT == FP8_DS_MLA) copy_panels<128>(own, LATENT_PANELS, from, V_DIM + 16, any_address);
 }
@@ -67,7 +71,8 @@ __device__ inline void widen_latent(const KeyTile& own, unsigned lane) {
     const uint4 stored = next;
     if (step < 7) next = load_shared(first_from + 2 * pair(step + 1) * Panel::BYTES + 256 * half(step + 1));
     __syncwarp();
-    if (FORMAT != FP8) factors = __shfl_sync(WHOLE_WARP, factors, 4 * row + lane / 16 + 8 * pair(step) + 2 * half(step));
+    if (FORMAT != FP8)
+      factors = __shfl_sync(WHOLE_WARP, factors, 4 * row + lane / 16 + 8 * pair(step) + 2 * half(step));
     write((first_to ^ 32 * pair(step)) + 256 * pair(step) + 4 * half(step) * Panel::BYTES, stored, factors);
   };
   if (quick) {
@@ -81,9 +86,8 @@ __device__ inline void widen_latent(const KeyTile& own, unsigned lane) {
 }
 
 // Call it once this thread's asynchronous copies are done.
-__device__ inline void finish_rows(const KeyTile& own, const Barrier& landed, unsigned phase) {
+__device__ inline void finish_rows(const KeyTile& own) {
   const unsigned lane = thread_index() % 32;
-  landed.wait(phase);
   __syncwarp();
   widen_latent(own, lane);
   if (FORMAT == FP8 && QK_DIM > V_DIM) {

@@ -7,10 +7,9 @@
 // its rope part. The two mixers each hold half of the output's columns, and work one tile behind.
 //
 // The mixers also fill the tiles, through a Feeder. It has WRITING_WARPS, and is called at these points:
-//   start(is_first)    fills the first tiles; before the ring's last it calls meet_cluster(), as the scorer does
-//   look_ahead(tile)   before the mixers wait for a tile's weights
-//   meanwhile(tile)    while its product runs
-//   refill(tile)       after they have released it
+//   start(is_first)    fills the first tiles; before the ring's last it calls meet_cluster(), as the scorer
+//   does look_ahead(tile)   before the mixers wait for a tile's weights meanwhile(tile)    while its product
+//   runs refill(tile)       after they have released it
 #pragma once
 
 #include "attend/output.cuh"
@@ -34,7 +33,6 @@ struct Shared {
   float2 factors[STAGES][SIDE / 2];  // for each pair of rows that a lane holds
   Ring<STAGES> ring;
   Barrier weighed[STAGES], q_landed;
-  Barrier stored_landed[STAGES];  // for a feeder that widens rows: a count of SIDE
   Piece piece;  // the mixers' copy: they have no registers for it
 
   __device__ KeyTile tile(unsigned use) const { return {shared_address(tiles[use % STAGES])}; }
@@ -53,8 +51,8 @@ __device__ inline void leave_buffers() {
 
 // `use` and `pieces` count the tiles and the pieces that have gone before.
 template <class Tiles>
-__device__ void score(Shared& shared, const Tiles& tiles, unsigned use, unsigned pieces, const Queries& queries,
-                      const Scoring& scoring, const Results& results) {
+__device__ void score(Shared& shared, const Tiles& tiles, unsigned use, unsigned pieces,
+                      const Queries& queries, const Scoring& scoring, const Results& results) {
   const Plan& plan = tiles.plan;
   const Piece& piece = tiles.piece;
   const int lane = threadIdx.x % 32, own_row = first_row() + lane % 16;
@@ -67,7 +65,7 @@ __device__ void score(Shared& shared, const Tiles& tiles, unsigned use, unsigned
   const Tile<SIDE, QK_DIM - V_DIM> q_rope{shared_address(shared.q_rope)};
   follow_prior_kernel();
   if (threadIdx.x == 0) shared.q_landed.arrive_expecting(piece.rows * LATENT_BYTES);
-  if (query && lane < 16) copy_bytes(q_latent, query, LATENT_BYTES, shared.q_landed);
+  if (query && lane < 16) copy_bytes(q_latent, query, LATENT_BYTES, shared.q_landed, l2_policy(true));
   __syncwarp();
   q_rope.fill(first_row(), query ? query + LATENT_BYTES : nullptr, 0, queries.view.data);
   commit_copies();
@@ -160,7 +158,6 @@ __device__ void attend_mla(const Queries& queries, const Rows& rows, const Plan&
   if (threadIdx.x == 0) {
     shared.ring.init(Feeder::WRITING_WARPS, 2 * WARPGROUP / 32);
     for (Barrier& barrier : shared.weighed) barrier.init(WARPGROUP / 32);
-    for (Barrier& barrier : shared.stored_landed) barrier.init(SIDE);
     shared.q_landed.init(1);
     publish_shared();
     publish_barriers();
@@ -184,7 +181,8 @@ __device__ void attend_mla(const Queries& queries, const Rows& rows, const Plan&
       if (threadIdx.x == WARPGROUP) shared.piece = piece;
       meet(MIXER_BARRIER, 2 * WARPGROUP);
       Feeder feeder = feeder_for(shared, shared.piece, use);
-      feeder.tiles.count = feeder_for(shared, piece, use).tiles.count;  // which the compiler knows a warp agrees on
+      feeder.tiles.count =
+          feeder_for(shared, piece, use).tiles.count;  // which the compiler knows a warp agrees on
       mix(shared, feeder, use, is_first, group - 1, results);
       __syncwarp();
       use += feeder.tiles.count;

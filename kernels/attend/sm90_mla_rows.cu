@@ -28,12 +28,12 @@ struct RowFeeder {
   __device__ void start(bool) {
     find(0);
     follow_prior_kernel();
-    copy(0);
-    copy(1);
-    land<1>(0);
-    meet_cluster();  // the queries have left the ring
-    copy(2);
-    land<1>(1);
+#pragma unroll 1
+    for (int tile = 0; tile < STAGES; ++tile) {
+      if (tile == STAGES - 1) meet_cluster();  // the queries have left the ring
+      copy(tile);
+      if (tile) land<1>(tile - 1);
+    }
   }
 
   __device__ void look_ahead(int) {}
@@ -50,7 +50,7 @@ struct RowFeeder {
       const char* from = paged().row(cache.k, found);
       find(tile + 1);
       shared.ring.claim(use + tile);
-      start_rows(own_rows(tile), from, cache.k.data, shared.stored_landed[(use + tile) % STAGES]);
+      start_rows(own_rows(tile), from, cache.k.data);
     }
     commit_copies();
   }
@@ -59,12 +59,11 @@ struct RowFeeder {
   template <int LATER>
   __device__ void land(int tile) {
     if (tile >= tiles.count) return;
-    const unsigned each = use + tile;
     wait_for_copies<LATER>();
-    finish_rows(own_rows(tile), shared.stored_landed[each % STAGES], each / STAGES);
+    finish_rows(own_rows(tile));
     publish_shared();
     __syncwarp();
-    shared.ring.filled[each % STAGES].arrive(thread_index() % 32 == 0);
+    shared.ring.filled[(use + tile) % STAGES].arrive(thread_index() % 32 == 0);
   }
 };
 
@@ -73,6 +72,7 @@ extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1)
            float* lse, Elem* extra_out, float* extra_lse) {
   attend_mla<RowFeeder>({q, heads_per_rank}, rows, plan, scoring, {out, lse, extra_out, extra_lse, V_DIM},
                         [&](Shared& shared, const Piece& piece, unsigned use) {
-                          return RowFeeder{shared, {plan, piece, ceil_div(piece.end - piece.begin, SIDE)}, cache, use};
+                          return RowFeeder{
+                              shared, {plan, piece, ceil_div(piece.end - piece.begin, SIDE)}, cache, use};
                         });
 }

@@ -110,6 +110,15 @@ struct Rows {
   int batch;  // the rows of the whole batch, padding included
 };
 
+// The positions that sparse attention is limited to, and where this rank's share of them goes.
+struct Picking {
+  View<int, 2> positions;
+  Rows rows;
+  int count;  // of rows
+  int width;
+  int window;
+};
+
 // How a dot product becomes a score, and which keys a query sees.
 struct Scoring {
   const float* slopes;  // ALiBi, for each head; may be null

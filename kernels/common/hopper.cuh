@@ -119,10 +119,13 @@ __device__ inline void copy_box(unsigned to, const TensorMap& map, int4 at, cons
 }
 
 // Copies contiguous bytes to shared memory. Addresses and count are multiples of 16.
-__device__ inline void copy_bytes(unsigned to, const void* from, int count, const Barrier& landed) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to), "l"(from),
-               "r"(count), "r"(landed.address())
-               : "memory");
+__device__ inline void copy_bytes(unsigned to, const void* from, int count, const Barrier& landed,
+                                  unsigned long long policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(to),
+      "l"(from), "r"(count), "r"(landed.address()), "l"(policy)
+      : "memory");
 }
 
 __device__ inline void prefetch_box(const TensorMap& map, int4 at) {

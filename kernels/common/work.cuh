@@ -1,7 +1,7 @@
 // The work list as attention kernels read it: units, and the pieces of them that a block takes.
 // plan/schedule.cu makes it.
 //
-// Defines: SPARSE, 1 if each unit is one token whose keys are those that select/compact.cu picked.
+// Defines: SPARSE, 1 if each unit is one token whose keys are those that select/compact.cuh picked.
 #pragma once
 
 #include "common/args.cuh"
@@ -71,7 +71,7 @@ struct Piece : Unit {
   // A unit that is far from full is the only one of its request and KV head, as in decode. Twin blocks
   // have a token's every head between them.
   __device__ bool reads_keys_alone(const Plan& plan) const {
-    return !SPARSE && (CLUSTER > 1 || 2 * rows <= plan.unit_rows);
+    return CLUSTER > 1 || 2 * rows <= plan.unit_rows;
   }
 
   __device__ int token_of(const Plan& plan, int row) const { return token + row / plan.unit_heads; }

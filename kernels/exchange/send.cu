@@ -1,9 +1,11 @@
-// A layer's first launch: moves this rank's query heads and stores the new tokens that it owns.
+// A layer's first launch: moves this rank's query heads, stores the new tokens that it owns and, for
+// sparse attention, picks its keys.
 //
 // Defines: FORMAT.
 #include "common/work.cuh"
 #include "exchange/peer_wire.cuh"
 #include "kv/format.cuh"
+#include "select/compact.cuh"
 
 // Queries in one or two parts, joined on the last axis.
 struct JoinedRows {
@@ -67,8 +69,9 @@ __device__ void store(long long index, const View<Elem, 3>& k, const View<Elem, 
                       const Cache& cache, const Plan& plan) {
   const TokenVector vector = vector_to_store(cache, index);
   const auto [row, head, is_k, width, column] = vector;
-  if (row >= rows) return;
   const Token token = token_in(plan, row, rows);
+  wait_for_prior_kernel();
+  if (row >= rows) return;
   const int dim = Format::WHOLE_ROWS && !is_k ? 64 : width;
   const uint4 data = (is_k ? row_of(k, dim, row, head) : row_of(v, dim, row, head)).load(column);
   if (token.page < 0) return;
@@ -78,17 +81,19 @@ __device__ void store(long long index, const View<Elem, 3>& k, const View<Elem, 
 }
 
 // The first `query_blocks` blocks move the queries: to every rank's `out[this rank]` over peer memory, or
-// without a mailbox to `out[0]`. The other blocks store `rows` rows of `k` and `v`.
+// without a mailbox to `out[0]`. The next pick a row's keys each, and the rest store `rows` rows of `k` and
+// `v`.
 extern "C" __global__ void __launch_bounds__(THREADS, 3)
     send(View<Elem, 3> q, View<Elem, 3> q_rest, int first_dim, Parcels parcels, int query_blocks,
          const __grid_constant__ Mailbox box, View<Elem, 4> out, View<Elem, 3> k, View<Elem, 3> v, int rows,
-         Cache cache, Plan plan) {
+         Cache cache, Plan plan, Picking picking) {
   const JoinedRows joined{q, q_rest, first_dim, parcels.dim};
   if (blockIdx.x < query_blocks && box.control) return gather(joined, parcels, query_blocks, box, out);
   admit_next_kernel();
+  const int after_queries = blockIdx.x - query_blocks, after_picks = after_queries - picking.count;
+  if (after_queries >= 0 && after_picks < 0) return pick<THREADS>(picking, after_queries, plan);
+  if (after_picks >= 0) return store(1ll * after_picks * THREADS + threadIdx.x, k, v, rows, cache, plan);
   wait_for_prior_kernel();
-  if (blockIdx.x >= query_blocks)
-    return store(1ll * (blockIdx.x - query_blocks) * THREADS + threadIdx.x, k, v, rows, cache, plan);
   const Spot spot(parcels, blockIdx.x, threadIdx.x);
   if (spot.exists) row_of(out, parcels.dim, 0, spot.token, spot.head).store(spot.column, joined.load(spot));
 }

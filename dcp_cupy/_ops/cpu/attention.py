@@ -9,7 +9,7 @@ from dcp_cupy._arrays import FLOAT32, Array
 from dcp_cupy._ops.cpu import formats, select
 from dcp_cupy._ops.cpu.pages import CpuPager, Pages
 from dcp_cupy._ops.cpu.softmax import Softmax
-from dcp_cupy._ops.interface import LOG2_E, Partials
+from dcp_cupy._ops.interface import LOG2_E, Partials, Picks
 from dcp_cupy._step import Geometry
 from dcp_cupy._watch import Watch
 
@@ -42,18 +42,18 @@ class CpuAttender(CpuPager):
         scratch: Sequence[Array],
         first_row: int,
         batch_rows: int,
-        indices: Array = None,
+        picks: Picks | None = None,
     ) -> Partials:
         step = self._step.only_rows(first_row, q.shape[1])
         out, lse = self._geometry.unpadded(scratch[0]), scratch[1]
         out[step.tokens :], lse[step.tokens :] = 0, -np.inf
-        block = max(1, _BLOCK_ROWS // self._geometry.q_heads) if indices is None else 1
+        block = max(1, _BLOCK_ROWS // self._geometry.q_heads) if picks is None else 1
         for request in np.flatnonzero(step.q_lens).tolist():
             count, row = step.q_lens[request], step.first_rows[request]
             for first in range(0, count, block):
                 positions = step.seq_lens[request] - count + np.arange(first, min(first + block, count))
                 rows = slice(row + first, row + first + len(positions))
-                picked = None if indices is None else indices[rows.start]
+                picked = None if picks is None else picks.indices[rows.start]
                 out[rows], lse[rows] = self._attend_block(q[:, rows], request, positions, pages, picked)
         return Partials(out, lse, LOG2_E, splits=1)
 

@@ -77,7 +77,8 @@ class CpuOps:
             self.store(store)
 
     def store(self, store: Store) -> None:
-        store.attender.store(store.pages, store.parts)
+        if store.parts:
+            store.attender.store(store.pages, store.parts)
 
     def deinterleave(
         self, inbox: Array, offsets: Sequence[int], spans: Spans, outs: Sequence[Array], out_starts: Array

@@ -13,7 +13,7 @@ from dcp_cupy._ops.cuda import launcher, programs, tensor_maps
 from dcp_cupy._ops.cuda.abi import Record
 from dcp_cupy._ops.cuda.pages import CudaPager, cache_record
 from dcp_cupy._ops.cuda.schedule import Scheduler
-from dcp_cupy._ops.interface import LOG2_E, Partials
+from dcp_cupy._ops.interface import LOG2_E, Partials, Picks
 from dcp_cupy._step import Geometry, Step
 from dcp_cupy._watch import Watch
 
@@ -54,8 +54,6 @@ class CudaAttender(CudaPager):
         for program in (*(loop.program for loop in loops), programs.combine(g.dtype, splits=True)):
             launcher.load(program)
         launcher.load(programs.send(g.dtype, g.kv_format))
-        if g.max_topk:
-            self._pick = launcher.load(programs.compact())["pick"]
         extra_rows = max((loop.blocks - 1) * loop.unit_rows for loop in loops)
         self.split_scratch: tuple[Request, ...] = (
             ((extra_rows, g.padded_v_dim), g.dtype),
@@ -90,6 +88,17 @@ class CudaAttender(CudaPager):
     def takes_as_it_lies(self, array: Array) -> bool:
         return _aligned(array)
 
+    def _rows(self, first: int, batch: int, picks: Picks | None) -> Record:
+        g, room = self.geometry, picks and picks.room
+        return Record(
+            "Rows", picks=room, most_picks=g.max_topk, first=first, chunk=first // g.chunk_rows, batch=batch
+        )
+
+    def picking(self, picks: Picks) -> Record:
+        (count, width), window = picks.indices.shape, self.geometry.scoring.window
+        rows = self._rows(picks.first_row, picks.batch_rows, picks)
+        return Record("Picking", positions=picks.indices, rows=rows, count=count, width=width, window=window)
+
     def attend(
         self,
         q: Array,
@@ -97,16 +106,10 @@ class CudaAttender(CudaPager):
         scratch: Sequence[Array],
         first_row: int,
         batch_rows: int,
-        indices: Array = None,
+        picks: Picks | None = None,
     ) -> Partials:
-        g, sparse = self.geometry, indices is not None
-        out, lse, extra_out, extra_lse, picks = scratch if sparse else (*scratch, None)
-        scheduler, chunk = self._schedulers[sparse], first_row // g.chunk_rows
-        rows = Record(
-            "Rows", picks=picks, most_picks=g.max_topk, first=first_row, chunk=chunk, batch=batch_rows
-        )
-        if sparse:
-            self._pick(len(indices), indices, indices.shape[1], rows, scheduler.plan, g.scoring.window)
+        g, sparse, (out, lse, extra_out, extra_lse) = self.geometry, picks is not None, scratch
+        scheduler, rows = self._schedulers[sparse], self._rows(first_row, batch_rows, picks)
         # A graph may be captured under any plan, so a batch too large for short units never counts as short.
         short = (
             bool(self.variant) and batch_rows * scheduler.unit_heads <= programs.SHORT_ROWS * g.max_requests

@@ -26,7 +26,7 @@ _pull = launcher.loader(programs.pull)
 _MOST_STATES = 32  # per launch, as in `States`
 _NO_SPLITS = None, None, None, None
 _NO_QUERIES = None, None, 0, None, 0, None, None
-_NO_STORE = None, None, 0, None, None
+_NO_STORE = None, None, 0, None, None, None
 
 
 def warm_up(dtype: DType) -> None:
@@ -65,12 +65,15 @@ def copy(source: Array, target: Array) -> None:
 
 
 def _storing(store: Store) -> tuple[launcher.Kernel, int, tuple[Any, ...]]:
-    """The `send` kernel for the cache's format, the blocks that store, and their arguments."""
-    (first, second), kv_format = store.parts, store.attender.geometry.kv_format
-    # With whole rows, the second part takes a whole warp.
-    blocks = token_blocks(first, 32 * 16 // first.itemsize if kv_format in ROW_BYTES else second.shape[2])
-    arguments = first, second, len(first), store.pages.parts, store.attender.plan_record
-    return _send(first.dtype, kv_format)["send"], blocks, arguments
+    """The `send` kernel for the cache's format, the blocks that store and pick, and their arguments."""
+    attender, pages, parts, picks = store
+    g, blocks, tokens = attender.geometry, len(picks.indices) if picks else 0, (None, None, 0)
+    if parts:
+        # With whole rows, the second part takes a whole warp.
+        second_dim = 32 * 16 // g.dtype.itemsize if g.kv_format in ROW_BYTES else parts[1].shape[2]
+        blocks, tokens = blocks + token_blocks(parts[0], second_dim), (parts[0], parts[1], len(parts[0]))
+    arguments = *tokens, pages.parts, attender.plan_record, picks and attender.picking(picks)
+    return _send(g.dtype, g.kv_format)["send"], blocks, arguments
 
 
 def store(store: Store) -> None:

@@ -60,8 +60,8 @@ def dequantise(dtype: DType, kv_format: str) -> Program:
     return Program("kv/dequantise.cu", dtype, _format(kv_format))
 
 
-def compact() -> Program:
-    return Program("select/compact.cu", FLOAT32)
+def localise() -> Program:
+    return Program("select/localise.cu", FLOAT32)
 
 
 def topk(dtype: DType) -> Program:

@@ -6,11 +6,11 @@ from dcp_cupy._ops.cuda import launcher, memory, programs
 from dcp_cupy._watch import Watch
 
 _topk = launcher.loader(programs.topk)
-_compact = launcher.loader(programs.compact)
+_localise = launcher.loader(programs.localise)
 
 
 def warm_up() -> None:
-    _topk(FLOAT32), _compact()
+    _topk(FLOAT32)
 
 
 def nominate(scores: Array, lengths: Array, layout: Layout, rank: int, nominees: Array, watch: Watch) -> None:
@@ -25,4 +25,4 @@ def elect(nominees: Array, out: Array) -> None:
 
 def localise(positions: Array, layout: Layout, rank: int, out: Array, counts: Array, watch: Watch) -> None:
     (rows, width), status = positions.shape, memory.seen_from_device(watch.status)
-    _compact()["localise"](rows, positions, width, layout.size, rank, layout.interleave, status, out, counts)
+    _localise()["localise"](rows, positions, width, layout.size, rank, layout.interleave, status, out, counts)
