@@ -11,7 +11,7 @@ WITH_CUDA := $(if $(EXTRA),$(comma)$(EXTRA))
 # The tests compile every kernel, so without a CUDA extra they need NVRTC on its own.
 NVRTC := $(if $(EXTRA),,"cuda-bindings<13" "nvidia-cuda-nvrtc-cu12>=12.9")
 
-.PHONY: run test lint
+.PHONY: run test lint sanitize
 run: $(VENV)/.run-$(EXTRA)
 	$(BIN)/mpiexec -n 4 $(BIN)/dcp-cupy check
 
@@ -22,6 +22,13 @@ lint: $(VENV)/.test-$(EXTRA)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Needs a GPU and the CUDA toolkit. cuda-bindings probes the driver with calls that are meant to fail.
+sanitize: $(VENV)/.test-$(EXTRA)
+	for tool in memcheck racecheck; do \
+		compute-sanitizer --tool $$tool --report-api-errors no --error-exitcode 1 \
+			$(BIN)/python -m pytest --require-gpu tests/test_every_kernel.py || exit; \
+	done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from dcp_cupy._arrays import Array, DType, Shape, integer, round_up
-from dcp_cupy._errors import ArenaError
+from dcp_cupy._errors import ArenaError, memory_for
 
 ALIGNMENT = 256
 _MOST_BYTES = 2**62
@@ -76,10 +76,8 @@ class Arena:
             raise ArenaError(
                 f"{needed} bytes of scratch are needed, but the arena is locked at {self._capacity}"
             )
-        try:
+        with memory_for("scratch memory", nbytes):
             block = self._allocate(nbytes)
-        except MemoryError as error:
-            raise MemoryError(f"out of memory for {nbytes} bytes of scratch") from error
         if self._keep_outgrown and self._views:
             self._outgrown.append(self._block)
         self._block, self._capacity, self._views = block, nbytes, {}

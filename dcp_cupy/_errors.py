@@ -1,5 +1,8 @@
 """The exceptions of this package. Wrong input raises ValueError or TypeError instead."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class GroupError(RuntimeError):
     """A rank failed, left or did not answer in time, or the group is closed."""
@@ -7,3 +10,12 @@ class GroupError(RuntimeError):
 
 class ArenaError(MemoryError):
     """A locked arena was asked for more than it holds."""
+
+
+@contextlib.contextmanager
+def memory_for(what: str, nbytes: int) -> Iterator[None]:
+    """Says what an allocation that fails was for."""
+    try:
+        yield
+    except MemoryError as error:
+        raise MemoryError(f"out of memory: {what} needs {nbytes} bytes") from error

@@ -41,17 +41,29 @@ def poll(done: Callable[[], object], seconds: float) -> bool:
 class Watch:
     """Once `failure` is set it stays, and every further call on the group raises it."""
 
+    any_timed_out = False  # in this process
+
     def __init__(self, timeout: float, status: Array = None) -> None:
         self.timeout = timeout
         self.status: Array = np.zeros(STATUS_WORDS, np.int32) if status is None else status
         self.failure: str | None = None
+        self.operation = "start-up"  # the latest collective call, for errors to name
         self.reported = False  # whether the failure has been raised
         self._words = self.status.data
 
     def look(self) -> None:
         """Takes note of a kernel that gave up waiting."""
         if silent := self._words[SILENT_RANK]:
-            self.mark_failed(f"a direct exchange heard nothing from rank {silent - 1} in {self.timeout:g} s")
+            Watch.any_timed_out = True
+            silence = f"a direct exchange heard nothing from rank {silent - 1} in {self.timeout:g} s"
+            self.mark_failed(f"{silence}, in {self.operation} or before it")
+
+    def mark_stuck(self, what: str | None = None) -> None:
+        """Takes note that `what`, or the work on the stream, has outlasted the timeout."""
+        self.look()  # a kernel that gave up knows which rank it waited for
+        Watch.any_timed_out = True
+        what = what or f"the work up to {self.operation}"
+        self.mark_failed(f"{what} did not finish in {self.timeout:g} s: a rank has failed, stalled or left")
 
     def check(self) -> None:
         self.look()
@@ -82,4 +94,5 @@ class Watch:
 
     def wait(self, done: Callable[[], object], what: str) -> None:
         if not poll(done, self.timeout):
-            self.fail(f"{what} did not finish in {self.timeout:g} s: a rank has failed, stalled or left")
+            self.mark_stuck(what)
+            self.check()

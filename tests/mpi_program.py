@@ -1,6 +1,5 @@
 """What the ranks of tests/test_mpi.py run: `python -m tests.mpi_program NAME DEVICE [ARGUMENT]`."""
 
-import functools
 import itertools
 import os
 import sys
@@ -93,30 +92,6 @@ def split(device):
     assert host(group.all_gather(put(group, [rank]))).tolist() == [rank // 2 * 2, rank // 2 * 2 + 1]
     with dcp.init(MPI.COMM_SELF, device=device) as alone:
         assert host(alone.all_reduce(put(alone, [rank]))).tolist() == [rank]
-
-
-def raises(device):
-    group = dcp.init(device=device, timeout=600)
-    if group.rank == 1:
-        raise KeyError("the cause")
-    group.all_reduce(put(group, [1]))
-    group.synchronize()
-
-
-def stalls(device):
-    """Rank 1 stops answering while rank 0 has a live graph."""
-    group = dcp.init(device=device, timeout=6 if device == "cuda" else 2)
-    partial, lse = put(group, np.ones((1, 2, 8))), put(group, np.zeros((1, 2)))
-    call = functools.partial(dcp.combine, partial, lse, group)
-    graph = group.capture(lambda: (call(), call(strategy="a2a"))[0])
-    group.synchronize()
-    if group.rank == 1:
-        time.sleep(600)
-    with group, pytest.raises(dcp.GroupError, match=r"did not finish|heard nothing from rank 1"):
-        out = graph.replay()
-        group.synchronize()
-    assert device == "cpu" or np.isnan(wide(out)).all()
-    raise KeyError("closed after the stall")
 
 
 if __name__ == "__main__":

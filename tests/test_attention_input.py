@@ -150,3 +150,30 @@ def test_spec_defaults():
     spec = dcp.GQA(8, 2, 64, dtype=np.float16)
     assert spec == dcp.GQA(8, 2, 64, dtype="float16", scale=0.125, v_dim=64)
     assert dcp.GQA(8, 2, 64).dtype == "bfloat16"
+
+
+def test_running_out_of_memory_says_for_what(device):
+    def body(group):
+        layer, huge = Counting(group, page_size=4096), 2**31 - 1
+        with pytest.raises(MemoryError, match=f"a cache needs {huge * layer.attn.page_bytes} bytes"):
+            layer.attn.new_cache(huge)
+        with pytest.raises(MemoryError, match=f"scratch memory needs {2**50} bytes"):
+            group.arena.reserve(2**50)
+        with pytest.raises(MemoryError, match=f"the result needs {2**50} bytes"):
+            group.all_gather(group.xp.broadcast_to(put(group, [1]), (2**48,)))
+        assert layer.step([2], [2]) == [0, 0.5]
+
+    run(1, body, device)
+
+
+@pytest.mark.gpu
+def test_the_wrong_device_and_a_head_too_wide():
+    def body(group):
+        layer = Counting(group)
+        layer.plan([1], [1])
+        with pytest.raises(TypeError, match=r"q must be a cupy array, got numpy\.ndarray"):
+            layer.attn.run(layer.inputs([1], [1])[0], None, layer.cache)
+        with pytest.raises(ValueError, match="at most 256 wide on the GPU, got 264"):
+            Counting(group, dim=264)
+
+    run(1, body, "cuda")

@@ -4,6 +4,7 @@ import ctypes
 import logging
 import sys
 import threading
+import time
 import types
 
 import pytest
@@ -117,3 +118,23 @@ def test_gpus_go_by_local_rank_unless_the_host_has_placed_them():
     assert assign_gpus([Sight("x", four[:2], 0)] * 3) == [0, 1, 0]
     assert assign_gpus([Sight("x", four, 3), Sight("x", four, 2)]) == [3, 2]
     assert assign_gpus([Sight("x", [gpu], 0) for gpu in four]) == [0] * 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("strategy", ["direct", "a2a"])
+def test_thread_ranks_may_compile_and_free_while_others_wait(strategy):
+    import cupy
+
+    def body(group):
+        partial, lse = put(group, [[[group.rank]] * 4]), put(group, [[0] * 4])
+        graph = group.capture(lambda: dcp.combine(partial, lse, group, strategy=strategy))
+        for turn in range(8):
+            if turn % 4 == group.rank:
+                source = f'extern "C" __global__ void k() {{}} // {turn} {time.time()}'
+                cupy.RawKernel(source, "k")((1,), (1,), ())
+                cupy.cuda.Memory(2**24)
+            out = graph.replay() if turn < 4 else dcp.combine(partial, lse, group, strategy=strategy)
+        group.synchronize()
+        return host(out).item()
+
+    assert run(4, body, "cuda") == [1.5] * 4

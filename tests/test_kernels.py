@@ -12,7 +12,7 @@ import pytest
 import dcp_cupy as dcp
 from dcp_cupy._arrays import BFLOAT16, BYTE, DATA_TYPES, FLOAT16, FLOAT32, SUM_TYPES
 from dcp_cupy._ops.cuda import abi, compiler, programs
-from tests.harness import geometry_of
+from tests.harness import assert_succeeded, geometry_of, mpiexec
 
 SMALL = programs.pull(BYTE)
 SHARED_BYTES = {80: 166912, 87: 166912, 90: 232448, 100: 232448, 101: 232448, 103: 232448, 110: 232448}
@@ -118,6 +118,33 @@ def test_the_cache_is_keyed_on_options_and_headers(compilations, monkeypatch):
     monkeypatch.setattr(compiler, "read_source", lambda path: read(path) + "\n" * (path == "common/elem.cuh"))
     compiler.cubin(SMALL, 90)
     assert len(compilations) == 4
+
+
+def test_the_cache_is_keyed_on_the_compiler(compilations, monkeypatch):
+    compiler.cubin(SMALL, 90)
+    real = compiler._nvrtc
+    monkeypatch.setattr(
+        compiler, "_nvrtc", lambda name, *rest: [99, 0] if name == "nvrtcVersion" else real(name, *rest)
+    )
+    compiler.cubin(SMALL, 90)
+    assert len(compilations) == 2
+
+
+def test_eight_ranks_fill_one_cache_at_once(compilations):
+    program = "from dcp_cupy._ops.cuda import compiler, programs; import numpy, mpi4py.MPI as M; "
+    program += (
+        "M.COMM_WORLD.Barrier(); assert compiler.cubin(programs.pull(numpy.dtype('u1')), 90)[1:4] == b'ELF'"
+    )
+    assert_succeeded(mpiexec(8, "-c", program))
+    assert len(list(compiler.cache_folder().iterdir())) == 1
+    assert compiler.cubin(SMALL, 90) and not compilations
+
+
+def test_a_home_that_cannot_be_written_is_done_without(monkeypatch):
+    for name in ("DCP_CUPY_CACHE_DIR", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", "/proc/self")  # not even root may write there
+    assert compiler.cubin(SMALL, 90).startswith(b"\x7fELF")
 
 
 def test_a_damaged_entry_is_made_again(compilations):

@@ -15,12 +15,6 @@ def test_program(device, name, ranks):
     assert result.stderr.count("UserWarning") == result.stderr.count("share one GPU") <= 1
 
 
-@pytest.mark.parametrize(("name", "cause"), [("raises", "the cause"), ("stalls", "closed after the stall")])
-def test_a_failure_ends_the_job(device, name, cause):
-    result = mpiexec(2, "-m", "tests.mpi_program", name, device, seconds=90)
-    assert result.returncode != 0 and f"KeyError: '{cause}'" in result.stderr, result.stderr
-
-
 def test_a_launcher_from_another_mpi_is_noticed():
     program = "import os, dcp_cupy, mpi4py.MPI; os.environ['OMPI_COMM_WORLD_SIZE'] = '4'; "
     program += "dcp_cupy.init(device='cpu')"

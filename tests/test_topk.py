@@ -46,6 +46,10 @@ def test_not_the_union_of_local_winners(device):
     check(device, 2, np.float32([[1, 0.9, 0.95, 0.85]]), [4], 2)
 
 
+def test_both_zeros_tie_and_nan_comes_after_minus_infinity(device):
+    check(device, 2, np.float32([[-0.0, 0.0, -0.0, 0.0], [np.nan, -np.nan, -np.inf, np.nan]]), [4, 4], 2)
+
+
 @pytest.mark.parametrize("ranks", [1, 2, 3, 8])
 @pytest.mark.parametrize("k", [1, 100, 4096])
 def test_every_width_of_group_selects_the_same(device, ranks, k):

@@ -76,6 +76,8 @@ class Indexer(PagedLayer):
         self._widths = index_bytes(kv_format, self.head_dim)
         slots = {"values": self._widths[:1], "scales": self._widths[1:]}
         super().__init__(group, g, ("Indexer", self.head_dim, kv_format), slots, BYTE)
+        options = {name: getattr(self, name) for name in ("heads", "head_dim", "topk", "dtype", "kv_format")}
+        self._agree_on(**options, workspace_bytes=self._budget)
 
         load_kernels(group, g.dtype)
         self._pager: Scorer = group._ops.scorer(g, group._watch)
@@ -103,7 +105,7 @@ class Indexer(PagedLayer):
         Returns:
             int32 `[T, topk]`, as `global_topk` gives it and `Attention.run` takes it.
         """
-        weights, pages, out = self._checked(q, weights, keys, cache, out)
+        weights, pages, out = self._checked("run", q, weights, keys, cache, out)
         self.group.arena._make_room(
             self._row_bytes(min(len(q), self._chunk_rows), self._columns, self.layout)
         )
@@ -122,8 +124,8 @@ class Indexer(PagedLayer):
         It cannot be captured.
         """
         group = self.group
-        weights, pages, out = self._checked(q, weights, keys, cache, out)
         refuse_capture(group, "prefill")
+        weights, pages, out = self._checked("prefill", q, weights, keys, cache, out)
         step, token = self._planned(), [((1, width), BYTE) for width in self._widths]
         chunks = list(self._chunks(step))
         most = max((spans.tokens for spans, *_ in chunks), default=0)
@@ -155,7 +157,9 @@ class Indexer(PagedLayer):
         values, scales = (array[:, :, None] for array in arrays)
         return values, scales, (values, scales)
 
-    def _checked(self, q: Any, weights: Any, keys: Any, cache: Cache, out: Any) -> tuple[Array, Any, Array]:
+    def _checked(
+        self, method: str, q: Any, weights: Any, keys: Any, cache: Cache, out: Any
+    ) -> tuple[Array, Any, Array]:
         """The weights in float32, the cache's pages and the output."""
         group = self.group
         group._ready()
@@ -165,7 +169,9 @@ class Indexer(PagedLayer):
             check_array(group.xp, "keys", keys, (len(q), self.head_dim), self.dtype)
             inputs["keys"] = keys
         pages = self._admit(len(q), cache, inputs)
-        return inputs["weights"], pages, result(group._ops, "out", out, (len(q), self.topk), INT32, inputs)
+        out = result(group._ops, "out", out, (len(q), self.topk), INT32, inputs)
+        self._begin(method, cache, inputs, ("q", "weights", "keys"))
+        return inputs["weights"], pages, out
 
     def _chunks(self, step: Step) -> Iterator[tuple[Spans, Step, slice]]:
         """Whole requests whose keys are gathered together: their spans, their own step, and their rows."""

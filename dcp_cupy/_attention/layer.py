@@ -20,9 +20,11 @@ from dcp_cupy._exchange.strategy import check_strategy
 from dcp_cupy._groups.graph import recording
 from dcp_cupy._groups.group import Group
 from dcp_cupy._ops.interface import Store
+from dcp_cupy._ops.results import allocated
 from dcp_cupy._spans import Spans
 from dcp_cupy._tape import record
 
+_ALIKE = "k", "v", "latent", "rope", "indices"  # on every rank
 PREFILL_QUERIES = 1024  # for each key, from which `prefill` is the faster; measured by bench.prefill
 
 
@@ -73,6 +75,7 @@ class Attention(PagedLayer):
         check_strategy(group, strategy)
         workspace_bytes = workspace.checked(workspace_bytes)
         super().__init__(group, g, spec, spec._slot_shapes(), BYTE if spec.kv_format else spec.dtype)
+        self._agree_on(**vars(spec), strategy=strategy, max_topk=g.max_topk, workspace_bytes=workspace_bytes)
         self.spec = spec
         self._workspace_bytes = workspace_bytes or workspace.DEFAULT_BYTES
         self._decoder = Decoder(group, g, strategy, workspace_bytes)
@@ -132,8 +135,8 @@ class Attention(PagedLayer):
         call = self._identify((q, kv, sinks, indices), cache, bool(scatter), bool(return_lse))
         if call and (known := self._repeats.find(cache, call)):
             if out is None:
-                out = group.xp.empty(known.shape, g.dtype)
-                out = (out, group.xp.empty(known.shape[:2], FLOAT32)) if return_lse else out
+                out = allocated(group._ops, "the result", known.shape, g.dtype)
+                out = (out, allocated(group._ops, "the LSE", known.shape[:2], FLOAT32)) if return_lse else out
             if self._repeat(known, cache, out):
                 return tuple(out) if return_lse else out
 
@@ -149,6 +152,7 @@ class Attention(PagedLayer):
         shape = rows, g.q_heads // group.size if scatter else g.q_heads, g.v_dim
         result = merged_result(group, shape, g.dtype, sinks, return_lse, out, inputs)
         out = (result.out, result.lse) if return_lse else result.out
+        self._begin("run", cache, inputs, _ALIKE, scatter=scatter)
         if rows:
             tape = record(self._decoder, Call(parts, inputs.get("indices"), store, pages, scatter, result))
             unconverted = result.sinks is sinks and inputs.get("indices") is indices
@@ -158,7 +162,7 @@ class Attention(PagedLayer):
 
     def _identify(self, arrays: Any, cache: Any, *flags: bool) -> Hashable:
         """All that decides what a `run` launches, but for its output. None if it cannot be repeated."""
-        if type(cache) is not Cache or recording.get() is not None:
+        if type(cache) is not Cache or self.group._check or recording.get() is not None:
             return None
         arena = self.group.arena
         try:
@@ -173,6 +177,7 @@ class Attention(PagedLayer):
         except LookupError:
             return False
         self._check_fit(known.shape[0], cache)
+        self.group._begin("Attention.run")
         for fn, arguments in tape:
             fn(*arguments)
         return True
@@ -213,6 +218,7 @@ class Attention(PagedLayer):
         inputs = queries | check_up_proj(group, spec, up_proj, heads)
         pages, store = self._checked(kv, cache, rows, inputs)
         result = merged_result(group, (rows, heads, v_dim), g.dtype, sinks, return_lse, out, inputs)
+        self._begin("prefill", cache, inputs, _ALIKE)
 
         if (heads, qk_dim, v_dim) not in self._prefillers:
             local = expanded(own_heads(g, heads), qk_dim, v_dim) if weights else own_heads(g, heads)
@@ -245,9 +251,10 @@ class Attention(PagedLayer):
         self._check_fit(step.tokens, cache)
         context = Spans(self.layout, np.zeros_like(step.seq_lens), step.seq_lens)
         first, second = (
-            group.xp.empty((context.tokens, *shape), self.spec.dtype)
+            allocated(group._ops, "the gathered cache", (context.tokens, *shape), self.spec.dtype)
             for shape in self.spec._token_shapes().values()
         )
+        self._begin("gather", cache, {}, ())
         nbytes = self._gatherer.scratch_bytes
         for row, chunk in workspace.chunks(context, nbytes, self._workspace_bytes):
             group.arena._make_room(nbytes(chunk), self._workspace_bytes)

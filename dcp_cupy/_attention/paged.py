@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 from dcp_cupy._arrays import INT32_MAX, Array, DType, Shape, check_array, check_writable, integer
 from dcp_cupy._attention.cache import Cache
 from dcp_cupy._attention.plan import make_step
+from dcp_cupy._errors import memory_for
 from dcp_cupy._exchange.arguments import refuse_capture
 from dcp_cupy._formats import Scales
 from dcp_cupy._groups.graph import recording
@@ -64,13 +65,35 @@ class PagedLayer(abc.ABC):
             q_lens: how many of each request's last tokens are this step's.
             page_table: `[requests, width]`, this rank's page ids. Entries past a request's end are ignored.
 
-        The arguments are host integers. They are copied, in stream order.
+        The arguments are host integers. They are copied, in stream order. The ranks compare their
+        lengths, which waits for their hosts but not for the GPU.
         """
         self.group._ready()
         refuse_capture(self.group, "plan")
-        step, table = make_step(self._geometry, seq_lens, q_lens, page_table)
+        try:
+            step, table = make_step(self._geometry, seq_lens, q_lens, page_table)
+        except (TypeError, ValueError) as error:  # page ids differ by rank, so the others may have no cause
+            self.group._agree("plan", {}, error)
+            raise
+        self.group._agree("plan", {"seq_lens": step.seq_lens, "q_lens": step.q_lens})
         self._pager.plan(step, table)
         self._step = step
+
+    def _agree_on(self, **options: Any) -> None:
+        """The start of a collective construction."""
+        g, names = self._geometry, ("max_tokens", "max_requests", "max_context", "page_size")
+        sizes = {name: getattr(g, name) for name in names} | {"interleave": g.layout.interleave}
+        self.group._agree(f"{type(self).__name__}()", sizes | options)
+
+    def _begin(
+        self, method: str, cache: Cache, inputs: Mapping[str, Array], alike: Sequence[str], **options: Any
+    ) -> None:
+        """Comes after a collective call's checks. `alike` names the inputs that every rank has the same."""
+        group = self.group
+        arrays = {name: array for name, array in inputs.items() if not name.startswith("the cache")}
+        tokens = self._planned().tokens  # padding may hold anything
+        sums = group._checksums({name: inputs[name][:tokens] for name in alike if name in inputs})
+        group._begin(f"{type(self).__name__}.{method}", arrays, scales=cache._scales, **sums, **options)
 
     @abc.abstractmethod
     def _views(self, arrays: Sequence[Array]) -> tuple[Array, Array, Sequence[Array]]:
@@ -78,10 +101,8 @@ class PagedLayer(abc.ABC):
 
     def _zeros(self, num_pages: int) -> list[Array]:
         outer = integer("num_pages", num_pages), self.page_size
-        try:
+        with memory_for("a cache", outer[0] * self.page_bytes):
             return [self.group.xp.zeros(outer + shape, self._stored) for shape in self._slots.values()]
-        except MemoryError as error:
-            raise MemoryError(f"out of memory for a cache of {outer[0] * self.page_bytes} bytes") from error
 
     def _wrap(self, arrays: Sequence[Array], scales: Scales) -> Cache:
         if len(arrays) != len(self._slots):

@@ -10,7 +10,7 @@ from dcp_cupy._arena import Request, footprint
 from dcp_cupy._arrays import FLOAT32, Array
 from dcp_cupy._attention import workspace
 from dcp_cupy._attention.context import Gatherer
-from dcp_cupy._errors import ArenaError
+from dcp_cupy._errors import ArenaError, memory_for
 from dcp_cupy._formats import UNSCALED, Scales
 from dcp_cupy._groups.group import Group
 from dcp_cupy._layout import Layout
@@ -94,6 +94,11 @@ class Prefiller:
             self._cut_for = step
         chunks = self._chunks
         group.arena._make_room(self._scratch_bytes, self._budget)  # or refuse, before anything is written
+        # In float32, or every chunk would add a rounding.
+        shape, running = (step.tokens, g.q_heads, g.v_dim), None
+        if len(chunks) > 1:
+            with memory_for("the sum of prefill's chunks", 4 * step.tokens * g.q_heads * (g.v_dim + 1)):
+                running = Result(xp.zeros(shape, FLOAT32), xp.full(shape[:2], -np.inf, FLOAT32))
 
         if store:
             group._ops.store(store)
@@ -101,13 +106,6 @@ class Prefiller:
         padding.out.fill(0)
         if padding.lse is not None:
             padding.lse.fill(-np.inf)
-        # In float32, or every chunk would add a rounding.
-        shape = step.tokens, g.q_heads, g.v_dim
-        running = (
-            Result(xp.zeros(shape, FLOAT32), xp.full(shape[:2], -np.inf, FLOAT32))
-            if len(chunks) > 1
-            else None
-        )
         weights = self._side_by_side(up_proj) if self._expands else None
         for chunk in chunks:
             with group.arena.scratch(*self._chunk_scratch(chunk.spans.tokens)) as (first, second, *room):

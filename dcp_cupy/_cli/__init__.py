@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import dcp_cupy as dcp
 from dcp_cupy._cli import bench, check
 from dcp_cupy._cli.common import positive
-from dcp_cupy._groups.bootstrap import end_job_at_exit
+from dcp_cupy._groups.exit import end_job_at_exit
 
 
 def _parser() -> argparse.ArgumentParser:

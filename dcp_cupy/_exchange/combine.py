@@ -65,6 +65,13 @@ def combine(
         inputs["local_lens"] = local_lens = row_lengths(group, local_lens, tokens)
     shape = tokens, heads // group.size if scatter else heads, dim
     result = merged_result(group, shape, partial.dtype, sinks, return_lse, out, inputs)
+    options = {
+        "strategy": strategy,
+        "lse_base": lse_base,
+        "scatter": bool(scatter),
+        "sinks": sinks is not None,
+    }
+    group._begin("combine", {"partial": partial}, **options)
     if tokens:
         finish(group, strategy, Partials(partial, lse, log2_base, local_lens), bool(scatter), result)
     return (result.out, result.lse) if return_lse else result.out

@@ -35,6 +35,7 @@ def gather_heads(
     dim, dtype, size = sum([part.shape[2] for part in parts]), parts[0].dtype, group.size
     first, count = (0, rows) if tokens is None else _kept_rows(tokens, rows)
     out = result(group._ops, "out", out, (count, size * heads, dim), dtype, named)
+    group._begin("gather_heads", named, strategy=strategy)
     if not rows * heads * dim:
         out.fill(0)
         return out

@@ -55,6 +55,11 @@ def gather_kv(
     out_starts = None if out_starts is None else _one_each("out_starts", out_starts, lens)
     outs = _outs(group, parts, out, several, spans, out_starts)
 
+    rows_are = [f"{part.dtype} {list(part.shape[1:])}" for part in parts.values()] if group._check else None
+    group._begin(
+        "gather_kv", lens=spans.lens, starts=spans.starts, interleave=spans.layout.interleave, rows=rows_are
+    )
+
     def pack(packed: Sequence[Array]) -> None:
         for target, part in zip(packed, parts.values(), strict=True):
             group.xp.copyto(target, part)

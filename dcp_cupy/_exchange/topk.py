@@ -35,6 +35,7 @@ def global_topk(
         raise ValueError(f"positions must fit an int32, but scores has {width} columns")
     lengths = row_lengths(group, local_lens, rows, most=width)
     out = result(group._ops, "out", out, (rows, k), INT32, {"scores": scores, "local_lens": lengths})
+    group._begin("global_topk", rows=rows, k=k, interleave=layout.interleave)
     if rows:
         select(group, layout, scores, lengths, out)
     return out

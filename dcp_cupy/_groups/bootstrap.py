@@ -1,17 +1,15 @@
 """`init`: a group from an MPI communicator."""
 
-import atexit
-import functools
 import os
 import socket
-import sys
-import time
 import warnings
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dcp_cupy._arrays import integer, one_of, real
 from dcp_cupy._errors import GroupError
+from dcp_cupy._groups.agreement import agree
 from dcp_cupy._groups.devices import SHARED_GPU_WARNING, announce, choose_device, log
+from dcp_cupy._groups.exit import hook_into_exit, keep
 from dcp_cupy._groups.group import Group
 from dcp_cupy._groups.transport import MAX_RANKS, Transport
 from dcp_cupy._ops import for_device
@@ -20,11 +18,6 @@ from dcp_cupy._watch import Watch
 if TYPE_CHECKING:
     from mpi4py import MPI
 
-# Open groups are held here, since collecting an NCCL communicator can block.
-_groups: list[Group] = []
-_failures: list[int] = []  # exit statuses
-_FORWARDING_SECONDS = 0.2  # for the launcher to pass on the traceback; an abort drops what it has not
-
 
 def init(
     comm: "MPI.Intracomm | None" = None,
@@ -32,6 +25,7 @@ def init(
     size: int | None = None,
     device: str = "auto",
     timeout: float = 60.0,
+    check: bool = False,
 ) -> Group:
     """Forms a group from the ranks of `comm` (by default MPI's world). Every rank of `comm` must call it.
 
@@ -39,12 +33,13 @@ def init(
         size: cuts `comm` into groups of this many consecutive ranks, and returns this rank's.
         device: "cuda" (NCCL), "cpu" (NumPy over MPI), or "auto" for the GPU if there is one.
         timeout: the longest that any wait for another rank may take, in seconds.
+        check: compares every eager collective's arguments across the ranks first. It is slow.
     """
     from mpi4py import MPI
 
     from dcp_cupy._groups.mpi import MpiTransport
 
-    _hook_into_exit()
+    hook_into_exit()
     comm = MPI.COMM_WORLD if comm is None else comm
     if not isinstance(comm, MPI.Intracomm):
         raise TypeError(f"comm must be an mpi4py intracommunicator, got {type(comm).__name__}")
@@ -57,7 +52,7 @@ def init(
 
     world = MpiTransport.over_copy_of(comm, Watch(timeout))
     try:
-        chosen = _agree_on_device(world, device, size)
+        chosen = _agree_on_device(world, device, size, bool(check))
         if chosen == "cuda":
             _place_on_gpu(world)
         else:
@@ -70,8 +65,7 @@ def init(
         from dcp_cupy._groups.nccl import NcclTransport
 
         transport = NcclTransport(transport)
-    _groups[:] = [*(group for group in _groups if not group._closed), Group(transport)]
-    return _groups[-1]
+    return keep(Group(transport, check))
 
 
 def _check_launcher(world_size: int) -> None:
@@ -84,23 +78,19 @@ def _check_launcher(world_size: int) -> None:
             )
 
 
-def _agree_on_device(world: Transport, device: str, size: int) -> str:
+def _agree_on_device(world: Transport, device: str, size: int, check: bool) -> str:
     problem = None
     try:
         chosen = choose_device(device, needs_nccl=size > 1)
     except RuntimeError as error:
-        chosen, problem = str(error), error
-    everyone = world.share("choosing the device", (chosen, size))
+        problem = error
+    reasons = world.share("choosing the device", problem and str(problem))
     if problem:
         raise problem
-    for rank, (theirs, their_size) in enumerate(everyone):
-        if theirs not in ("cuda", "cpu"):
-            raise GroupError(f"rank {rank} could not start: {theirs}")
-        if (theirs, their_size) != (chosen, size):
-            raise GroupError(
-                f"ranks disagree: rank {rank} has device {theirs} and size {their_size}, "
-                f"rank {world.rank} has {chosen} and {size}"
-            )
+    for rank, reason in enumerate(reasons):
+        if reason:
+            raise GroupError(f"rank {rank} could not start: {reason}")
+    agree(world, "init", {"device": chosen, "size": size, "check": check})
     if device == "auto" and world.rank == 0:
         announce(chosen)
     return chosen
@@ -163,35 +153,3 @@ def _place_on_gpu(world: Transport) -> None:
     os.environ.setdefault("NCCL_IB_DISABLE", "1")
     if len({sight.host for sight in sights}) == 1:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-
-
-def end_job_at_exit(status: int) -> None:
-    """Makes this process abort the MPI job as it exits, or it would wait for ranks that wait for it."""
-    _failures.append(status)
-
-
-def _at_exit() -> None:
-    mpi = sys.modules["mpi4py.MPI"]
-    # Now, not in MPI's own exit handler: before that, collecting an NCCL communicator could block.
-    if _failures and not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        time.sleep(_FORWARDING_SECONDS)
-        mpi.COMM_WORLD.Abort(_failures[0])
-    for group in reversed(_groups):
-        if mpi.Is_finalized():
-            group._watch.mark_failed("MPI has been finalized")
-        group.close()
-
-
-@functools.cache
-def _hook_into_exit() -> None:
-    """Closes groups before MPI ends, and has an uncaught error end the whole job."""
-    report = sys.excepthook
-
-    def on_uncaught(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
-        report(kind, error, traceback)
-        end_job_at_exit(130 if kind is KeyboardInterrupt else 1)
-
-    sys.excepthook = on_uncaught
-    atexit.register(_at_exit)

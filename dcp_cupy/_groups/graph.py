@@ -13,8 +13,8 @@ recording: ContextVar["Graph | None"] = ContextVar("recording", default=None)
 class Graph:
     """What `group.capture` returns. It is closed with any group that it uses."""
 
-    def __init__(self, transport: Transport) -> None:
-        self._transport = transport
+    def __init__(self, transport: Transport, begin: Callable[[], None]) -> None:
+        self._transport, self._begin = transport, begin
         self._recording: Recording | None = None
         # Run before each replay. They also keep alive whatever the recorded kernels point to.
         self._guards: dict[Any, Callable[[], None]] = {}
@@ -32,8 +32,11 @@ class Graph:
             guard()
         if self._recording is None:
             raise ValueError("the graph is closed")
+        self._begin()
         with self._transport.together("a graph replay"):
-            return self._recording.launch()
+            result = self._recording.launch()
+        self._transport.launched()
+        return result
 
     def close(self) -> None:
         """Frees the graph and what it allocated. Closing twice is fine."""

@@ -2,18 +2,21 @@
 
 import warnings
 import weakref
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from dcp_cupy._arena import Arena
 from dcp_cupy._arrays import SUM_TYPES, Array, Shape, check_array
 from dcp_cupy._errors import GroupError
+from dcp_cupy._groups.agreement import Facts, agree
 from dcp_cupy._groups.graph import Graph, recording
 from dcp_cupy._groups.transport import Transport
 from dcp_cupy._ops import for_device
 from dcp_cupy._ops.results import result
 from dcp_cupy._watch import poll
 
+_NONE: Mapping[str, Array] = {}
 _GIVE_UP_SECONDS = 2.0  # for kernels that have been told to stop waiting
 
 
@@ -28,8 +31,9 @@ class Group:
         arena: this rank's scratch memory.
     """
 
-    def __init__(self, transport: Transport) -> None:
-        self._transport = transport
+    def __init__(self, transport: Transport, check: bool = False) -> None:
+        self._transport, self._check = transport, bool(check)
+        self._calls = 0  # collective ones
         self._watch = transport.watch
         self._ops = for_device(transport.device)
         self._closed = False
@@ -77,7 +81,7 @@ class Group:
         """Runs `fn()` once to warm up, and then records it. On the CPU, a replay calls `fn`."""
         self._ready()
         fn()
-        graph = Graph(self._transport)
+        graph = Graph(self._transport, self._begin_replay)
         self._join(graph)
         graph._record(self._ops, fn)
         return graph
@@ -89,7 +93,7 @@ class Group:
         """
         self._ready()
         self._forks = [fork for fork in self._forks if not fork._closed]
-        self._forks.append(Group(self._transport.fork(self._ops.new_watch(self._watch.timeout))))
+        self._forks.append(Group(self._transport.fork(self._ops.new_watch(self._watch.timeout)), self._check))
         return self._forks[-1]
 
     def close(self) -> None:
@@ -129,11 +133,9 @@ class Group:
         if late:
             watch.stop_kernels()
         drained = poll(idle, _GIVE_UP_SECONDS)
-        watch.look()  # a kernel that gave up knows which rank it waited for
+        watch.look()
         if late:
-            watch.mark_failed(
-                f"the stream did not finish in {watch.timeout:g} s: a rank has failed, stalled or left"
-            )
+            watch.mark_stuck()
         return drained
 
     def _ready(self) -> None:
@@ -143,6 +145,32 @@ class Group:
         self._watch.check()
         if (graph := recording.get()) is not None:
             self._join(graph)
+
+    def _begin(self, operation: str, arrays: Mapping[str, Array] = _NONE, **options: Any) -> None:
+        """Comes after a collective call's own checks. `arrays` must have one shape and type on every rank."""
+        self._watch.operation = operation
+        self._calls += 1
+        if self._check and not self._ops.capturing():
+            shapes = {name: f"{array.dtype} {list(array.shape)}" for name, array in arrays.items()}
+            self._agree(operation, shapes | options)
+
+    def _begin_replay(self) -> None:
+        self._watch.operation = "a graph replay"
+        self._calls += 1
+
+    def _agree(self, what: str, facts: Facts, refusal: Exception | None = None) -> None:
+        agree(self._transport, what, {"the number of collective calls so far": self._calls, **facts}, refusal)
+
+    def _checksums(self, arrays: Mapping[str, Array]) -> dict[str, int]:
+        """With `check`, of arrays that every rank must have alike. It waits for the GPU."""
+        if not self._check or not arrays or self._ops.capturing():
+            return {}
+        self._drain()
+        self._ready()
+        return {
+            f"the checksum of {name}": zlib.crc32(self._ops.to_host(x).tobytes())
+            for name, x in arrays.items()
+        }
 
     def _join(self, graph: Graph) -> None:
         self._dependents.add(graph)
@@ -165,6 +193,7 @@ class Group:
         self, run: Callable[[Array, Array], None], x: Array, out: Array, shape: Shape, in_place: bool = False
     ) -> Array:
         out = result(self._ops, "out", out, shape, x.dtype, {} if in_place else {"x": x})
+        self._begin(run.__name__, {"x": x})
         stage_x = not x.flags.c_contiguous or (in_place and not self._transport.reduces_in_place)
         stage_out = not out.flags.c_contiguous
         if self.size == 1 or x.size == 0:

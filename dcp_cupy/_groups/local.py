@@ -19,11 +19,13 @@ T = TypeVar("T")
 _Place = tuple[type[ThreadTransport], contextlib.AbstractContextManager[Any]]
 
 
-def run_local(size: int, fn: Callable[[Group], T], *, device: str = "auto", timeout: float = 60.0) -> list[T]:
+def run_local(
+    size: int, fn: Callable[[Group], T], *, device: str = "auto", timeout: float = 60.0, check: bool = False
+) -> list[T]:
     """Calls `fn(group)` on `size` ranks that are threads of this process, and returns the results by rank.
 
     It needs neither MPI nor NCCL. On the GPU each rank has a stream of its own on the current device.
-    If a rank raises, the others are released and that exception is raised.
+    If a rank raises, the others are released and that exception is raised. The options are as for `init`.
     """
     size, timeout = integer("size", size, most=MAX_RANKS), real("timeout", timeout, positive=True)
     if not callable(fn):
@@ -47,7 +49,7 @@ def run_local(size: int, fn: Callable[[Group], T], *, device: str = "auto", time
         with contextlib.ExitStack() as stack:
             try:
                 stack.enter_context(place)
-                group = Group(kind.at(meeting, rank, for_device(chosen).new_watch(timeout)))
+                group = Group(kind.at(meeting, rank, for_device(chosen).new_watch(timeout)), check)
                 stack.callback(group.close)
                 results[rank] = fn(group)
                 if not group._closed and not group._watch.reported:

@@ -1,6 +1,8 @@
 """NumPy collectives over MPI. Every wait is bounded. Importing this module starts MPI."""
 
 import pickle
+import struct
+import zlib
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from dcp_cupy._watch import Watch
 
 # MPI cannot cancel a collective, so the buffers of one that we gave up on must stay.
 _abandoned: list[object] = []
+_HEADER = struct.Struct("=Iq52s")  # a checksum of what the rank is doing, a value's size, and its start
 
 
 def _bytes(array: Array) -> Array:
@@ -48,7 +51,14 @@ class MpiTransport(Transport):
     def _run(self, what: str, start: Any, x: Array, out: Array) -> None:
         _wait(self.watch, what, start(x, out), x, out)
 
-    def _sum(self, what: str, start: Any, x: Array, out: Array) -> None:
+    def _meet(self, operation: str, x: Array) -> str:
+        """Makes sure that every rank is in the same collective: MPI would mix up their bytes."""
+        what = f"{operation} of {x.size} {x.dtype.type.__name__} in {self.watch.operation}"
+        self.share(what, None)
+        return what
+
+    def _sum(self, operation: str, start: Any, x: Array, out: Array) -> None:
+        what = self._meet(operation, x)
         if x.itemsize == 2:  # MPI has no 16-bit floats
             total = np.empty(out.shape, FLOAT32)
             self._run(what, start, x.astype(FLOAT32), total)
@@ -58,10 +68,10 @@ class MpiTransport(Transport):
             self._run(what, start, MPI.IN_PLACE if x is out else x, out)
 
     def all_gather(self, x: Array, out: Array) -> None:
-        self._run("all_gather", self.comm.Iallgather, _bytes(x), _bytes(out))
+        self._run(self._meet("all_gather", _bytes(x)), self.comm.Iallgather, _bytes(x), _bytes(out))
 
     def all_to_all(self, x: Array, out: Array) -> None:
-        self._run("all_to_all", self.comm.Ialltoall, _bytes(x), _bytes(out))
+        self._run(self._meet("all_to_all", _bytes(x)), self.comm.Ialltoall, _bytes(x), _bytes(out))
 
     def reduce_scatter(self, x: Array, out: Array) -> None:
         self._sum("reduce_scatter", self.comm.Ireduce_scatter_block, x, out)
@@ -70,12 +80,23 @@ class MpiTransport(Transport):
         self._sum("all_reduce", self.comm.Iallreduce, x, out)
 
     def share(self, what: str, value: Any) -> list[Any]:
+        """A small value takes one round."""
         mine = pickle.dumps(value)
-        sizes = np.empty(self.size, np.int64)
-        self._run(what, self.comm.Iallgather, np.array([len(mine)], np.int64), sizes)
-        everyone = np.empty((self.size, sizes.max()), BYTE)
-        self._run(what, self.comm.Iallgather, mine.ljust(sizes.max()), everyone)
-        return [pickle.loads(row.tobytes()) for row in everyone]
+        headers = self._gather(what, _HEADER.pack(zlib.crc32(what.encode()), len(mine), mine))
+        doings, sizes, starts = zip(*_HEADER.iter_unpack(headers), strict=True)
+        if len(set(doings)) > 1:
+            names = self.share("comparing calls", what)
+            odd = next(rank for rank, name in enumerate(names) if name != names[0])
+            self.watch.fail(f"ranks disagree: rank 0 is in {names[0]}, rank {odd} in {names[odd]}")
+        if (size := max(sizes)) > len(starts[0]):
+            whole = self._gather(what, mine.ljust(size))
+            starts = tuple(whole[at : at + size] for at in range(0, len(whole), size))
+        return [pickle.loads(each) for each in starts]
+
+    def _gather(self, what: str, mine: bytes) -> bytearray:
+        everyone = bytearray(self.size * len(mine))
+        self._run(what, self.comm.Iallgather, mine, everyone)
+        return everyone
 
     def fork(self, watch: Watch) -> "MpiTransport":
         return self.over_copy_of(self.comm, watch)

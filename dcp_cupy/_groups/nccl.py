@@ -14,6 +14,7 @@ from dcp_cupy._arrays import FLOAT32, Array
 from dcp_cupy._errors import GroupError
 from dcp_cupy._groups.peers import CudaTransport, NoPeerMemoryError
 from dcp_cupy._groups.transport import Transport
+from dcp_cupy._groups.watchdog import Watchdog
 from dcp_cupy._watch import Watch
 
 _CLOSE_SECONDS = 10.0  # every rank is closing by then, so only a live graph can hold NCCL up longer
@@ -38,10 +39,6 @@ def _finishes(call: Callable[[], None], seconds: float) -> bool:
     return not thread.is_alive()
 
 
-def _stream() -> int:
-    return cupy.cuda.get_current_stream().ptr
-
-
 class NcclTransport(CudaTransport):
     """Owns `host`, which carries the NCCL id and other host values."""
 
@@ -53,6 +50,8 @@ class NcclTransport(CudaTransport):
         self._comm: Any = None
         self._mapped: list[int] = []
         self._types: dict[Any, int] = {}
+        self._watchdog: Watchdog | None = None
+        self._calling = threading.Lock()  # held while a call uses the communicator
         if self.size > 1:
             self._start()
 
@@ -80,31 +79,71 @@ class NcclTransport(CudaTransport):
         except nccl.NcclError as error:
             self.watch.fail(f"starting NCCL failed: {error} (NCCL_DEBUG=WARN shows why)")
         if not connected:
-            self.watch.fail(f"starting NCCL did not finish in {self.watch.timeout:g} s")
+            self.watch.mark_stuck("starting NCCL")
+            self.watch.check()
+        self._watchdog = Watchdog(self.watch, self._abort)
 
     def _type(self, array: Array) -> int:
         if array.dtype not in self._types:
             self._types[array.dtype] = getattr(nccl, f"NCCL_{array.dtype.name.upper()}")
         return self._types[array.dtype]
 
+    def _call(self, collective: Callable[..., None], *arguments: Any) -> None:
+        """Calls `collective(communicator, *arguments, stream)`."""
+        stream = cupy.cuda.get_current_stream()
+        with self._calling:
+            if self._comm is None:
+                self.watch.fail("NCCL has been shut down")
+            try:
+                collective(self._comm, *arguments, stream.ptr)
+            except nccl.NcclError as error:
+                self.watch.fail(f"NCCL failed in {self.watch.operation}: {error}")
+        if self._watchdog:
+            self._watchdog.mark(stream)
+
+    def launched(self) -> None:
+        if self._watchdog:
+            self._watchdog.mark(cupy.cuda.get_current_stream())
+
+    def _abort(self) -> None:
+        """Makes NCCL's kernels give up. A call that is stuck cannot be waited for, and is released too."""
+        locked = self._calling.acquire(timeout=1)
+        comm, self._comm = self._comm, None
+        if locked:
+            self._calling.release()
+        if comm is not None:
+            with contextlib.suppress(nccl.NcclError):
+                comm.abort()
+
     def all_gather(self, x: Array, out: Array) -> None:
-        self._comm.allGather(x.data.ptr, out.data.ptr, x.nbytes, nccl.NCCL_UINT8, _stream())
+        self._call(nccl.NcclCommunicator.allGather, x.data.ptr, out.data.ptr, x.nbytes, nccl.NCCL_UINT8)
 
     def all_to_all(self, x: Array, out: Array) -> None:
-        block, stream, source, target = x.nbytes // self.size, _stream(), x.data.ptr, out.data.ptr
+        self._call(self._send_and_receive, x.data.ptr, out.data.ptr, x.nbytes // self.size)
+
+    def _send_and_receive(self, comm: Any, source: int, target: int, block: int, stream: int) -> None:
         nccl.groupStart()
         try:
             for peer in range(self.size):
-                self._comm.send(source + peer * block, block, nccl.NCCL_UINT8, peer, stream)
-                self._comm.recv(target + peer * block, block, nccl.NCCL_UINT8, peer, stream)
+                comm.send(source + peer * block, block, nccl.NCCL_UINT8, peer, stream)
+                comm.recv(target + peer * block, block, nccl.NCCL_UINT8, peer, stream)
         finally:
             nccl.groupEnd()
 
     def reduce_scatter(self, x: Array, out: Array) -> None:
-        self._comm.reduceScatter(x.data.ptr, out.data.ptr, out.size, self._type(x), nccl.NCCL_SUM, _stream())
+        self._call(
+            nccl.NcclCommunicator.reduceScatter,
+            x.data.ptr,
+            out.data.ptr,
+            out.size,
+            self._type(x),
+            nccl.NCCL_SUM,
+        )
 
     def all_reduce(self, x: Array, out: Array) -> None:
-        self._comm.allReduce(x.data.ptr, out.data.ptr, x.size, self._type(x), nccl.NCCL_SUM, _stream())
+        self._call(
+            nccl.NcclCommunicator.allReduce, x.data.ptr, out.data.ptr, x.size, self._type(x), nccl.NCCL_SUM
+        )
 
     def share(self, what: str, value: Any) -> list[Any]:
         return self._host.share(what, value)
@@ -139,6 +178,8 @@ class NcclTransport(CudaTransport):
         return outcomes
 
     def close(self) -> None:
+        if self._watchdog:
+            self._watchdog.stop()
         if self.watch.failure is None:
             while self._mapped:
                 runtime.ipcCloseMemHandle(self._mapped.pop())

@@ -101,7 +101,7 @@ class ThreadTransport(Transport):
 
     def _collective(self, operation: str, x: Array, out: Array, *, scatters: bool, sums: bool) -> None:
         # The size is part of the meeting's name: ranks that disagreed on it would read out of bounds.
-        what = f"{operation} of {x.size} {x.dtype.type.__name__}"
+        what = f"{operation} of {x.size} {x.dtype.type.__name__} in {self.watch.operation}"
         self._pull(what, x, out, scatters, sums)
 
     def all_gather(self, x: Array, out: Array) -> None:

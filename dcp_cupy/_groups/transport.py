@@ -57,5 +57,8 @@ class Transport(abc.ABC):
         """
         return _AT_ONCE
 
+    def launched(self) -> None:  # noqa: B027
+        """Follows the launch of a graph that may hold this transport's collectives."""
+
     def close(self) -> None:  # noqa: B027
         """Releases what the transport holds, within the timeout. The stream has drained."""

@@ -144,6 +144,8 @@ class Ops(Protocol):
     def overlap(self, a: Array, b: Array) -> bool:
         """Whether two arrays share any byte."""
 
+    def to_host(self, array: Array) -> Array: ...
+
     def idle(self) -> bool:
         """Whether the current stream has finished its work."""
 

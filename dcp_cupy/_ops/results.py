@@ -1,15 +1,25 @@
 """The arrays that results go into: the caller's `out`, checked, or new ones."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dcp_cupy._arrays import FLOAT32, Array, DType, Shape, check_array, check_writable
+from dcp_cupy._errors import memory_for
 from dcp_cupy._ops.interface import Ops
+
+
+def allocated(ops: Ops, what: str, shape: Shape, dtype: DType) -> Array:
+    try:
+        return ops.xp.empty(shape, dtype)
+    except MemoryError:
+        with memory_for(what, math.prod(shape) * dtype.itemsize):  # only now, since it costs time
+            raise
 
 
 def result(ops: Ops, name: str, out: Array, shape: Shape, dtype: DType, inputs: Mapping[str, Array]) -> Array:
     if out is None:
-        return ops.xp.empty(shape, dtype)
+        return allocated(ops, name.replace("out", "the result", 1), shape, dtype)
     check_array(ops.xp, name, out, shape, dtype)
     check_writable(name, out)
     for other, array in inputs.items():

@@ -11,7 +11,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     reduce(View<Elem, 3> partial, View<float, 2> partial_lse, View<int, 1> local_lens, const Elem* extra_out,
            const float* extra_lse, Plan plan, Rows rows, Parcels parcels, float log2_base,
            View<float, 1> sinks, View<Elem, 3> out, View<float, 2> lse) {
-  const Partials partials{partial, partial_lse, local_lens, extra_out, extra_lse, plan, rows, SPLITS && partial.data == out.data && !lse.data};
+  const Partials partials{
+      partial,   partial_lse, local_lens, extra_out,
+      extra_lse, plan,        rows,       SPLITS && partial.data == out.data && !lse.data};
   partials.reduce(parcels, blockIdx.x, follow_prior_kernel, [&](int message, Spot spot, State state) {
     spot.head += message * parcels.heads.value;
     if (sinks.data) {

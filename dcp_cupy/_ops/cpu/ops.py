@@ -56,6 +56,9 @@ class CpuOps:
     def overlap(self, a: Array, b: Array) -> bool:
         return np.shares_memory(a, b)
 
+    def to_host(self, array: Array) -> Array:
+        return array
+
     def idle(self) -> bool:
         return True
 

@@ -47,6 +47,9 @@ class CudaOps:
         # Not the current allocator: during a capture that is a pool which ends with its graph.
         return cupy.ndarray(nbytes, BYTE, cupy.get_default_memory_pool().malloc(nbytes))
 
+    def to_host(self, array: Array) -> Array:
+        return array.get()
+
     def idle(self) -> bool:
         return cupy.cuda.get_current_stream().done
 

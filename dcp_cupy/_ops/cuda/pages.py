@@ -6,6 +6,7 @@ from typing import Any
 import cupy
 
 from dcp_cupy._arrays import INT32, Array
+from dcp_cupy._errors import memory_for
 from dcp_cupy._formats import Scales
 from dcp_cupy._ops.cuda import memory, tokens
 from dcp_cupy._ops.cuda.abi import Record, divisor
@@ -32,7 +33,8 @@ class CudaPager:
         g = self.geometry = geometry
         self._table_at = 3 * g.max_requests
         table_words = g.max_requests * g.pages_for(g.max_context, 0) * g.paged
-        self._uploader = memory.Uploader(self._table_at + table_words, watch)
+        with memory_for("a page table for max_requests of max_context", 4 * table_words):
+            self._uploader = memory.Uploader(self._table_at + table_words, watch)
         self.plan_record = Record(
             "Plan",
             **dict.fromkeys(["shares", "units", "splits", "unit_heads"]),

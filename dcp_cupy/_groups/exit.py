@@ -1,0 +1,65 @@
+"""How a process that called `init` ends, so that it never leaves the job hanging."""
+
+import atexit
+import functools
+import signal
+import sys
+import time
+from typing import Any
+
+from dcp_cupy._groups.group import Group
+from dcp_cupy._watch import Watch
+
+_FORWARDING_SECONDS = 0.2  # for the launcher to pass on the traceback; an abort drops what it has not
+_FAREWELL_SECONDS = 10  # for the other ranks to come to their own end, after a failure that was handled
+
+_groups: list[Group] = []  # the open ones are held, since collecting an NCCL communicator can block
+_statuses: list[int] = []
+
+
+def keep(group: Group) -> Group:
+    _groups[:] = [*(each for each in _groups if not each._closed), group]
+    return group
+
+
+def end_job_at_exit(status: int) -> None:
+    """Makes this process abort the MPI job as it exits, or it would wait for ranks that wait for it."""
+    _statuses.append(status)
+
+
+def _at_exit() -> None:
+    mpi = sys.modules["mpi4py.MPI"]
+    has_peers = not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1
+    # Now, not in MPI's own exit handler: before that, collecting an NCCL communicator could block.
+    if _statuses and has_peers:
+        _flush()
+        time.sleep(_FORWARDING_SECONDS)
+        mpi.COMM_WORLD.Abort(_statuses[0])
+    for group in reversed(_groups):
+        if mpi.Is_finalized():
+            group._watch.mark_failed("MPI has been finalized")
+        group.close()
+    if has_peers and Watch.any_timed_out:
+        # MPI's own exit waits for every rank, and one of them may never come. The alarm then ends this
+        # process, and so the job.
+        _flush()
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(_FAREWELL_SECONDS)
+
+
+def _flush() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+
+
+@functools.cache
+def hook_into_exit() -> None:
+    """Closes groups before MPI ends, and has an uncaught error end the whole job."""
+    report = sys.excepthook
+
+    def on_uncaught(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+        report(kind, error, traceback)
+        end_job_at_exit(130 if kind is KeyboardInterrupt else 1)
+
+    sys.excepthook = on_uncaught
+    atexit.register(_at_exit)

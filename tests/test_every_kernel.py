@@ -1,0 +1,76 @@
+"""Every kernel once, on sizes that compute-sanitizer can bear: see `make sanitize`.
+
+It runs one kernel at a time, so no ranks here wait for each other on the device.
+"""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import dcp_cupy as dcp
+from tests import test_indexer, test_topk
+from tests.harness import host, put, run, wide
+from tests.scenario import Counting, Scenario, play, requests_of, row_values
+
+pytestmark = pytest.mark.gpu
+GQA = Scenario(1, (300, 0), ((9, 2), (1, 1)), kv_heads=1, heads_per_kv=8, dim=128, padding=1)
+MLA = {"mla": (512, 64), "steps": ((1, 2),)}
+CASES = {
+    "sm90_gqa and mma": {},
+    "mma with tall units": {"page_size": 4, "window": 200, "alibi": True},
+    "mma in fp8, sparse": {"kv_format": "fp8", "topk": 150},
+    "portable": {"dtype": "float32"},
+    "sm90_mla with twins": {**MLA, "heads_per_kv": 128},
+    "sm90_mla with several pieces": {**MLA, "workspace": 200_000},
+    "sm90_mla_rows": {**MLA, "page_size": 4},
+    "sm90_mla_rows in fp8, sparse": {**MLA, "kv_format": "fp8_ds_mla", "topk": 300, "workspace": 200_000},
+    "sm90_mla_any": {**MLA, "mla": (128, 24)},
+    "4 bits": {**MLA, "kv_format": "nvfp4_ds_mla"},
+    "prefill": {"method": "prefill", "kv_format": "fp8", "workspace": 150_000},
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_attention(name):
+    scenario = dataclasses.replace(GQA, **CASES[name])
+    requests_of(scenario)
+    run(1, lambda group: play(scenario, group), "cuda", timeout=300)
+
+
+@pytest.mark.parametrize("strategy", ["direct", "a2a", "ag_rs"])
+def test_exchanges(strategy):
+    """Over a free wire this rank hears itself from every peer."""
+    from bench.wire import free_wire_group
+
+    with free_wire_group(2) as group:
+        layer = Counting(group, strategy)
+        assert layer.step([8], [8])[1::2] == [1, 2, 3, 4]
+        ones, lse = put(group, np.ones((2, 4, 24)), "float16"), put(group, np.zeros((2, 4)))
+        assert row_values(dcp.combine(ones, lse, group, strategy=strategy)) == [1, 1]
+        assert (wide(dcp.gather_heads(ones, group, tokens=slice(1, 2), strategy=strategy)) == 1).all()
+        assert row_values(dcp.merge_states([ones] * 2, [lse] * 2)[0]) == [1, 1]
+
+
+def test_the_collectives_of_thread_ranks():
+    from dcp_cupy._ops.cuda import exchange
+
+    def body(group):
+        x, out = put(group, np.arange(70)), put(group, np.zeros(140))
+        exchange.pull_concatenation([x.data.ptr] * 2, out)
+        exchange.pull_sum([x.data.ptr] * 2, out[:70])
+        assert host(out).tolist() == [*range(0, 140, 2), *range(70)]
+
+    run(1, body, "cuda")
+
+
+def test_selection():
+    test_topk.check("cuda", 1, np.random.default_rng(0).integers(0, 9, (2, 1500)).astype("f4"), [1500, 3], 70)
+
+    def body(group):
+        indexer = test_indexer.make(group, topk=5)
+        indexer.plan([9], [2], [[0]])
+        q = put(group, np.ones((2, test_indexer.HEADS, 128)), "bfloat16")
+        assert host(indexer.run(q, q[..., 0], q[:, 0], indexer.new_cache(1)))[1].tolist() == [0, 1, 2, 7, 8]
+
+    run(1, body, "cuda", timeout=300)
