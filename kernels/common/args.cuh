@@ -69,9 +69,9 @@ struct Parcels {
 
 // One step's work. The arrays stay where they are, so a captured graph sees every later plan.
 struct Plan {
-  int* tokens;       // [1]: the step's query tokens; later rows are padding
-  int* shares;       // [row chunks, blocks] of Share
-  int* units;        // see Unit
+  int* tokens;  // the step's query tokens (later rows are padding), then for each chunk whether it has splits
+  int* shares;  // [row chunks, blocks] of Share
+  int* units;   // see Unit
   const int* table;  // page ids, request after request; null if keys lie one after the other, a page each
   int* slots;        // [tokens] of Token
   int* splits;       // [tokens, heads / unit_heads] of (row of the second split, split count)

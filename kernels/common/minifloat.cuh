@@ -16,7 +16,13 @@ __device__ inline unsigned minifloat_bits(float magnitude) {
 }
 
 __device__ inline unsigned to_e4m3(float x) {
+#if __CUDA_ARCH__ >= 890
+  unsigned short pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(0.f), "f"(x));
+  return pair;
+#else
   return x != x ? E4M3_NAN : minifloat_bits<3, 7>(fminf(fabsf(x), E4M3_MAX)) | __float_as_uint(x) >> 31 << 7;
+#endif
 }
 
 // e2m1 has no NaN, which becomes 0. Its block's scale must keep it visible.

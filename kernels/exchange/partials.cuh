@@ -107,6 +107,10 @@ struct Partials {
   // Whether none of this warp's vectors is split. Many can then be read at once.
   __device__ bool is_whole(const Parcels& parcels, const Spot& spot, const Portion& portion) const {
     if (parcels.log2_lanes) return false;
+    const int planned = plan.tokens[0];
+    if (!plan.tokens[1 + rows.chunk])
+      return __all_sync(WHOLE_WARP,
+                        !spot.exists || (rows.first + spot.token < planned && planned <= rows.batch));
     bool whole = true;
 #pragma unroll 4
     for (int message = portion.first_message; message < parcels.messages; message += portion.message_step)

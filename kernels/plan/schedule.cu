@@ -160,7 +160,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   scheduler.list_units(lengths, first_row + min(tokens - first_row, cutting.chunk_rows));
   const int2 cut = cuts[threadIdx.x] = scheduler.cut(scheduler.divide());
   order[threadIdx.x] = 2u * cut.x + (cut.y > 0);
-  __syncthreads();
+  const bool splits = __syncthreads_or(cut.y > 0);
+  if (threadIdx.x == 0) plan.tokens[1 + blockIdx.x] = splits;
   scheduler.write_shares(cuts);
   scheduler.write_splits(order);
   __threadfence();  // chained kernels read the plan as soon as this one has exited

@@ -50,6 +50,7 @@ class CudaAttender(CudaPager):
         # Dense attention and, if it is wanted, sparse.
         self._kinds = [dataclasses.replace(g, max_topk=0), g][: 1 + bool(g.max_topk)]
         self._schedulers = [Scheduler(kind, _loops(kind), self.plan_record) for kind in self._kinds]
+        self.plan_record = self._schedulers[0].plan
         loops = [loop for scheduler in self._schedulers for loop in scheduler.loops]
         for program in (*(loop.program for loop in loops), programs.combine(g.dtype, splits=True)):
             launcher.load(program)

@@ -31,6 +31,7 @@ class Scheduler:
         self._kernel = launcher.load(programs.schedule())["schedule"]
         self._scratch = cupy.empty(chunks * most_runs, np.uint64)
         work_list = {
+            "tokens": cupy.zeros(1 + chunks, INT32),
             "shares": cupy.zeros(_SHARE_WORDS * chunks * loop.blocks, INT32),
             "units": cupy.zeros(_UNIT_WORDS * chunks * most_runs * groups, INT32),
             "splits": cupy.zeros(2 * g.max_tokens * groups, INT32),

@@ -19,7 +19,10 @@ struct Format {
     unpack(data, x);
     if (vector.is_first_part) {
       const float scale = e4m3_scale(BlockRange(x, BLOCK / VEC).largest);
-      store_bytes(row + vector.column, quantise<8>(x, scale), VEC);
+      const float factor = 1 / scale;  // exact, and far quicker than a division each
+#pragma unroll
+      for (float& each : x) each *= factor;
+      store_bytes(row + vector.column, quantise<8>(x, 1), VEC);
       if (vector.column % BLOCK == 0)
         store_bytes(row + SCALES_AT + vector.column / BLOCK * 4, __float_as_uint(scale), 4);
     } else if (vector.column < 64) {
