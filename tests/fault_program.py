@@ -52,11 +52,11 @@ def at_start_up(device, fault):
     """Rank 0 would be the one to share NCCL's id."""
     from mpi4py import MPI
 
-    from dcp_cupy._groups import bootstrap, devices
+    from dcp_cupy._groups import bootstrap
 
+    dcp.init(device=device, size=1).close()  # starting CUDA is not what is timed
     if MPI.COMM_WORLD.rank == 0:
         bootstrap.for_device = lambda _: FAULTS[fault]()
-    devices.choose_device(device, needs_nccl=True)  # loading CUDA's libraries is not what is timed
     MPI.COMM_WORLD.Barrier()
     report(lambda: dcp.init(device=device, timeout=5).all_reduce(np.ones(1)))
 
