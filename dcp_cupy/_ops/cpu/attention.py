@@ -27,10 +27,8 @@ class CpuAttender(CpuPager):
         self._kv_heads = g.kv_head(np.arange(0, g.q_heads, g.head_group))  # of each group of heads
 
     def store(self, pages: Pages, new: Sequence[Array]) -> None:
-        rows, slots = self._own_slots()
-        encoded = formats.encode(self._geometry.kv_format, [part[rows] for part in new], pages.scales)
-        for target, source in zip(pages.parts, encoded, strict=True):
-            target[slots] = source
+        kv_format = self._geometry.kv_format
+        self._write(pages, lambda rows: formats.encode(kv_format, [part[rows] for part in new], pages.scales))
 
     def takes_as_it_lies(self, array: Array) -> bool:
         return True
@@ -100,9 +98,8 @@ class CpuAttender(CpuPager):
         def by_token(x: Array) -> Array:
             return x.reshape(groups, tokens, -1).swapaxes(0, 1).reshape(tokens, g.q_heads, -1)
 
-        return by_token(softmax.normalise(total) * np.float32(pages.scales[1])), by_token(softmax.lse())[
-            ..., 0
-        ]
+        out = softmax.normalise(total) * np.float32(pages.scales[1])
+        return by_token(out), by_token(softmax.lse())[..., 0]
 
     def _score(self, dots: Array, positions: Array, keys: Array, k_scale: float) -> None:
         """Turns dot products [group, token, head, key] into scores, in place."""

@@ -12,10 +12,7 @@ _BLOCK_KEYS = 4096
 
 class CpuScorer(CpuPager):
     def store(self, pages: Pages, keys: Array) -> None:
-        rows, slots = self._own_slots()
-        encoded = formats.encode_index_keys(self._geometry.kv_format, keys[rows, None])
-        for target, source in zip(pages.parts, encoded, strict=True):
-            target[slots] = source
+        self._write(pages, lambda rows: formats.encode_index_keys(self._geometry.kv_format, keys[rows, None]))
 
     @np.errstate(all="ignore")
     def score(

@@ -1,6 +1,6 @@
 """Where the planned step's tokens lie in a cache."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -36,10 +36,12 @@ class CpuPager:
         for target, source in zip(parts, pages.parts, strict=True):
             target[~held], target[held] = 0, source[page[held], slot[held]]
 
-    def _own_slots(self) -> tuple[Array, tuple[Array, Array]]:
-        """The rows of the new tokens that this rank owns, and their (page, slot)."""
+    def _write(self, pages: Pages, encode: Callable[[Array], Sequence[Array]]) -> None:
+        """Stores the new tokens that this rank owns. `encode` turns their row numbers into their parts."""
         rows, request, key = self._step.own_tokens(self._geometry)
-        return rows, self._locate(request, key)
+        slots = self._locate(request, key)
+        for target, source in zip(pages.parts, encode(rows), strict=True):
+            target[slots] = source
 
     def _locate(self, request: Array, keys: Array) -> tuple[Array, Array]:
         """The (page, slot) of local keys."""
