@@ -3,9 +3,10 @@
 from typing import Any
 
 from bench import command, timing, tools
-from bench.shapes import LATENT_DIM, ROPE_DIM, mla
+from bench.shapes import mla
 from bench.wire import free_wire_group
 from bench.workload import Workload
+from dcp_cupy._formats import LATENT_DIM, ROPE_DIM
 
 CHUNKS = 64, 128, 256, 512, 1024, 2048
 

@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-from dcp_cupy._formats import ROW_BYTES
+from dcp_cupy._formats import LATENT_DIM, ROPE_DIM, ROW_BYTES
 
-LATENT_DIM, ROPE_DIM = 512, 64
 MLA_SCALE = 192**-0.5
 
 

@@ -8,9 +8,10 @@ import numpy as np
 
 import dcp_cupy as dcp
 from bench import command, timing, tools
-from bench.shapes import LATENT_DIM, MLA_SCALE, ROPE_DIM, SHAPES
+from bench.shapes import MLA_SCALE, SHAPES
 from bench.wire import free_wire_group
 from bench.workload import Workload
+from dcp_cupy._formats import LATENT_DIM, ROPE_DIM, ROW_BYTES
 
 SPARSE_SHAPES = (16, 2048), (64, 2048), (64, 256)  # requests, and keys for each
 DENSE_SHAPES = (
@@ -20,7 +21,7 @@ DENSE_SHAPES = (
     ("mla-batch", "fp8"),
     ("mla-batch", "fp8_ds_mla"),
 )
-HEADS, CONTEXT, PAGE, ROW_BYTES = 128, 32768, 64, 656
+HEADS, CONTEXT, PAGE = 128, 32768, 64
 
 
 def filled_cache(attn: dcp.Attention, table: Any) -> dcp.Cache:
@@ -33,7 +34,7 @@ def filled_cache(attn: dcp.Attention, table: Any) -> dcp.Cache:
 
 
 def sparse_row(requests: int, k: int, peers: Any, bandwidth: float, flop_rate: float) -> dict[str, Any]:
-    rng, nbytes = np.random.default_rng(0), requests * k * ROW_BYTES
+    rng, nbytes = np.random.default_rng(0), requests * k * ROW_BYTES["fp8_ds_mla"]
     table = rng.permutation(requests * CONTEXT // PAGE).astype(np.int32).reshape(requests, -1)
     # Each layer reads other keys, so that together they are several times the size of L2.
     layers = max(8, -(-300_000_000 // nbytes))

@@ -9,9 +9,10 @@ import numpy as np
 
 import dcp_cupy as dcp
 from bench import tools
-from bench.shapes import LATENT_DIM, MLA_SCALE, Shape
+from bench.shapes import MLA_SCALE, Shape
 from bench.timing import Call, drain, require_accuracy
 from bench.wire import free_wire_group, looped_back
+from dcp_cupy._formats import LATENT_DIM
 
 
 class Workload:
