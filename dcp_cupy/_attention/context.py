@@ -15,8 +15,10 @@ from dcp_cupy._spans import Spans
 
 
 class Gatherer:
-    """Attributes:
-    token: a token's two parts, each with an axis of KV heads.
+    """Collects spans of a cache from every rank's pages.
+
+    Attributes:
+        token: a token's two parts, each with an axis of KV heads.
     """
 
     def __init__(self, group: Group, pager: Pager, spec: Spec) -> None:

@@ -7,9 +7,10 @@
 // its rope part. The two mixers each hold half of the output's columns, and work one tile behind.
 //
 // The mixers also fill the tiles, through a Feeder. It has WRITING_WARPS, and is called at these points:
-//   start(is_first)    fills the first tiles; before the ring's last it calls meet_cluster(), as the scorer
-//   does look_ahead(tile)   before the mixers wait for a tile's weights meanwhile(tile)    while its product
-//   runs refill(tile)       after they have released it
+// - start(is_first): fills the first tiles. Before the ring's last it calls meet_cluster(), like the scorer.
+// - look_ahead(tile): before the mixers wait for a tile's weights.
+// - meanwhile(tile): while its product runs.
+// - refill(tile): after they have released it.
 #pragma once
 
 #include "attend/output.cuh"

@@ -53,7 +53,7 @@ class Barrier {
                  : "memory");
   }
 
-  // Only this block's own warps and copies are waited for, so running out of tries is a bug: it traps.
+  // Only this cluster's own warps and copies are waited for, so running out of tries is a bug: it traps.
   __device__ void wait(unsigned phase) const {
     asm volatile(
         "{ .reg .pred done; .reg .u32 tries;\n"
