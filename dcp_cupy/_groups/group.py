@@ -1,5 +1,6 @@
 """The ranks that share each request's KV cache."""
 
+import functools
 import warnings
 import weakref
 import zlib
@@ -81,7 +82,7 @@ class Group:
         """Runs `fn()` once to warm up, and then records it. On the CPU, a replay calls `fn`."""
         self._ready()
         fn()
-        graph = Graph(self._transport, self._begin_replay)
+        graph = Graph(self._transport, functools.partial(self._count, "a graph replay"))
         self._join(graph)
         graph._record(self._ops, fn)
         return graph
@@ -148,14 +149,13 @@ class Group:
 
     def _begin(self, operation: str, arrays: Mapping[str, Array] = _NONE, **options: Any) -> None:
         """Comes after a collective call's own checks. `arrays` must have one shape and type on every rank."""
-        self._watch.operation = operation
-        self._calls += 1
+        self._count(operation)
         if self._check and not self._ops.capturing():
             shapes = {name: f"{array.dtype} {list(array.shape)}" for name, array in arrays.items()}
             self._agree(operation, shapes | options)
 
-    def _begin_replay(self) -> None:
-        self._watch.operation = "a graph replay"
+    def _count(self, operation: str) -> None:
+        self._watch.operation = operation
         self._calls += 1
 
     def _agree(self, what: str, facts: Facts, refusal: Exception | None = None) -> None:

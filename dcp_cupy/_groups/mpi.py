@@ -9,7 +9,7 @@ import numpy as np
 from mpi4py import MPI
 
 from dcp_cupy._arrays import BYTE, FLOAT32, Array
-from dcp_cupy._groups.transport import Transport
+from dcp_cupy._groups.transport import Transport, mismatch
 from dcp_cupy._watch import Watch
 
 # MPI cannot cancel a collective, so the buffers of one that we gave up on must stay.
@@ -53,7 +53,7 @@ class MpiTransport(Transport):
 
     def _meet(self, operation: str, x: Array) -> str:
         """Makes sure that every rank is in the same collective: MPI would mix up their bytes."""
-        what = f"{operation} of {x.size} {x.dtype.type.__name__} in {self.watch.operation}"
+        what = self._label(operation, x)
         self.share(what, None)
         return what
 
@@ -84,10 +84,8 @@ class MpiTransport(Transport):
         mine = pickle.dumps(value)
         headers = self._gather(what, _HEADER.pack(zlib.crc32(what.encode()), len(mine), mine))
         doings, sizes, starts = zip(*_HEADER.iter_unpack(headers), strict=True)
-        if len(set(doings)) > 1:
-            names = self.share("comparing calls", what)
-            odd = next(rank for rank, name in enumerate(names) if name != names[0])
-            self.watch.fail(f"ranks disagree: rank 0 is in {names[0]}, rank {odd} in {names[odd]}")
+        if len(set(doings)) > 1 and (problem := mismatch(self.share("comparing calls", what))):
+            self.watch.fail(problem)
         if (size := max(sizes)) > len(starts[0]):
             whole = self._gather(what, mine.ljust(size))
             starts = tuple(whole[at : at + size] for at in range(0, len(whole), size))

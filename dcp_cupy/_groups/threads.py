@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from dcp_cupy._arrays import FLOAT32, Array
-from dcp_cupy._groups.transport import Transport
+from dcp_cupy._groups.transport import Transport, mismatch
 from dcp_cupy._watch import Watch
 
 
@@ -66,10 +66,8 @@ class Meeting:
                     else f"rank {missing[0]} took over {watch.timeout:g} s"
                 )
                 crew.fail(f"{what} cannot finish: {cause}")
-            elif odd := [other for other in range(crew.size) if present[other][0] != present[0][0]]:
-                crew.fail(
-                    f"ranks disagree: rank 0 is in {present[0][0]}, rank {odd[0]} in {present[odd[0]][0]}"
-                )
+            elif problem := mismatch([present[other][0] for other in range(crew.size)]):
+                crew.fail(problem)
             if crew.failure:
                 watch.fail(crew.failure)
         return [present[other][1] for other in range(crew.size)]
@@ -99,22 +97,17 @@ class ThreadTransport(Transport):
     def _pull(self, what: str, x: Array, out: Array, scatters: bool, sums: bool) -> None:
         """Sums or concatenates every rank's `x`, or with `scatters` this rank's block of each."""
 
-    def _collective(self, operation: str, x: Array, out: Array, *, scatters: bool, sums: bool) -> None:
-        # The size is part of the meeting's name: ranks that disagreed on it would read out of bounds.
-        what = f"{operation} of {x.size} {x.dtype.type.__name__} in {self.watch.operation}"
-        self._pull(what, x, out, scatters, sums)
-
     def all_gather(self, x: Array, out: Array) -> None:
-        self._collective("all_gather", x, out, scatters=False, sums=False)
+        self._pull(self._label("all_gather", x), x, out, scatters=False, sums=False)
 
     def all_to_all(self, x: Array, out: Array) -> None:
-        self._collective("all_to_all", x, out, scatters=True, sums=False)
+        self._pull(self._label("all_to_all", x), x, out, scatters=True, sums=False)
 
     def reduce_scatter(self, x: Array, out: Array) -> None:
-        self._collective("reduce_scatter", x, out, scatters=True, sums=True)
+        self._pull(self._label("reduce_scatter", x), x, out, scatters=True, sums=True)
 
     def all_reduce(self, x: Array, out: Array) -> None:
-        self._collective("all_reduce", x, out, scatters=False, sums=True)
+        self._pull(self._label("all_reduce", x), x, out, scatters=False, sums=True)
 
 
 class CpuThreadTransport(ThreadTransport):

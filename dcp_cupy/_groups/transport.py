@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 from dcp_cupy._arrays import Array, DType
@@ -10,6 +11,12 @@ from dcp_cupy._watch import Watch
 
 MAX_RANKS = 64
 _AT_ONCE = contextlib.nullcontext()
+
+
+def mismatch(doings: Sequence[str]) -> str | None:
+    """What is wrong, unless every rank is doing the same."""
+    odd = next((rank for rank, doing in enumerate(doings) if doing != doings[0]), 0)
+    return f"ranks disagree: rank 0 is in {doings[0]}, rank {odd} in {doings[odd]}" if odd else None
 
 
 class Transport(abc.ABC):
@@ -42,6 +49,10 @@ class Transport(abc.ABC):
     @abc.abstractmethod
     def fork(self, watch: Watch) -> "Transport":
         """Another transport over the same ranks, whose calls are independent of this one's."""
+
+    def _label(self, operation: str, x: Array) -> str:
+        """Names a collective for `share`, with its size: ranks that disagreed would read out of bounds."""
+        return f"{operation} of {x.size} {x.dtype.type.__name__} in {self.watch.operation}"
 
     def peer_mailbox(self) -> Mailbox | None:
         """The mailbox in peer memory, or on every rank None. The first call is collective."""
