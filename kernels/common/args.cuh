@@ -64,6 +64,7 @@ struct Parcels {
   int messages;      // one per rank, or 1 if every rank gets the same
   int count;         // parcels per message
   int log2_vectors;  // per parcel: at most the block size
+  int log2_run;      // vectors that lie together; a parcel with several runs gets them dealt in turn
   int log2_lanes;    // of a warp, that share the splits of one vector
 };
 

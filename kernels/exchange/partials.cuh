@@ -10,6 +10,10 @@
 // Of different messages, that a thread holds at once. Folding splits leaves registers for fewer.
 constexpr int MOST_STATES = SPLITS ? 4 : 8;
 
+// The same for the splits of one vector. A GPU has a few more processors than a power of two, and so a lone
+// request a few more splits.
+constexpr int MOST_SPLITS = 9;
+
 // Which vector of a parcel a thread reads, and of which messages. Warps divide the vectors and then the
 // messages. With splits, several lanes share each vector.
 struct Portion {
@@ -41,20 +45,29 @@ struct Partials {
   template <class Start, class Emit>
   __device__ void reduce(const Parcels& parcels, unsigned parcel, Start start, Emit emit) const {
     const Portion portion(parcels);
-    const Spot spot(parcels, parcel, portion.index);
+    Spot spot(parcels, parcel, portion.index);
     Splits next = SPLITS ? locate(parcels, spot, portion.first_message) : Splits{};
     const bool folds = SPLITS && !is_whole(parcels, spot, portion);
+    const bool is_padding = SPLITS && rows.first + spot.token >= *plan.tokens;
     start();
     if (folds) {
-      for (int message = portion.first_message; message < parcels.messages; message += portion.message_step) {
+      // A warp moves on to another run with each message. Runs come from tokens far apart, so a token with
+      // many splits is shared by many blocks, and by all their warps.
+      for (int message = portion.first_message, index = portion.index; message < parcels.messages;
+           message += portion.message_step) {
         const Splits splits = next;
-        next = locate(parcels, spot, message + portion.message_step);
+        const Spot own = spot;
+        if (message + portion.message_step < parcels.messages) {
+          index = index + (1 << parcels.log2_run) & (1 << parcels.log2_vectors) - 1;
+          spot = Spot(parcels, parcel, index);
+          next = locate(parcels, spot, message + portion.message_step);
+        }
         const State state = fold(splits, parcels, portion.split);
-        if (spot.exists && portion.split == 0) emit(message, spot, state);
+        if (own.exists && portion.split == 0) emit(message, own, state);
       }
       return;
     }
-    if (!spot.exists || in_place) return;
+    if (!spot.exists || (in_place && !is_padding)) return;
     const int keys = !SPLITS && local_lens.data ? max(local_lens(spot.token), 0) : -1;
     in_batches<MOST_STATES>((parcels.messages << parcels.log2_vectors) / THREADS, [&](auto batch) {
       constexpr int N = decltype(batch)::size;
@@ -71,6 +84,7 @@ struct Partials {
         for (int i = 0; i < N; ++i) {
           if (first + i * portion.message_step >= parcels.messages) break;
           if (!SPLITS) states[i].lse = keys ? incoming_lse(states[i].lse, keys > 0) : NEGATIVE_INFINITY;
+          if (is_padding) states[i].lse = NEGATIVE_INFINITY;
           emit(first + i * portion.message_step, spot, states[i]);
         }
       }
@@ -104,18 +118,15 @@ struct Partials {
     return {count, spot.token * plan.heads + head, entry.x + head % plan.unit_heads, spot.column};
   }
 
-  // Whether none of this warp's vectors is split. Many can then be read at once.
+  // Whether none of the parcel's vectors is split. Many can then be read at once.
   __device__ bool is_whole(const Parcels& parcels, const Spot& spot, const Portion& portion) const {
-    if (parcels.log2_lanes) return false;
-    const int planned = plan.tokens[0];
-    if (!plan.tokens[1 + rows.chunk])
-      return __all_sync(WHOLE_WARP,
-                        !spot.exists || (rows.first + spot.token < planned && planned <= rows.batch));
+    if (parcels.log2_lanes || plan.tokens[0] > rows.batch) return false;
+    if (!plan.tokens[1 + rows.chunk]) return true;
     bool whole = true;
 #pragma unroll 4
     for (int message = portion.first_message; message < parcels.messages; message += portion.message_step)
-      whole &= !spot.exists || locate(parcels, spot, message).count == 1;
-    return __all_sync(WHOLE_WARP, whole);
+      whole &= locate(parcels, spot, message).count <= 1;
+    return __syncthreads_and(whole);
   }
 
   // The order is fixed by the shape and the plan alone, so the same input gives the same bits.
@@ -124,7 +135,7 @@ struct Partials {
     const int most = 2 << __any_sync(WHOLE_WARP, splits.count > 2 * lanes) +
                               __any_sync(WHOLE_WARP, splits.count > 4 * lanes);
     Blend blend;
-    in_batches(most, [&](auto batch) {
+    in_batches<MOST_SPLITS>(most, [&](auto batch) {
       constexpr int N = decltype(batch)::size;
       for (int from = own; from < splits.count; from += N * lanes) {
         State states[N];

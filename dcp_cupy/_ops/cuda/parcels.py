@@ -26,7 +26,8 @@ def _power_of_two_from(n: int) -> int:
 def cut_message(cut: Cut, dim: int, itemsize: int, blocks: int = 1, splits: bool = False) -> Parcels:
     """Cuts into about `blocks` parcels if the message is small, and into full ones otherwise.
 
-    With `splits`, the threads that a small message leaves idle share the splits of each vector.
+    With `splits`, the threads that a small message leaves idle share the splits of each vector. Where
+    a thread has several messages instead, each warp's vectors come from another part of the message.
     """
     per_row = max(1, ceil_div(dim * itemsize, 16))
     total = cut.tokens * cut.heads * per_row
@@ -39,6 +40,7 @@ def cut_message(cut: Cut, dim: int, itemsize: int, blocks: int = 1, splits: bool
         lanes *= 2
     vectors = min(max(_power_of_two_from(ceil_div(total, blocks)), 32 // lanes), THREADS // lanes)
     count = ceil_div(total, vectors)
+    run = 32 // lanes if splits and vectors * lanes * cut.messages > THREADS else vectors
     record = Record(
         "Parcels",
         **cut._asdict() | {"heads": divisor(cut.heads)},
@@ -46,6 +48,7 @@ def cut_message(cut: Cut, dim: int, itemsize: int, blocks: int = 1, splits: bool
         row_vectors=divisor(per_row),
         count=count,
         log2_vectors=vectors.bit_length() - 1,
+        log2_run=run.bit_length() - 1,
         log2_lanes=lanes.bit_length() - 1,
     )
     return Parcels(record, count)
