@@ -18,12 +18,12 @@ def kernel_microseconds(name: str) -> float:
         work.layers("a2a")  # checks the result
         attn = work.attention("a2a")
         q = tools.normal(shape.ranks, shape.tokens, shape.heads_per_rank, shape.qk_dim, spread=4)
-        requests = result_scratch(attn._geometry, shape.tokens) + attn._attender.split_scratch
+        requests = result_scratch(attn._geometry, shape.tokens) + attn._pager.split_scratch
         with group.arena.scratch(*requests) as scratch:
 
             def call(pages: Any) -> None:
                 work.write_q()
-                attn._attender.attend(q, pages, scratch, 0, shape.tokens)
+                attn._pager.attend(q, pages, scratch, 0, shape.tokens)
 
             calls = [functools.partial(call, attn._pages(attn.wrap_cache(*arrays))) for arrays in work.caches]
             return timing.microseconds({name: timing.captured(group, timing.at_least(8, calls))})[name]

@@ -120,7 +120,7 @@ def test_mla_shapes(device, name):
 def test_the_portable_kernel_can_be_forced(scenario, monkeypatch):
     monkeypatch.setenv("DCP_CUPY_PORTABLE", "1")
     for attn, *_ in check(scenario, "cuda"):
-        assert {loop.program.path for loop in attn._attender._schedulers[0].loops} == {"attend/portable.cu"}
+        assert {loop.program.path for loop in attn._pager._schedulers[0].loops} == {"attend/portable.cu"}
 
 
 @st.composite

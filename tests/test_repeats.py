@@ -1,4 +1,4 @@
-"""A `run` on arrays that it has seen before skips its checks. Nothing else about it may differ."""
+"""A `run` on arrays like those of an earlier one skips its checks. Nothing else about it may differ."""
 
 import gc
 import weakref
@@ -31,6 +31,33 @@ def test_repeats_follow_the_plan_and_the_data(device, strategy):
     run(2, body, device)
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_repeat_follows_its_arrays_to_other_addresses(device, strategy, ranks):
+    """The first call has one array as both k and v, and the last an output that is not aligned."""
+
+    def body(group):
+        xp, spec = group.xp, dcp.GQA(2 * ranks, 1, 8, dtype="float16")
+        attn = dcp.Attention(
+            spec, group, max_tokens=2, max_requests=1, max_context=2, max_topk=1, strategy=strategy
+        )
+        cache, kept = attn.new_cache(1), []
+        attn.plan([2], [2], [[0]])
+        for i in range(1, 6):
+            q, v = xp.zeros((2, 2, 8), "f2"), put(group, np.full((2, 1, 8), i) * [[[1]], [[2]]], "f2")
+            k, sinks = v if i == 1 else xp.zeros_like(v), put(group, [np.log(i)] * 2)
+            out = xp.zeros(33, "f2")[i // 5 :][:32].reshape(2, 2, 8), xp.zeros((2, 2), "f4")
+            indices = put(group, [[0], [i % 2]], "int32")
+            attn.run(q, (k, v), cache, sinks=sinks, indices=indices, return_lse=True, out=out)
+            kept.append((out, q, k, v, sinks, indices))
+            group.synchronize()
+            q.fill(np.nan)
+        for i, ((o, lse), *_) in enumerate(kept, 1):
+            assert row_values(o) == pytest.approx([i / (1 + i), (1 + i % 2) * i / (1 + i)], rel=3e-3)
+            np.testing.assert_allclose(wide(lse), np.log(1 + i), atol=1e-3)
+
+    run(ranks, body, device)
+
+
 def test_a_repeat_is_still_checked(device):
     def body(group):
         layer = Counting(group)
@@ -41,6 +68,8 @@ def test_a_repeat_is_still_checked(device):
         attn.run(q, (k, v), cache, out=out)
         with pytest.raises(ValueError, match="out must not overlap q"):
             attn.run(q, (k, v), cache, out=q)
+        with pytest.raises(ValueError, match="out must not overlap the cache"):
+            attn.run(q, (k, v), cache, out=cache.arrays[1].reshape(-1)[8 : 8 + q.size].reshape(q.shape))
         with pytest.raises(TypeError, match="q must be float16"):
             attn.run(q.view("int16"), (k, v), cache, out=out)
         layer.plan([3], [3])

@@ -58,7 +58,7 @@ class Decoder:
         self.attender = group._ops.attender(g, group._watch)
         needed = self._bytes_for(min(g.max_tokens, g.chunk_rows)) + footprint(self.attender.split_scratch)
         group.arena.reserve(workspace_bytes or needed)
-        self._needs: dict[tuple[int, int, bool, bool], tuple[tuple[Request, ...], int]] = {}
+        self._needs: dict[tuple[int, int, bool], tuple[tuple[Request, ...], int]] = {}
 
     def __call__(self, call: Call) -> None:
         rows, step = len(call.q[0]), self._geometry.chunk_rows
@@ -66,22 +66,22 @@ class Decoder:
             self._chunk(call if rows <= step else call.rows(slice(first, first + step)), first, rows)
 
     def can_be_taped(self, rows: int, scatter: bool) -> bool:
-        """The strategies that let the transport sum hand it the caller's arrays, which no tape may keep."""
-        nbytes = self._job(min(rows, self._geometry.chunk_rows), scatter).nbytes
+        """A tape follows the caller's arrays only as kernels get them whole.
+
+        Chunks take slices of them, and the strategies that let the transport sum hand it the output.
+        """
+        if rows > self._geometry.chunk_rows:
+            return False
+        nbytes = self._job(rows, scatter).nbytes
         return resolve(self._group, self._strategy, nbytes, scatter) not in ("ag_rs", "all_reduce")
 
     def _chunk(self, call: Call, first: int, batch: int) -> None:
         group, (q, indices, store, pages, scatter, result) = self._group, call
         rows, heads, _ = q[0].shape
-        key = rows, heads, scatter, indices is not None
-        if (needs := self._needs.get(key)) is None:
-            requests = self._scratch(rows, heads) + self.attender.split_scratch + self._picks(rows) * key[3]
-            nbytes = footprint(requests) + scratch_bytes(group, self._strategy, self._job(rows, scatter))
-            needs = self._needs[key] = requests, nbytes
-        requests, nbytes = needs
+        requests, nbytes = self._needs_of(rows, heads, scatter)
         group.arena._make_room(nbytes)  # or refuse, before anything is written
-        with group.arena.scratch(*requests) as (own, by_rank, *scratch):
-            picks = None if indices is None else Picks(indices, scratch.pop(), first, batch)
+        with group.arena.scratch(*requests) as (own, by_rank, picked, out, *scratch):
+            picks = None if indices is None else Picks(indices, picked, first, batch)
             if picks:
                 store = Store(self.attender, pages, store.parts if store else (), picks)
             if len(by_rank) == len(q) == 1 and self.attender.takes_as_it_lies(q[0]):
@@ -92,9 +92,17 @@ class Decoder:
                 route = "local" if len(by_rank) == 1 else resolve(group, self._strategy, by_rank.nbytes)
                 send_heads(group, route, q, own, by_rank, store)
             if group.size == 1 and self._can_hold_splits(result):
-                scratch[0] = result.out
-            partials = self.attender.attend(by_rank, pages, scratch, first, batch, picks)
+                out = result.out
+            partials = self.attender.attend(by_rank, pages, (out, *scratch), first, batch, picks)
             finish(group, self._strategy, partials, scatter, result)
+
+    def _needs_of(self, rows: int, heads: int, scatter: bool) -> tuple[tuple[Request, ...], int]:
+        """A chunk's own scratch, and its bytes together with those of the merge."""
+        if (needs := self._needs.get((rows, heads, scatter))) is None:
+            requests = self._scratch(rows, heads) + self.attender.split_scratch
+            for_merge = scratch_bytes(self._group, self._strategy, self._job(rows, scatter))
+            needs = self._needs[rows, heads, scatter] = requests, footprint(requests) + for_merge
+        return needs
 
     def _can_hold_splits(self, result: Result) -> bool:
         """Whether attention may write to the output itself, which leaves unsplit rows nothing to do after."""
@@ -102,18 +110,21 @@ class Decoder:
         is_dense = out.flags.c_contiguous and g.padded_v_dim == g.v_dim
         return result.sinks is None and is_dense and self.attender.takes_as_it_lies(out)
 
-    def _picks(self, rows: int) -> tuple[Request, ...]:
-        most = self._geometry.max_topk
-        return (((rows, 1 + most, 2), INT32),) if most else ()
-
     def _scratch(self, rows: int, heads: int) -> tuple[Request, ...]:
+        """This rank's queries, all queries, the picked keys, and an output with its LSE."""
         g = self._geometry
         own, by_rank = scratch_for_gather(g.q_heads // heads, (rows, heads, g.qk_dim), g.dtype)
-        return own if heads != g.q_heads else ((0,), g.dtype), by_rank, *workspace.result_scratch(g, rows)
+        picked = (rows if g.max_topk else 0, 1 + g.max_topk, 2), INT32
+        return (
+            own if heads != g.q_heads else ((0,), g.dtype),
+            by_rank,
+            picked,
+            *workspace.result_scratch(g, rows),
+        )
 
     def _bytes_for(self, rows: int) -> int:
         """All the scratch for this many rows, but for the splits."""
-        local = max(footprint(self._scratch(rows, heads) + self._picks(rows)) for heads in self.head_counts)
+        local = max(footprint(self._scratch(rows, heads)) for heads in self.head_counts)
         return local + finish_bytes(self._group, self._strategy, self._job(rows, True))
 
     def _job(self, rows: int, scatter: bool) -> Job:

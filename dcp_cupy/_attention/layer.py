@@ -13,13 +13,13 @@ from dcp_cupy._attention.decode import Call, Decoder
 from dcp_cupy._attention.inputs import check_indices, check_queries, check_scales, check_tokens, check_up_proj
 from dcp_cupy._attention.paged import MAX_CONTEXT, PagedLayer, checked_geometry
 from dcp_cupy._attention.prefill import Prefiller, expanded, own_heads
-from dcp_cupy._attention.repeats import Known, Repeats
+from dcp_cupy._attention.repeats import Repeats
 from dcp_cupy._attention.spec import GQA, MLA, with_head_axis
 from dcp_cupy._exchange.arguments import merged_result, refuse_capture
 from dcp_cupy._exchange.strategy import check_strategy
 from dcp_cupy._groups.graph import recording
 from dcp_cupy._groups.group import Group
-from dcp_cupy._ops.interface import Store
+from dcp_cupy._ops.interface import Attender, Store
 from dcp_cupy._ops.results import allocated
 from dcp_cupy._spans import Spans
 from dcp_cupy._tape import record
@@ -79,9 +79,9 @@ class Attention(PagedLayer):
         self.spec = spec
         self._workspace_bytes = workspace_bytes or workspace.DEFAULT_BYTES
         self._decoder = Decoder(group, g, strategy, workspace_bytes)
-        self._pager = self._attender = self._decoder.attender
+        self._pager: Attender = self._decoder.attender
         self._gatherer = Gatherer(group, self._pager, spec)
-        self._repeats = Repeats()
+        self._repeats = Repeats(group._ops)
         self._prefillers: dict[tuple[int, int, int], Prefiller] = {}
 
     def new_cache(
@@ -132,12 +132,17 @@ class Attention(PagedLayer):
         """
         g, group = self._geometry, self.group
         group._ready()
-        call = self._identify((q, kv, sinks, indices), cache, bool(scatter), bool(return_lse))
+        given, addresses = (q, kv, sinks, indices), list[int]()
+        call = self._identify((*given, out), addresses, cache, bool(scatter), bool(return_lse))
         if call and (known := self._repeats.find(cache, call)):
             if out is None:
                 out = allocated(group._ops, "the result", known.shape, g.dtype)
                 out = (out, allocated(group._ops, "the LSE", known.shape[:2], FLOAT32)) if return_lse else out
-            if self._repeat(known, cache, out):
+                group._ops.layout_of(out, addresses)
+            if known.is_safe_at(addresses):
+                self._check_fit(known.shape[0], cache)
+                group._begin("Attention.run")
+                known.tape.play(addresses)
                 return tuple(out) if return_lse else out
 
         inputs = check_queries(group, self.spec, q, g.qk_dim, self._decoder.head_counts)
@@ -157,30 +162,19 @@ class Attention(PagedLayer):
             tape = record(self._decoder, Call(parts, inputs.get("indices"), store, pages, scatter, result))
             unconverted = result.sinks is sinks and inputs.get("indices") is indices
             if call and unconverted and self._decoder.can_be_taped(rows, scatter):
-                self._repeats.add(cache, call, shape, group._ops.place(out), tape)
+                self._repeats.add(cache, call, given, out, tape)
         return out
 
-    def _identify(self, arrays: Any, cache: Any, *flags: bool) -> Hashable:
-        """All that decides what a `run` launches, but for its output. None if it cannot be repeated."""
+    def _identify(self, arrays: Any, addresses: list[int], cache: Any, *flags: bool) -> Hashable:
+        """All that decides what a `run` launches, but for the addresses. None if it cannot be repeated."""
         if type(cache) is not Cache or self.group._check or recording.get() is not None:
             return None
         arena = self.group.arena
         try:
-            places = self.group._ops.place(arrays)
+            layouts = self.group._ops.layout_of(arrays, addresses)
         except LookupError:
             return None
-        return places, flags, arena._top, arena._capacity, self._attender.variant
-
-    def _repeat(self, known: Known, cache: Cache, out: Any) -> bool:
-        try:
-            tape = known.tapes[self.group._ops.place(out)]
-        except LookupError:
-            return False
-        self._check_fit(known.shape[0], cache)
-        self.group._begin("Attention.run")
-        for fn, arguments in tape:
-            fn(*arguments)
-        return True
+        return layouts, flags, arena._top, arena._capacity, self._pager.variant
 
     @property
     def prefers_prefill(self) -> bool:
@@ -272,4 +266,4 @@ class Attention(PagedLayer):
         tokens = {} if kv is None else check_tokens(self.group, self.spec, kv, rows)
         pages = self._admit(rows, cache, inputs, name)
         inputs.update(tokens)
-        return pages, Store(self._attender, pages, with_head_axis(list(tokens.values()))) if tokens else None
+        return pages, Store(self._pager, pages, with_head_axis(list(tokens.values()))) if tokens else None

@@ -89,11 +89,13 @@ class PagedLayer(abc.ABC):
         self, method: str, cache: Cache, inputs: Mapping[str, Array], alike: Sequence[str], **options: Any
     ) -> None:
         """Comes after a collective call's checks. `alike` names the inputs that every rank has the same."""
-        group = self.group
+        group, operation = self.group, f"{type(self).__name__}.{method}"
+        if not group._check:
+            return group._begin(operation)
         arrays = {name: array for name, array in inputs.items() if not name.startswith("the cache")}
         tokens = self._planned().tokens  # padding may hold anything
         sums = group._checksums({name: inputs[name][:tokens] for name in alike if name in inputs})
-        group._begin(f"{type(self).__name__}.{method}", arrays, scales=cache._scales, **sums, **options)
+        group._begin(operation, arrays, scales=cache._scales, **sums, **options)
 
     @abc.abstractmethod
     def _views(self, arrays: Sequence[Array]) -> tuple[Array, Array, Sequence[Array]]:

@@ -135,8 +135,10 @@ class Ops(Protocol):
     def allocate(self, nbytes: int) -> Array:
         """Uninitialised bytes, aligned for the arena."""
 
-    def place(self, value: Any) -> Hashable:
-        """All that a launch knows of an array, of None or of a sequence of them.
+    def layout_of(self, value: Any, addresses: list[int]) -> Hashable:
+        """All that a launch knows of an array, of None or of a sequence of them, but for the addresses.
+
+        Those are appended to `addresses`.
 
         Raises LookupError for anything else, and always if this device's work cannot be taped.
         """

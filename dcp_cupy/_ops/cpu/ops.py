@@ -50,7 +50,7 @@ class CpuOps:
         block = np.empty(nbytes + ALIGNMENT, np.uint8)
         return block[-block.ctypes.data % ALIGNMENT :][:nbytes]
 
-    def place(self, value: Any) -> NoReturn:
+    def layout_of(self, value: Any, addresses: list[int]) -> NoReturn:
         raise LookupError
 
     def overlap(self, a: Array, b: Array) -> bool:

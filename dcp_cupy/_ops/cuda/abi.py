@@ -37,6 +37,7 @@ def divisor(value: int) -> Record:
 class _Type:
     code: str  # for the struct module
     convert: Callable[[Any], Any] | None = None  # scalars are checked by the struct module itself
+    pointers: tuple[int, ...] = ()  # the offsets of those that it holds
 
     @property
     def alignment(self) -> int:
@@ -58,7 +59,7 @@ def _view(dtype: DType | None, ndim: int) -> _Type:
             raise TypeError(f"expected {dtype} with {ndim} axes, got {_describe(array)}")
         return pack(array.data.ptr, *array.strides)
 
-    return _Type(f"{layout.size}s", convert)
+    return _Type(f"{layout.size}s", convert, (0,))
 
 
 def _pointer(dtype: DType | None) -> _Type:
@@ -71,7 +72,7 @@ def _pointer(dtype: DType | None) -> _Type:
             raise TypeError(f"expected a contiguous {dtype or 'device'} array, got {_describe(array)}")
         return array.data.ptr
 
-    return _Type("Q", convert)
+    return _Type("Q", convert, (0,))
 
 
 def _repeated(item: _Type, count: int) -> _Type:
@@ -80,7 +81,10 @@ def _repeated(item: _Type, count: int) -> _Type:
             raise TypeError(f"expected at most {count} items, got {len(values)}")
         return struct.pack(item.code * len(values), *(map(item.convert, values) if item.convert else values))
 
-    return _Type(f"{count * struct.calcsize(item.code)}s", convert)
+    size = struct.calcsize(item.code)
+    return _Type(
+        f"{count * size}s", convert, tuple(i * size + at for i in range(count) for at in item.pointers)
+    )
 
 
 @functools.cache
@@ -111,7 +115,7 @@ def _record(name: str, elem: DType) -> _Type:
             record.packed = bytes(buffer)
         return record.packed
 
-    return _Type(f"{layout.size}s", convert)
+    return _Type(f"{layout.size}s", convert, tuple(layout.pointers))
 
 
 def _parse_type(text: str, elem: DType) -> _Type:
@@ -132,6 +136,7 @@ class Signature:
         self._types: list[_Type] = []
         self.names: list[str] = []
         self.offsets: list[int] = []
+        self.pointers: list[int] = []  # their offsets, within views and structs too
         code = "="
         for declaration in declarations:
             parts = _DECLARATION.fullmatch(" ".join(declaration.split()))
@@ -143,6 +148,7 @@ class Signature:
                 kind = _repeated(kind, int(parts["count"]))
             self.names.append(parts["name"])
             self.offsets.append(struct.calcsize(code))
+            self.pointers += [self.offsets[-1] + at for at in kind.pointers]
             self._types.append(kind)
             code += kind.code
         code += "x" * (-struct.calcsize(code) % max(kind.alignment for kind in self._types))

@@ -74,6 +74,7 @@ class Kernel:
         self._raw = raw
         self._function = driver.CUfunction(raw.kernel.ptr)
         self._pack_into = signature.pack_into
+        self._pointer_words = [offset // 8 for offset in signature.pointers]
         self._frame: Any = _Frame(signature, raw.max_threads_per_block, program)
 
     def __call__(self, blocks: int, *arguments: Any, blocks_y: int = 1) -> None:
@@ -82,10 +83,13 @@ class Kernel:
         if not blocks:
             return
         if (tape := _tape.current.tape) is not None:
-            tape.append((self._repeat, (frame.arguments.raw, blocks, blocks_y)))
+            packed = bytearray(frame.arguments)
+            words = memoryview(packed).cast("Q")
+            tape.calls.append((self._repeat, (packed, blocks, blocks_y)))
+            tape.pointers += [(words, at) for at in self._pointer_words]
         self._launch(frame, blocks, blocks_y)
 
-    def _repeat(self, arguments: bytes, blocks: int, blocks_y: int) -> None:
+    def _repeat(self, arguments: bytearray, blocks: int, blocks_y: int) -> None:
         frame = self._frame
         frame.arguments.raw = arguments
         self._launch(frame, blocks, blocks_y)

@@ -28,12 +28,13 @@ def seen_from_device(pinned: Array) -> Array:
     return cupy.ndarray(pinned.shape, pinned.dtype, cupy.cuda.MemoryPointer(memory, 0))
 
 
-def place(value: Any) -> Hashable:
-    """See `Ops.place`."""
+def layout_of(value: Any, addresses: list[int]) -> Hashable:
+    """See `Ops.layout_of`."""
     if type(value) is cupy.ndarray:
-        return value.data.ptr, value.shape, value.strides, value.dtype
+        addresses.append(address := value.data.ptr)
+        return address % 16, value.shape, value.strides, value.dtype
     if type(value) is tuple or type(value) is list:
-        return tuple([place(each) for each in value])
+        return tuple([layout_of(each, addresses) for each in value])
     if value is None:
         return None
     raise LookupError

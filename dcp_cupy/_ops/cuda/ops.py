@@ -18,7 +18,7 @@ class CudaOps:
     device = "cuda"
     xp: Any = cupy
 
-    place = staticmethod(memory.place)
+    layout_of = staticmethod(memory.layout_of)
     overlap = staticmethod(memory.overlap)
     warm_up = staticmethod(exchange.warm_up)
     copy = staticmethod(exchange.copy)
