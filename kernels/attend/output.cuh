@@ -4,17 +4,24 @@
 #include "common/fragments.cuh"
 #include "kv/tile.cuh"
 
-// Writes the LSE of a warp's 16 rows from `first_row` on, and returns what normalises their output.
-__device__ inline float2 write_lse(FragmentRows& rows, int first_row, const Plan& plan, const Piece& piece,
-                                   const Scoring& scoring, const Results& results) {
+// Ends the softmax of a warp's 16 rows, and returns what normalises this lane's two.
+__device__ inline float2 normalisers(FragmentRows& rows, const Scoring& scoring) {
   rows.join_sums();
+  return {rows.normaliser(0, scoring), rows.normaliser(1, scoring)};
+}
+
+// After that, writes the LSE of those rows, which start at `first_row`.
+__device__ inline void write_lse(const FragmentRows& rows, int first_row, const Plan& plan,
+                                 const Piece& piece, const Results& results) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = first_row + 8 * half + threadIdx.x % 32 / 4;
     if (threadIdx.x % 4 == 0 && row < piece.rows) results.lse_of(plan, piece, row) = rows.lse(half);
   }
-  return {rows.normaliser(0, scoring), rows.normaliser(1, scoring)};
 }
+
+// Sparse attention writes about as much as it reads, so its results too must be the first to leave L2.
+__device__ inline void store_result(uint4* to, uint4 v) { SPARSE ? __stcs(to, v) : void(*to = v); }
 
 // Writes the first VECTORS vectors of a warp's accumulators to their rows, from `column` on. They pass
 // through rows `staged_row` and on of `staged`, so that whole vectors go to global memory.
@@ -43,7 +50,7 @@ __device__ inline void write_output(const float (&out)[N][4], float2 normaliser,
 #pragma unroll
     for (int vector = 0; vector < VECTORS; vector += 8)
       if (vector + lane % 8 < VECTORS)
-        to[vector] = load_shared(staged.at(staged_row, row, vector + lane % 8));
+        store_result(to + vector, load_shared(staged.at(staged_row, row, vector + lane % 8)));
   }
   __syncwarp();
 }

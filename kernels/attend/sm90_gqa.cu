@@ -129,7 +129,8 @@ __device__ void attend_rows(Shared& shared, const Tiles& tiles, unsigned use, in
     wgmma_finish(total);
     shared.values.release(use + tiles.count - 1);
   }
-  const float2 normaliser = write_lse(mine, first_row, plan, piece, scoring, results);
+  const float2 normaliser = normalisers(mine, scoring);
+  write_lse(mine, first_row, plan, piece, results);
   write_output<V_DIM / VEC>(total, normaliser, q, warp_row, first_row, 0, plan, piece, results);
 }
 

@@ -25,7 +25,7 @@ constexpr int PANELS = ceil_div(QK_DIM, 64);
 // The mixers need 160 registers, which leaves the scorer one step short of holding the whole latent part.
 constexpr int HELD_STEPS = V_DIM / 16 - 1;
 constexpr int SIGNAL_STEP = 28;  // late enough that the mixers' products queue behind all of the scorer's
-constexpr int SCORER_BARRIER = 1, BLOCK_BARRIER = 2, MIXER_BARRIER = 3;  // numbers
+constexpr int SCORER_BARRIER = 1, MIXER_BARRIER = 2;  // numbers
 
 struct Shared {
   char tiles[STAGES][KeyTile::BYTES];
@@ -39,6 +39,8 @@ struct Shared {
   __device__ KeyTile tile(unsigned use) const { return {shared_address(tiles[use % STAGES])}; }
   __device__ Panel weights(unsigned use) const { return {tile(use).base + LATENT_PANELS * Panel::BYTES}; }
   __device__ float2& factor(unsigned use) { return factors[use % STAGES][threadIdx.x % WARPGROUP / 4]; }
+  // It comes with the last tile's weights, in the place of the queries.
+  __device__ float2& normaliser() { return reinterpret_cast<float2*>(q_rope)[threadIdx.x % WARPGROUP]; }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "as programs.py reserves");
 
@@ -81,7 +83,6 @@ __device__ void score(Shared& shared, const Tiles& tiles, unsigned use, unsigned
 
   // The mixers hear of a tile only once the next one's products are under way. Theirs then run under its
   // softmax, instead of competing with it and leaving the tensor cores idle after.
-  bool owed = false;
   for (int tile = 0; tile < tiles.count; ++tile) {
     const KeyTile keys = shared.tile(use + tile);
     const Operand k = Operand::of(keys), rope = Operand::of(q_rope);
@@ -92,7 +93,7 @@ __device__ void score(Shared& shared, const Tiles& tiles, unsigned use, unsigned
 #pragma unroll
       for (int step = 1; step < HELD_STEPS; ++step) {
         wgmma_registers_by_rows<true>(dots, q[step], k.columns(step));
-        if (step == SIGNAL_STEP) shared.weighed[(use + tile - 1) % STAGES].arrive(owed && lane == 0);
+        if (step == SIGNAL_STEP) shared.weighed[(use + tile - 1) % STAGES].arrive(tile > 0);
       }
       wgmma_strip_by_rows(dots, shared.q_rest, k.columns(HELD_STEPS));
 #pragma unroll
@@ -109,14 +110,10 @@ __device__ void score(Shared& shared, const Tiles& tiles, unsigned use, unsigned
 #pragma unroll
     for (int n = 0; n < SIDE / 16; ++n)
       store_matrices(shared.weights(use + tile).at(first_row(), lane % 16, 2 * n + lane / 16), weights[n]);
-    __syncwarp();
-    owed = tile + 1 < tiles.count;
-    shared.weighed[(use + tile) % STAGES].arrive(!owed && lane == 0);
   }
-  const float2 normaliser = write_lse(mine, first_row(), plan, piece, scoring, results);
-  meet(BLOCK_BARRIER, 3 * WARPGROUP);
-  shared.factor(0) = normaliser;
-  meet(BLOCK_BARRIER, 3 * WARPGROUP);
+  shared.normaliser() = normalisers(mine, scoring);
+  shared.weighed[(use + tiles.count - 1) % STAGES].arrive(tiles.count > 0);
+  write_lse(mine, first_row(), plan, piece, results);
 }
 
 template <class Feeder>
@@ -142,10 +139,10 @@ __device__ void mix(Shared& shared, Feeder feeder, unsigned use, bool is_first, 
     shared.ring.release(each);
     feeder.refill(tile);
   }
-  meet(BLOCK_BARRIER, 3 * WARPGROUP);  // every tile is done with
-  meet(BLOCK_BARRIER, 3 * WARPGROUP);  // the normalisers are there
+  meet(MIXER_BARRIER, 2 * WARPGROUP);  // every tile is done with
+  const float2 normaliser = feeder.tiles.count ? shared.normaliser() : float2{};
   const KeyTile staged{shared.tile(0).base + own_panels};
-  write_output<V_DIM / 2 / VEC>(total, shared.factor(0), staged, first_row(), first_row(), half * V_DIM / 2,
+  write_output<V_DIM / 2 / VEC>(total, normaliser, staged, first_row(), first_row(), half * V_DIM / 2,
                                 feeder.tiles.plan, feeder.tiles.piece, results);
 }
 
@@ -158,7 +155,7 @@ __device__ void attend_mla(const Queries& queries, const Rows& rows, const Plan&
   const int group = warpgroup_index();
   if (threadIdx.x == 0) {
     shared.ring.init(Feeder::WRITING_WARPS, 2 * WARPGROUP / 32);
-    for (Barrier& barrier : shared.weighed) barrier.init(WARPGROUP / 32);
+    for (Barrier& barrier : shared.weighed) barrier.init(WARPGROUP);
     shared.q_landed.init(1);
     publish_shared();
     publish_barriers();

@@ -115,7 +115,10 @@ extern "C" __global__ void __launch_bounds__(2 * WARPGROUP)
       add_values(shared, buffer(tile), group, total);
     }
 
-    if (group == 0) shared.factors[threadIdx.x] = write_lse(mine, first_row, plan, piece, scoring, results);
+    if (group == 0) {
+      shared.factors[threadIdx.x] = normalisers(mine, scoring);
+      write_lse(mine, first_row, plan, piece, results);
+    }
     __syncthreads();
     const RowTile staged{shared_address(shared.q) + group * OWN_PANELS * RowTile::PANEL_BYTES};
     write_output<V_DIM / 2 / VEC>(total, shared.factors[threadIdx.x % WARPGROUP], staged, first_row,
