@@ -52,6 +52,19 @@ def test_exchanges(strategy):
         assert row_values(dcp.merge_states([ones] * 2, [lse] * 2)[0]) == [1, 1]
 
 
+@pytest.mark.parametrize("strategy", ["direct", "a2a"])
+def test_a_merge_in_which_threads_take_several_messages(strategy):
+    from bench.wire import free_wire_group
+
+    with free_wire_group(8) as group:
+        spec = dcp.GQA(128, 1, 128, dtype="float16")
+        attn = dcp.Attention(spec, group, max_tokens=64, max_requests=1, max_context=8192, strategy=strategy)
+        ones = put(group, np.ones((64, 16, 1, 128)), "float16")
+        attn.plan([8192], [2], [range(64)])
+        out = attn.run(ones[:, :, 0], None, attn.wrap_cache(ones, ones))
+        assert row_values(out) == pytest.approx([1] * 2 + [0] * 62, abs=2e-3)
+
+
 def test_the_collectives_of_thread_ranks():
     from dcp_cupy._ops.cuda import exchange
 

@@ -61,8 +61,8 @@ __device__ inline float max_over_lanes(float x, int low, int high) {
 // One vector of a normalised output, with its row's LSE. Inside the runtime an LSE of -inf means empty
 // and NaN means that the result is NaN; in both cases `out` may hold anything.
 struct State {
-  uint4 out;
-  float lse;
+  uint4 out = {};  // left unset, it would hold its registers across any loop around it
+  float lse = NEGATIVE_INFINITY;
 
   __device__ bool has_output() const { return lse > NEGATIVE_INFINITY; }
 

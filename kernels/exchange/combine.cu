@@ -1,9 +1,10 @@
 // From every rank's partial results to the merged output.
 //
-//   reduce     this rank's splits -> a plain state
-//   post       this rank's splits -> a send buffer
-//   collect    an inbox -> the output
-//   exchange   post and collect in one launch, over peer memory
+//   reduce          this rank's splits -> a plain state
+//   post            this rank's splits -> a send buffer
+//   collect         an inbox -> the output
+//   exchange        post and collect in one launch, over peer memory
+//   exchange_once   the same without loops, for splits so few that a thread has one vector at most
 #include "exchange/partials.cuh"
 #include "exchange/peer_wire.cuh"
 
@@ -53,7 +54,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         const unsigned char* from = box.inbox + (first + i) * box.slot_bytes;
-        states[i].lse = NEGATIVE_INFINITY;
         if (first + i < box.ranks)
           states[i] = {*reinterpret_cast<const uint4*>(from + spot.vector_in_message),
                        *reinterpret_cast<const float*>(from + spot.lse_in_message)};
@@ -72,7 +72,7 @@ __device__ void receive(PeerWire& wire, int first, int ranks, const Spot& spot, 
   wire.await([&] {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      states[i].lse = NEGATIVE_INFINITY;
+      states[i] = {};
       if (first + i < ranks)
         states[i] = {wire.peek_vector(first + i, spot.vector_at),
                      __uint_as_float(wire.peek_word(first + i, spot.lse_at))};
@@ -81,8 +81,8 @@ __device__ void receive(PeerWire& wire, int first, int ranks, const Spot& spot, 
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const State& state = states[i];
-      if (!arrived(__float_as_uint(state.lse)) || (state.has_output() && !arrived(state.out)))
-        missing = first + i;
+      const bool is_there = arrived(__float_as_uint(state.lse)) & (!state.has_output() | arrived(state.out));
+      missing = is_there ? missing : first + i;
     }
     return missing;
   });
@@ -92,16 +92,14 @@ __device__ void receive(PeerWire& wire, int first, int ranks, const Spot& spot, 
   blend.add(states);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2)
-    exchange(View<Elem, 3> partial, View<float, 2> partial_lse, View<int, 1> local_lens,
-             const Elem* extra_out, const float* extra_lse, Plan plan, Rows rows, Parcels parcels,
-             const __grid_constant__ Mailbox box, float log2_base, View<float, 1> sinks, View<Elem, 3> out,
-             View<float, 2> lse) {
-  const Partials partials{partial, partial_lse, local_lens, extra_out, extra_lse, plan, rows};
+template <bool ONCE>
+__device__ void exchange_parcels(const Partials& partials, const Parcels& parcels, const Mailbox& box,
+                                 float log2_base, const View<float, 1>& sinks, const View<Elem, 3>& out,
+                                 const View<float, 2>& lse) {
   PeerWire wire(box);
-  wire.run(parcels.count, gridDim.x, [&](unsigned parcel) {
+  wire.run<ONCE>(parcels.count, gridDim.x, [&](unsigned parcel) {
     // The LSE always goes, so that every rank hears from every peer in every round.
-    partials.reduce(
+    partials.reduce<ONCE>(
         parcels, parcel, [&] { wire.start(); },
         [&](int message, const Spot& spot, const State& state) {
 #pragma unroll 1
@@ -125,4 +123,23 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     for (int rank = 0; spot.exists && spot.leads_row && rank < box.ranks; ++rank)
       wire.vacate_word(rank, spot.lse_at);
   });
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
+    exchange(View<Elem, 3> partial, View<float, 2> partial_lse, View<int, 1> local_lens,
+             const Elem* extra_out, const float* extra_lse, Plan plan, Rows rows, Parcels parcels,
+             const __grid_constant__ Mailbox box, float log2_base, View<float, 1> sinks, View<Elem, 3> out,
+             View<float, 2> lse) {
+  exchange_parcels<false>({partial, partial_lse, local_lens, extra_out, extra_lse, plan, rows}, parcels, box,
+                          log2_base, sinks, out, lse);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
+    exchange_once(View<Elem, 3> partial, View<float, 2> partial_lse, View<int, 1> local_lens,
+                  const Elem* extra_out, const float* extra_lse, Plan plan, Rows rows, Parcels parcels,
+                  const __grid_constant__ Mailbox box, float log2_base, View<float, 1> sinks,
+                  View<Elem, 3> out, View<float, 2> lse) {
+  if (SPLITS)
+    exchange_parcels<true>({partial, partial_lse, local_lens, extra_out, extra_lse, plan, rows}, parcels, box,
+                           log2_base, sinks, out, lse);
 }

@@ -1,17 +1,15 @@
 // Reads this rank's partial results and reduces their splits.
 //
-// Defines: SPLITS, 1 for the results of our attention kernels and 0 for a caller's single state.
+// Defines: SPLITS, 1 for the results of our attention kernels and 0 for a caller's single state;
+// MOST_STATES, the most ranks or messages whose states a thread holds at once.
 #pragma once
 
 #include "common/softmax.cuh"
 #include "common/status.cuh"
 #include "exchange/parcel.cuh"
 
-// Of different messages, that a thread holds at once. Folding splits leaves registers for fewer.
-constexpr int MOST_STATES = SPLITS ? 4 : 8;
-
-// The same for the splits of one vector. A GPU has a few more processors than a power of two, and so a lone
-// request a few more splits.
+// That a thread holds at once. A GPU has a few more processors than a power of two, and so a lone request a
+// few more splits.
 constexpr int MOST_SPLITS = 9;
 
 // Which vector of a parcel a thread reads, and of which messages. Warps divide the vectors and then the
@@ -41,15 +39,15 @@ struct Partials {
   bool in_place = false;  // whether a first split that is the only one already lies where it is wanted
 
   // Calls `emit(message, spot, state)` once for each vector of this parcel of each message. Every thread
-  // calls `start()` before it reads a result: what comes before overlaps the kernel ahead.
-  template <class Start, class Emit>
+  // calls `start()`, maybe again, before it reads a result: what comes before overlaps the kernel ahead.
+  // ONCE promises that there are splits, and no more messages than the warps have room for.
+  template <bool ONCE = false, class Start, class Emit>
   __device__ void reduce(const Parcels& parcels, unsigned parcel, Start start, Emit emit) const {
     const Portion portion(parcels);
     Spot spot(parcels, parcel, portion.index);
     Splits next = SPLITS ? locate(parcels, spot, portion.first_message) : Splits{};
-    const bool folds = SPLITS && !is_whole(parcels, spot, portion);
+    const bool folds = SPLITS && (ONCE || !is_whole(parcels, spot, portion));
     const bool is_padding = SPLITS && rows.first + spot.token >= *plan.tokens;
-    start();
     if (folds) {
       // A warp moves on to another run with each message. Runs come from tokens far apart, so a token with
       // many splits is shared by many blocks, and by all their warps.
@@ -57,16 +55,18 @@ struct Partials {
            message += portion.message_step) {
         const Splits splits = next;
         const Spot own = spot;
-        if (message + portion.message_step < parcels.messages) {
+        if (!ONCE && message + portion.message_step < parcels.messages) {
           index = index + (1 << parcels.log2_run) & (1 << parcels.log2_vectors) - 1;
           spot = Spot(parcels, parcel, index);
           next = locate(parcels, spot, message + portion.message_step);
         }
-        const State state = fold(splits, parcels, portion.split);
+        const State state = fold(splits, parcels, portion.split, start);
         if (own.exists && portion.split == 0) emit(message, own, state);
+        if (ONCE) break;
       }
-      return;
+      return start();
     }
+    start();
     if (!spot.exists || (in_place && !is_padding)) return;
     const int keys = !SPLITS && local_lens.data ? max(local_lens(spot.token), 0) : -1;
     in_batches<MOST_STATES>((parcels.messages << parcels.log2_vectors) / THREADS, [&](auto batch) {
@@ -130,28 +130,31 @@ struct Partials {
   }
 
   // The order is fixed by the shape and the plan alone, so the same input gives the same bits.
-  __device__ State fold(const Splits& splits, const Parcels& parcels, int own) const {
+  template <class Start>
+  __device__ State fold(const Splits& splits, const Parcels& parcels, int own, Start start) const {
     const int lanes = 1 << parcels.log2_lanes, pitch = round_up(parcels.dim, VEC);
     const int most = 2 << __any_sync(WHOLE_WARP, splits.count > 2 * lanes) +
                               __any_sync(WHOLE_WARP, splits.count > 4 * lanes);
     Blend blend;
     in_batches<MOST_SPLITS>(most, [&](auto batch) {
       constexpr int N = decltype(batch)::size;
-      for (int from = own; from < splits.count; from += N * lanes) {
+      const int step = lanes * plan.unit_rows;
+      int from = own, row = splits.second_row + (own - 1) * plan.unit_rows;
+      const Elem* first_out = own ? extra_out + row * pitch
+                                  : reinterpret_cast<const Elem*>(out.data) + 1ll * splits.first_row * pitch;
+      const float* first_lse =
+          own ? extra_lse + row : reinterpret_cast<const float*>(lse.data) + splits.first_row;
+      start();
+      for (; from < splits.count; from += N * lanes) {
         State states[N];
+        states[0] = {*reinterpret_cast<const uint4*>(first_out + splits.column), *first_lse};
 #pragma unroll
-        for (int i = 0; i < N; ++i) {
-          const int split = from + i * lanes;
-          const bool is_first = i == 0 && split == 0;
-          const int row = is_first ? splits.first_row : splits.second_row + (split - 1) * plan.unit_rows;
-          const Elem* outs = is_first ? reinterpret_cast<const Elem*>(out.data) : extra_out;
-          const float* lses = is_first ? reinterpret_cast<const float*>(lse.data) : extra_lse;
-          states[i].lse = NEGATIVE_INFINITY;
-          if (split < splits.count)
-            states[i] = {*reinterpret_cast<const uint4*>(outs + splits.column + 1ll * row * pitch),
-                         lses[row]};
-        }
+        for (int i = 1; i < N; ++i)
+          if (row += step; from + i * lanes < splits.count)
+            states[i] = {*reinterpret_cast<const uint4*>(extra_out + (row * pitch + splits.column)),
+                         extra_lse[row]};
         blend.add(states);
+        row += step, first_out = extra_out + row * pitch, first_lse = extra_lse + row;
       }
     });
     blend.join_lanes(32 >> parcels.log2_lanes);

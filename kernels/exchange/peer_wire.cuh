@@ -72,13 +72,14 @@ class PeerWire {
   }
 
   // Runs `exchange(parcel)` for this channel's parcels, a round each. The whole block must call it.
-  template <class Exchange>
+  // ONCE promises that there are no more parcels than channels.
+  template <bool ONCE = false, class Exchange>
   __device__ void run(int parcels, int channels, Exchange exchange) {
     for (int parcel = blockIdx.x; parcel < parcels; parcel += channels) {
       exchange(parcel);
       ++round;
       failed = __syncthreads_or(failed);
-      if (parcel + channels >= parcels) break;
+      if (ONCE || parcel + channels >= parcels) break;
       // Between launches the kernel boundary does this. The fence releases this round's vacating to the
       // peers, and acquires theirs of the round before.
       fence_system();

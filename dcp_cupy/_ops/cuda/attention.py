@@ -52,7 +52,7 @@ class CudaAttender(CudaPager):
         self._schedulers = [Scheduler(kind, _loops(kind), self.plan_record) for kind in self._kinds]
         self.plan_record = self._schedulers[0].plan
         loops = [loop for scheduler in self._schedulers for loop in scheduler.loops]
-        for program in (*(loop.program for loop in loops), programs.combine(g.dtype, splits=True)):
+        for program in (*(loop.program for loop in loops), programs.combine(g.dtype, True, g.layout.size)):
             launcher.load(program)
         launcher.load(programs.send(g.dtype, g.kv_format))
         extra_rows = max((loop.blocks - 1) * loop.unit_rows for loop in loops)

@@ -104,11 +104,17 @@ def _cut(partials: Partials, cut: Cut, blocks: int = NOMINAL_BLOCKS) -> Parcels:
     return cut_message(cut, out.shape[2], out.itemsize, blocks, partials.splits is not None)
 
 
+def _kernel(name: str, partials: Partials) -> launcher.Kernel:
+    if partials.splits is None:
+        return _combine(partials.out.dtype, False)[name]
+    _, _, plan, _ = partials.splits
+    return _combine(partials.out.dtype, True, plan.fields["ranks"])[name]
+
+
 def _launch(name: str, blocks: int, partials: Partials, *arguments: Any) -> None:
     """Launches one of the kernels that start by reading partial results."""
     out, lse, _, local_lens, splits = partials
-    kernel = _combine(out.dtype, splits is not None)[name]
-    kernel(blocks, out, lse, local_lens, *(splits or _NO_SPLITS), *arguments)
+    _kernel(name, partials)(blocks, out, lse, local_lens, *(splits or _NO_SPLITS), *arguments)
 
 
 def reduce(partials: Partials, result: Result) -> None:
@@ -128,7 +134,7 @@ def post(partials: Partials, cut: Cut, mailbox: Mailbox) -> None:
 def collect(partials: Partials, cut: Cut, mailbox: Mailbox, result: Result) -> None:
     out, lse, sinks = result
     parcels = cut_message(cut, out.shape[2], out.itemsize, NOMINAL_BLOCKS)
-    kernel = _combine(out.dtype, partials.splits is not None)["collect"]
+    kernel = _kernel("collect", partials)
     kernel(parcels.blocks, parcels.record, _packed(mailbox), partials.log2_base, sinks, out, lse)
 
 
@@ -138,9 +144,9 @@ def post_and_collect(partials: Partials, cut: Cut, mailbox: Any, result: Result)
         channels = channels // programs.SEND_BLOCKS * programs.EXCHANGE_BLOCKS
     parcels = _cut(partials, cut, channels)
     blocks = min(parcels.blocks, channels)
-    _launch(
-        "exchange", blocks, partials, parcels.record, _packed(mailbox), partials.log2_base, sinks, out, lse
-    )
+    once = partials.splits is not None and parcels.fits_block and parcels.blocks <= channels
+    arguments = parcels.record, _packed(mailbox), partials.log2_base, sinks, out, lse
+    _launch("exchange_once" if once else "exchange", blocks, partials, *arguments)
 
 
 def rescale(partial: Array, lses: Array, rank: int, log2_base: float, result: Result, lse_first: int) -> None:

@@ -16,6 +16,7 @@ _MOST_SPLIT_LANES = 16  # leaves two vectors side by side: one 32-byte sector
 class Parcels(NamedTuple):
     record: Record
     blocks: int  # parcels per message
+    fits_block: bool  # whether a block's threads cover a parcel of every message at once
 
 
 def _power_of_two_from(n: int) -> int:
@@ -40,7 +41,8 @@ def cut_message(cut: Cut, dim: int, itemsize: int, blocks: int = 1, splits: bool
         lanes *= 2
     vectors = min(max(_power_of_two_from(ceil_div(total, blocks)), 32 // lanes), THREADS // lanes)
     count = ceil_div(total, vectors)
-    run = 32 // lanes if splits and vectors * lanes * cut.messages > THREADS else vectors
+    fits_block = vectors * lanes * cut.messages <= THREADS
+    run = 32 // lanes if splits and not fits_block else vectors
     record = Record(
         "Parcels",
         **cut._asdict() | {"heads": divisor(cut.heads)},
@@ -51,4 +53,4 @@ def cut_message(cut: Cut, dim: int, itemsize: int, blocks: int = 1, splits: bool
         log2_run=run.bit_length() - 1,
         log2_lanes=lanes.bit_length() - 1,
     )
-    return Parcels(record, count)
+    return Parcels(record, count, fits_block)

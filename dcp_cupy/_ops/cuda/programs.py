@@ -75,8 +75,10 @@ def indexer(card: Card, g: Geometry) -> Program:
     )
 
 
-def combine(dtype: DType, splits: bool) -> Program:
-    return Program("exchange/combine.cu", dtype, (("SPLITS", int(splits)),))
+def combine(dtype: DType, splits: bool, ranks: int = 1) -> Program:
+    """Code for more ranks than there are slows a short merge, even where it is jumped over."""
+    most = 8 if not splits else 2 if ranks == 2 else 4
+    return Program("exchange/combine.cu", dtype, (("SPLITS", int(splits)), ("MOST_STATES", most)))
 
 
 def rows(dtype: DType) -> Program:
