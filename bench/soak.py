@@ -52,6 +52,11 @@ def soak(group: dcp.Group, steps: int) -> tuple[float, list[tuple[int, int]]]:
         if step % (steps // SAMPLES) == 0:
             on_gpu = xp.get_default_memory_pool().total_bytes() if group.device == "cuda" else 0
             samples.append((resident_bytes(), on_gpu))
+            if group.rank == 0:
+                print(
+                    f"step {step}: {samples[-1][0] / 1e6:.1f} MB on the host, {on_gpu / 1e6:.2f} MB in the GPU's pool",
+                    flush=True,
+                )
     return worst, samples
 
 
@@ -66,7 +71,6 @@ def main() -> None:
     )
     worst, (on_host, on_gpu) = np.max([error for error, _ in results]), np.transpose(results[0][1])
     print(f"{args.steps} steps; the worst error of a value up to 8 is {worst:.1e}")
-    print(f"MB on the host: {(on_host / 1e6).round(1)}\nMB in the GPU's pool: {(on_gpu / 1e6).round(2)}")
     # The first samples include what is set up once.
     if not worst < 2e-2 or on_host[-1] > on_host[1] + HOST_SLACK or on_gpu[-1] > on_gpu[1]:
         sys.exit("the results went wrong, or memory grew")
