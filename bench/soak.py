@@ -53,8 +53,9 @@ def soak(group: dcp.Group, steps: int) -> tuple[float, list[tuple[int, int]]]:
             on_gpu = xp.get_default_memory_pool().total_bytes() if group.device == "cuda" else 0
             samples.append((resident_bytes(), on_gpu))
             if group.rank == 0:
+                megabytes = np.divide(samples[-1], 1e6)
                 print(
-                    f"step {step}: {samples[-1][0] / 1e6:.1f} MB on the host, {on_gpu / 1e6:.2f} MB in the GPU's pool",
+                    "step {}: {:.1f} MB on the host, {:.2f} in the GPU's pool".format(step, *megabytes),
                     flush=True,
                 )
     return worst, samples

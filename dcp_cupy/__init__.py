@@ -16,11 +16,14 @@ from dcp_cupy._exchange.heads import gather_heads
 from dcp_cupy._exchange.kv import gather_kv
 from dcp_cupy._exchange.reserve import reserve
 from dcp_cupy._exchange.topk import global_topk, local_indices
-from dcp_cupy._groups.bootstrap import init
+from dcp_cupy._groups.bootstrap import connect, init
 from dcp_cupy._groups.graph import Graph
 from dcp_cupy._groups.group import Group
+from dcp_cupy._groups.handles import from_pointer, use_stream
 from dcp_cupy._groups.local import run_local
+from dcp_cupy._groups.sockets import unique_id
 from dcp_cupy._layout import Layout
+from dcp_cupy._ops.foreign import from_dlpack
 
 __version__ = "0.1.0"
 __all__ = [
@@ -37,6 +40,9 @@ __all__ = [
     "Layout",
     "PagePool",
     "combine",
+    "connect",
+    "from_dlpack",
+    "from_pointer",
     "gather_heads",
     "gather_kv",
     "global_topk",
@@ -46,4 +52,6 @@ __all__ = [
     "reference",
     "reserve",
     "run_local",
+    "unique_id",
+    "use_stream",
 ]

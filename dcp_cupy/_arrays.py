@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import types
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -28,6 +29,29 @@ def ceil_div(a: Any, b: Any) -> Any:
 
 def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
+
+
+def reach(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
+    """Where an array's bytes start and end, from its address."""
+    steps = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    below = sum([step for step in steps if step < 0])
+    return below, sum(steps) - below + itemsize
+
+
+def host_view(address: int, shape: Shape, itemsize: int, strides: Shape | None, owner: Any = None) -> Array:
+    """A NumPy array of untyped elements at any address."""
+    interface = {
+        "version": 3,
+        "data": (address, False),
+        "shape": shape,
+        "strides": strides,
+        "typestr": f"|V{itemsize}",
+    }
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=owner))
+
+
+def is_on_gpu(value: Any) -> bool:
+    return hasattr(value, "__cuda_array_interface__")
 
 
 def data_type(name: str, value: Any) -> DType:
@@ -67,7 +91,7 @@ def one_of(name: str, value: Any, choices: Sequence[str | None]) -> str:
 
 def host_integers(name: str, values: Any, ndim: int) -> Array:
     """A NumPy array of some integer type, from a list, a tuple or an array. It may be the caller's own."""
-    if hasattr(values, "__cuda_array_interface__"):
+    if is_on_gpu(values):
         raise TypeError(f"{name} must be on the host, got a device array")
     try:
         array = np.asarray(values)

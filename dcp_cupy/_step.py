@@ -77,11 +77,13 @@ class Step:
             A query may then come before them all, at a position below 0.
         row_ends: where each request's rows end in the batch.
         width: the columns of the page table that any rank needs.
-        top_page: the highest page id in use.
+        top_page: the highest page id in use, if the host knows it.
+        is_exact: if not, the device has yet to subtract rejected tokens from `seq_lens`.
     """
 
     width = 0
     top_page = -1
+    is_exact = True
 
     def __init__(self, seq_lens: Array, q_lens: Array, key_counts: Array = None) -> None:
         self.seq_lens, self.q_lens, self.key_counts = seq_lens, q_lens, key_counts

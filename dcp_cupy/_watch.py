@@ -11,13 +11,14 @@ from dcp_cupy._arrays import Array
 from dcp_cupy._errors import GroupError
 
 # The words that kernels and the host share; kernels/common/status.cuh has the same list.
-STATUS_WORDS = 6
-SILENT_RANK, GIVE_UP, TOO_FEW_ROWS, PAGE_OUTSIDE, BAD_INDEX, BAD_LENGTH = range(STATUS_WORDS)
+STATUS_WORDS = 7
+SILENT_RANK, GIVE_UP, TOO_FEW_ROWS, PAGE_OUTSIDE, BAD_INDEX, BAD_LENGTH, BAD_REJECTED = range(STATUS_WORDS)
 _COMPLAINTS = {
     TOO_FEW_ROWS: "a graph was replayed after a plan with more tokens than it has rows",
-    PAGE_OUTSIDE: "a graph was replayed after a plan with page ids that its cache does not have",
+    PAGE_OUTSIDE: "a step was planned with page ids that its cache does not have; they were skipped",
     BAD_INDEX: "indices must be positions or -1, but one was below -1; it was skipped",
     BAD_LENGTH: "local_lens must be from 0 to the width of scores, but one was not; it was clipped",
+    BAD_REJECTED: "rejected must be from 0 to a request's earlier tokens, but one was not; it was clipped",
 }
 _SPIN_SECONDS = 0.02
 

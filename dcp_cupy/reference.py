@@ -1,9 +1,11 @@
-"""Unsharded attention in float64, to check against. It shares no code with what it checks."""
+"""Unsharded attention in float64, to check against. It shares no arithmetic with what it checks."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from dcp_cupy._ops.foreign import takes_foreign
 
 __all__ = ["attention"]
 
@@ -27,6 +29,7 @@ def _per_head(name: str, values: Any, heads: int) -> NDArray[np.float64]:
     return result
 
 
+@takes_foreign
 def attention(
     q: Any,
     k: Any,

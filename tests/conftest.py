@@ -1,4 +1,6 @@
 import os
+import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -7,6 +9,7 @@ from dcp_cupy._groups.devices import why_no_gpu
 
 # Thread ranks need a hardware queue each, and CUDA reads this once, as it starts.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 pytest.register_assert_rewrite("tests.harness", "tests.scenario")
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -15,6 +18,13 @@ settings.load_profile("seeded")
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 COLLECTIVE_STRATEGIES = "a2a", "ag_rs", "all_reduce"
+
+
+@pytest.fixture
+def without_mpi4py(tmp_path):
+    """Variables for `command` under which importing mpi4py fails."""
+    (tmp_path / "mpi4py.py").write_text("raise ModuleNotFoundError('there is no mpi4py')")
+    return {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(Path(__file__).parents[1]), *sys.path[1:]])}
 
 
 def pytest_addoption(parser):

@@ -55,6 +55,16 @@ def put(group, values, dtype="float32"):
     return group.xp.asarray(np.array(values).astype(dtype))
 
 
+def slow_fill(array, value):
+    """On the current stream, after 0.2 s."""
+    import cupy
+
+    source = """extern "C" __global__ void late(float* x, int n, float value) {
+      for (long long start = clock64(); clock64() - start < 400000000;) {}
+      for (int i = 0; i < n; ++i) x[i] = value; }"""
+    cupy.RawKernel(source, "late")((1,), (1,), (array, np.int32(array.size), np.float32(value)))
+
+
 def nan_of(dtype):
     """As a byte, 127 is NaN in e4m3."""
     return 127 if dtype.kind in "iu" else np.nan

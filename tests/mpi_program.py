@@ -94,6 +94,35 @@ def split(device):
         assert host(alone.all_reduce(put(alone, [rank]))).tolist() == [rank]
 
 
+def embedded(device):
+    """What the host has set stays as it is, and its own messages are not disturbed."""
+    from mpi4py import MPI
+
+    world = MPI.COMM_WORLD
+    if device == "cuda":
+        import cupy
+
+        from dcp_cupy._groups import placement
+
+        real, chosen = placement.assign_gpus, []
+        placement.assign_gpus = lambda sights: chosen.append([s.current for s in sights]) or real(sights)
+        dcp.init(size=1, device=device).close()
+        cupy.cuda.set_allocator(allocator := cupy.cuda.MemoryPool().malloc)
+        cupy.cuda.runtime.setDevice(0)
+    pool = cupy.cuda.MemoryPool() if device == "cuda" else None
+    pending = world.irecv()
+    with dcp.init(world, device=device, memory_pool=pool) as group:
+        play(Scenario(group.size), group, lock=False)
+        assert pool is None or pool.used_bytes() >= group.arena.capacity > 0
+    assert not pending.test()[0]
+    world.Barrier()
+    world.send("the host's", 1 - world.rank)
+    assert pending.wait() == "the host's" and not MPI.Is_finalized()
+    if device == "cuda":
+        assert chosen == [[None, None], [0, 0]]  # only the second time had a GPU been chosen
+        assert (cupy.cuda.get_allocator(), cupy.cuda.runtime.getDevice()) == (allocator, 0)
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](*sys.argv[2:])
     os.write(1, b"done\n")

@@ -77,6 +77,16 @@ def test_the_collectives_of_thread_ranks():
     run(1, body, "cuda")
 
 
+def test_a_plan_on_the_device():
+    def body(group):
+        layer = Counting(group)
+        layer.step([9], [9])
+        layer.attn.plan([9], [1], put(group, layer.table[:1], "int32"), rejected=put(group, [4], "int32"))
+        assert row_values(layer.run(*layer.inputs([5], [1]))) == pytest.approx([2], rel=2e-3)
+
+    run(1, body, "cuda", timeout=300)
+
+
 def test_selection():
     test_topk.check("cuda", 1, np.random.default_rng(0).integers(0, 9, (2, 1500)).astype("f4"), [1500, 3], 70)
 

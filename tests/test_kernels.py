@@ -33,7 +33,7 @@ def loops(arch, spec, **options):
 
 def every_program(arch, dtype):
     makers = programs.send, programs.rows, programs.pull, programs.tokens, programs.topk
-    found = [programs.schedule(), programs.localise(), *(make(dtype) for make in makers)]
+    found = [programs.schedule(), programs.amend(), programs.localise(), *(make(dtype) for make in makers)]
     found += [programs.combine(dtype, False), programs.combine(dtype, True)]
     found += loops(arch, dcp.GQA(1, 1, 128, dtype=dtype, softcap=1)) + loops(
         arch, dcp.MLA(128, scale=1, dtype=dtype)

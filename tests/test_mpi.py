@@ -7,12 +7,16 @@ import pytest
 from tests.harness import assert_succeeded, command, mpiexec
 
 
-@pytest.mark.parametrize(("name", "ranks"), [("everything", 2), ("everything", 4), ("split", 4)])
+@pytest.mark.parametrize(
+    ("name", "ranks"), [("everything", 2), ("everything", 4), ("split", 4), ("embedded", 2)]
+)
 def test_program(device, name, ranks):
     result = mpiexec(ranks, "-m", "tests.mpi_program", name, device)
     assert_succeeded(result)
     assert result.stdout.split() == ["done"] * ranks
-    assert result.stderr.count("UserWarning") == result.stderr.count("share one GPU") <= 1
+    assert (
+        result.stderr.count("UserWarning") == result.stderr.count("share one GPU") <= 1 + (name == "embedded")
+    )
 
 
 def test_a_launcher_from_another_mpi_is_noticed():

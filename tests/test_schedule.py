@@ -30,7 +30,9 @@ def schedule(seq_lens, q_lens, heads_per_kv, kv_heads, loop):
     table = np.arange(len(q_lens) * (max(seq_lens) // 32 + 1)).reshape(len(q_lens), -1)
     pager = CudaPager(geometry, for_device("cuda").new_watch(10))
     scheduler = Scheduler(geometry, (loop,), pager.plan_record)
-    scheduler.schedule(pager.upload(*make_step(geometry, seq_lens, q_lens, table)), sum(q_lens), 0)
+    scheduler.schedule(
+        pager.upload(*make_step(None, geometry, seq_lens, q_lens, table, None)), sum(q_lens), 0
+    )
     arrays = scheduler.plan.fields
     return types.SimpleNamespace(
         unit_heads=scheduler.unit_heads,

@@ -19,6 +19,7 @@ from dcp_cupy._exchange.topk import MAX_TOPK, scratch_for_select, select
 from dcp_cupy._formats import INDEX_BLOCK, INDEX_FORMATS, UNSCALED, index_bytes
 from dcp_cupy._groups.group import Group
 from dcp_cupy._layout import Layout
+from dcp_cupy._ops.foreign import takes_foreign
 from dcp_cupy._ops.interface import Scorer
 from dcp_cupy._ops.results import result
 from dcp_cupy._spans import Spans
@@ -90,10 +91,12 @@ class Indexer(PagedLayer):
         """A zeroed cache for one layer."""
         return self._wrap(self._zeros(num_pages), UNSCALED)
 
+    @takes_foreign
     def wrap_cache(self, values: Array, scales: Array) -> Cache:
         """A cache over the caller's uint8 arrays, each `[pages, page_size, bytes]`, with no copy."""
         return self._wrap((values, scales), UNSCALED)
 
+    @takes_foreign
     def run(self, q: Array, weights: Array, keys: Array | None, cache: Cache, *, out: Array = None) -> Array:
         """Stores the new keys that this rank owns, scores its shard, and merges the ranks' best.
 
@@ -116,6 +119,7 @@ class Indexer(PagedLayer):
             self._select(self._pager, pages, self.layout, self._columns, q, weights, rows, out[rows])
         return out
 
+    @takes_foreign
     def prefill(
         self, q: Array, weights: Array, keys: Array | None, cache: Cache, *, out: Array = None
     ) -> Array:
@@ -126,7 +130,7 @@ class Indexer(PagedLayer):
         group = self.group
         refuse_capture(group, "prefill")
         weights, pages, out = self._checked("prefill", q, weights, keys, cache, out)
-        step, token = self._planned(), [((1, width), BYTE) for width in self._widths]
+        step, token = self._planned_exactly(), [((1, width), BYTE) for width in self._widths]
         chunks = list(self._chunks(step))
         most = max((spans.tokens for spans, *_ in chunks), default=0)
         longest = max((int(spans.lens.max()) for spans, *_ in chunks), default=0)

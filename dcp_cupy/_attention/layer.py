@@ -19,6 +19,7 @@ from dcp_cupy._exchange.arguments import merged_result, refuse_capture
 from dcp_cupy._exchange.strategy import check_strategy
 from dcp_cupy._groups.graph import recording
 from dcp_cupy._groups.group import Group
+from dcp_cupy._ops.foreign import takes_foreign
 from dcp_cupy._ops.interface import Attender, Store
 from dcp_cupy._ops.results import allocated
 from dcp_cupy._spans import Spans
@@ -84,6 +85,7 @@ class Attention(PagedLayer):
         self._repeats = Repeats(group._ops)
         self._prefillers: dict[tuple[int, int, int], Prefiller] = {}
 
+    @takes_foreign
     def new_cache(
         self, num_pages: int, *, k_scale: float | None = None, v_scale: float | None = None
     ) -> Cache:
@@ -91,6 +93,7 @@ class Attention(PagedLayer):
         scales = check_scales(self.spec, k_scale, v_scale)
         return self._wrap(self._zeros(num_pages), scales)
 
+    @takes_foreign
     def wrap_cache(self, *arrays: Array, k_scale: float | None = None, v_scale: float | None = None) -> Cache:
         """A cache over the caller's arrays, with no copy. They may have any strides but on the last axis.
 
@@ -102,6 +105,7 @@ class Attention(PagedLayer):
         """
         return self._wrap(arrays, check_scales(self.spec, k_scale, v_scale))
 
+    @takes_foreign
     def run(
         self,
         q: Array | Sequence[Array],
@@ -183,6 +187,7 @@ class Attention(PagedLayer):
         _, keys = step.context(self._geometry.scoring)
         return bool(step.tokens and keys @ step.q_lens >= PREFILL_QUERIES * keys.sum())
 
+    @takes_foreign
     def prefill(
         self,
         q: Array | Sequence[Array],
@@ -221,10 +226,11 @@ class Attention(PagedLayer):
             )
             self._prefillers[heads, qk_dim, v_dim] = prefiller
         self._prefillers[heads, qk_dim, v_dim](
-            self._planned(), parts, list(weights.values()), store, pages, cache._scales, result
+            self._planned_exactly(), parts, list(weights.values()), store, pages, cache._scales, result
         )
         return (result.out, result.lse) if return_lse else result.out
 
+    @takes_foreign
     def store(self, kv: Sequence[Array], cache: Cache) -> None:
         """Stores those of the planned new tokens that this rank owns, without attending or communicating."""
         self.group._ready()
@@ -238,10 +244,10 @@ class Attention(PagedLayer):
         Behind a window, tokens whose page id is not one of the cache's come back as zeros. Quantised
         tokens come back in the data type.
         """
-        group, step = self.group, self._planned()
+        group = self.group
         group._ready()
         refuse_capture(group, "gather")
-        pages = self._pages(cache)
+        step, pages = self._planned_exactly(), self._pages(cache)
         self._check_fit(step.tokens, cache)
         context = Spans(self.layout, np.zeros_like(step.seq_lens), step.seq_lens)
         first, second = (

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from dcp_cupy._arrays import INT32_MAX, Array, DType, Shape, check_array, check_writable, integer
 from dcp_cupy._attention.cache import Cache
 from dcp_cupy._attention.plan import make_step
@@ -16,6 +18,7 @@ from dcp_cupy._formats import Scales
 from dcp_cupy._groups.graph import recording
 from dcp_cupy._groups.group import Group, check_group
 from dcp_cupy._layout import Layout
+from dcp_cupy._ops.foreign import takes_foreign
 from dcp_cupy._ops.interface import Pager
 from dcp_cupy._step import Geometry, Step
 
@@ -57,26 +60,31 @@ class PagedLayer(abc.ABC):
         self._step: Step | None = None
         self._bound: WeakKeyDictionary[Cache, Any] = WeakKeyDictionary()
 
-    def plan(self, seq_lens: Any, q_lens: Any, page_table: Any) -> None:
+    @takes_foreign
+    def plan(self, seq_lens: Any, q_lens: Any, page_table: Any, *, rejected: Any = None) -> None:
         """Sets the batch for the runs and replays that follow. Call it once a step, on every rank.
 
         Args:
             seq_lens: each request's global length, this step's tokens included.
             q_lens: how many of each request's last tokens are this step's.
             page_table: `[requests, width]`, this rank's page ids. Entries past a request's end are ignored.
+            rejected: `[requests]`, subtracted from `seq_lens`: draft tokens that were counted but not kept.
 
-        The arguments are host integers. They are copied, in stream order. The ranks compare their
-        lengths, which waits for their hosts but not for the GPU.
+        The lengths are host integers; the other two may be on the GPU. All are copied, in stream order. The
+        ranks compare their lengths, which waits for their hosts but not for the GPU.
         """
         self.group._ready()
         refuse_capture(self.group, "plan")
         try:
-            step, table = make_step(self._geometry, seq_lens, q_lens, page_table)
+            step, table, rejected = make_step(
+                self.group, self._geometry, seq_lens, q_lens, page_table, rejected
+            )
         except (TypeError, ValueError) as error:  # page ids differ by rank, so the others may have no cause
             self.group._agree("plan", {}, error)
             raise
-        self.group._agree("plan", {"seq_lens": step.seq_lens, "q_lens": step.q_lens})
-        self._pager.plan(step, table)
+        facts = {"seq_lens": step.seq_lens, "q_lens": step.q_lens, "rejected on the GPU": not step.is_exact}
+        self.group._agree("plan", facts)
+        self._pager.plan(step, table, rejected)
         self._step = step
 
     def _agree_on(self, **options: Any) -> None:
@@ -135,6 +143,13 @@ class PagedLayer(abc.ABC):
         if self._step is None:
             raise ValueError("plan must be called before run, prefill, store or gather")
         return self._step
+
+    def _planned_exactly(self) -> Step:
+        """For calls whose messages are sized by the lengths. After `rejected` it waits for the GPU."""
+        step = self._planned()
+        if not step.is_exact:
+            step.seq_lens, step.is_exact = self.group._fetch(self._pager.lengths()).astype(np.int64), True
+        return step
 
     def _check_fit(self, rows: int, cache: Cache, name: str = "q") -> None:
         step = self._planned()

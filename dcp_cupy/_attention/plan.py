@@ -5,16 +5,40 @@ from typing import Any
 
 import numpy as np
 
-from dcp_cupy._arrays import INT32_MAX, Array, DType, host_integers, host_lengths
+from dcp_cupy._arrays import (
+    INT32,
+    INT32_MAX,
+    Array,
+    DType,
+    check_array,
+    host_integers,
+    host_lengths,
+    is_on_gpu,
+)
+from dcp_cupy._exchange.arguments import device_integers
+from dcp_cupy._groups.group import Group
 from dcp_cupy._layout import local_lens
 from dcp_cupy._step import Geometry, Step, largest
 
 
-def make_step(g: Geometry, seq_lens: Any, q_lens: Any, page_table: Any) -> tuple[Step, Array]:
-    """Also gives the columns of the table that the step needs, which may be the caller's own memory."""
+def make_step(
+    group: Group, g: Geometry, seq_lens: Any, q_lens: Any, page_table: Any, rejected: Any
+) -> tuple[Step, Array, Array]:
+    """Also gives the table's columns that the step needs, and `rejected` if it is still to be subtracted.
+
+    Both may be the caller's own memory.
+    """
     step = Step(host_lengths("seq_lens", seq_lens), host_lengths("q_lens", q_lens))
-    table, longest = host_integers("page_table", page_table, 2), largest(step.seq_lens)
-    _check_lengths(g, step, len(table), longest)
+    table = _integers(group, "page_table", page_table, ("requests", "width"))
+    _check_counts(step, len(table))
+    if rejected is not None:
+        rejected = _integers(group, "rejected", rejected, ("requests",))
+        check_array(group.xp if is_on_gpu(rejected) else np, "rejected", rejected, step.seq_lens.shape)
+        if not is_on_gpu(rejected):
+            step.seq_lens -= _checked_rejected(step, host_lengths("rejected", rejected))
+            rejected = None
+    step.is_exact, longest = rejected is None, largest(step.seq_lens)
+    _check_lengths(g, step, longest)
     # Rank 0 holds the most, so checking its need makes every rank raise together.
     step.width = g.pages_for(longest, 0)
     if table.shape[1] < step.width:
@@ -22,19 +46,46 @@ def make_step(g: Geometry, seq_lens: Any, q_lens: Any, page_table: Any) -> tuple
             f"page_table must be at least {step.width} wide for {longest} tokens, got {table.shape[1]}"
         )
     needed = table[:, : step.width]
+    if is_on_gpu(table):
+        return step, needed, rejected
+    if rejected is not None:  # which ids are in use is not known here, so bad ones must stay bad
+        fits = np.can_cast(needed.dtype, INT32)
+        return step, needed if fits else np.where(needed >> 31, -1, needed.astype(INT32)), rejected
     dense = table if table.flags.c_contiguous else np.ascontiguousarray(needed)
     step.top_page = _top_page(dense, *_pages_in_use(g, step))
     _check_slots(g, step, table)
-    return step, needed
+    return step, needed, None
 
 
-def _check_lengths(g: Geometry, step: Step, table_rows: int, longest: int) -> None:
+def _integers(group: Group, name: str, values: Any, axes: tuple[str, ...]) -> Array:
+    """Left where they are, except that `check=True` waits for them and so gets the host's stricter checks."""
+    if not is_on_gpu(values):
+        return host_integers(name, values, len(axes))
+    values = device_integers(group, name, values, axes)
+    return group._fetch(values) if group._check else values
+
+
+def _checked_rejected(step: Step, rejected: Array) -> Array:
+    earlier = np.maximum(step.seq_lens - step.q_lens, 0)
+    if np.count_nonzero(rejected > earlier):
+        i = (rejected > earlier).argmax()
+        raise ValueError(
+            f"rejected[{i}] is {rejected[i]}, but the request has only {earlier[i]} earlier tokens"
+        )
+    return rejected
+
+
+def _check_counts(step: Step, table_rows: int) -> None:
     seq_lens, q_lens = step.seq_lens, step.q_lens
     if not len(seq_lens) == len(q_lens) == table_rows:
         raise ValueError(
             "seq_lens, q_lens and page_table must have an entry for each request, "
             f"got {len(seq_lens)}, {len(q_lens)} and {table_rows}"
         )
+
+
+def _check_lengths(g: Geometry, step: Step, longest: int) -> None:
+    seq_lens, q_lens = step.seq_lens, step.q_lens
     if len(seq_lens) > g.max_requests:
         raise ValueError(f"seq_lens has {len(seq_lens)} requests, but max_requests is {g.max_requests}")
     if step.tokens > g.max_tokens:

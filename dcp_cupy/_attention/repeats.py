@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from dcp_cupy._arrays import Array, Shape
+from dcp_cupy._arrays import Array, Shape, reach
 from dcp_cupy._attention.cache import Cache
 from dcp_cupy._ops.interface import Ops
 from dcp_cupy._tape import Tape
@@ -63,15 +63,8 @@ def _flat(value: Any) -> Iterator[Array]:
         yield value
 
 
-def _reach(array: Array) -> tuple[int, int]:
-    """Where its bytes start and end, from its address."""
-    steps = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
-    below = sum([step for step in steps if step < 0])
-    return below, sum(steps) - below + array.itemsize
-
-
 def _clashes(arrays: Sequence[Array], pairs: list[tuple[int, int]]) -> list[tuple[int, int, int, int]]:
-    reaches = [_reach(array) for array in arrays]
+    reaches = [reach(array.shape, array.strides, array.itemsize) for array in arrays]
     return [(i, j, reaches[j][0] - reaches[i][1], reaches[j][1] - reaches[i][0]) for i, j in pairs]
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from dcp_cupy._arrays import INT32_MAX, Array, DType, Shape, data_type, integer, one_of, real
+from dcp_cupy._arrays import INT32_MAX, Array, DType, Shape, data_type, integer, is_on_gpu, one_of, real
 from dcp_cupy._formats import KV_FORMATS, LATENT_DIM, ROPE_DIM, ROW_BYTES
+from dcp_cupy._ops.foreign import takes_foreign
 from dcp_cupy._step import Scoring
 
 
@@ -39,6 +40,7 @@ class GQA:
     v_dim: int
     kv_format: str | None
 
+    @takes_foreign
     def __init__(
         self,
         q_heads: int,
@@ -91,7 +93,7 @@ class GQA:
 
 
 def _slopes(values: Any, heads: int) -> tuple[float, ...]:
-    slopes = np.asarray(values.get() if hasattr(values, "__cuda_array_interface__") else values, np.float64)
+    slopes = np.asarray(values.get() if is_on_gpu(values) else values, np.float64)
     if slopes.shape != (heads,) or not np.isfinite(slopes).all():
         raise ValueError(
             f"alibi_slopes must be {heads} finite numbers, one for each query head, got {values!r}"

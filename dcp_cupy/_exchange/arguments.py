@@ -15,6 +15,7 @@ from dcp_cupy._arrays import (
     check_array,
     host_integers,
     host_lengths,
+    is_on_gpu,
 )
 from dcp_cupy._groups.graph import recording
 from dcp_cupy._groups.group import Group
@@ -41,7 +42,7 @@ def device_floats(group: Group, name: str, values: Any, shape: Shape) -> Array:
 
 def device_integers(group: Group, name: str, values: Any, shape: tuple[int | str, ...]) -> Array:
     """As int32 on the device. What does not fit is clipped, and so stays out of any range."""
-    if not hasattr(values, "__cuda_array_interface__"):
+    if not is_on_gpu(values):
         refuse_capture(group, f"a call with {name} that are not on the device")
         values = group.xp.asarray(host_integers(name, values, len(shape)))
     check_array(group.xp, name, values, shape)
@@ -56,7 +57,7 @@ def device_integers(group: Group, name: str, values: Any, shape: tuple[int | str
 
 def row_lengths(group: Group, lengths: Any, tokens: int, most: int = INT32_MAX) -> Array:
     """int32 [tokens] on the device. Only those from the host can be checked here."""
-    if not hasattr(lengths, "__cuda_array_interface__"):
+    if not is_on_gpu(lengths):
         lengths = host_lengths("local_lens", lengths).astype(INT32)
         if (lengths > most).any():
             raise ValueError(f"local_lens[{lengths.argmax()}] must be at most {most}, got {lengths.max()}")

@@ -9,6 +9,7 @@ from dcp_cupy._exchange.finish import finish
 from dcp_cupy._exchange.strategy import check_strategy
 from dcp_cupy._groups.group import Group, check_group
 from dcp_cupy._ops import for_array
+from dcp_cupy._ops.foreign import takes_foreign
 from dcp_cupy._ops.interface import LOG2_E, Partials
 from dcp_cupy._ops.results import state_result
 
@@ -26,6 +27,7 @@ def _check_state(xp: Any, names: tuple[str, str], out: Array, lse: Array) -> Non
     check_array(xp, names[1], lse, out.shape[:2], FLOAT32)
 
 
+@takes_foreign
 def combine(
     partial: Array,
     lse: Array,
@@ -77,6 +79,7 @@ def combine(
     return (result.out, result.lse) if return_lse else result.out
 
 
+@takes_foreign
 def merge_states(
     partials: Sequence[Array], lses: Sequence[Array], *, lse_base: str | Sequence[str] = "e", out: Any = None
 ) -> tuple[Array, Array]:

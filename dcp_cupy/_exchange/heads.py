@@ -8,10 +8,12 @@ from dcp_cupy._arena import Request
 from dcp_cupy._arrays import DATA_TYPES, Array, DType, Shape, check_array, integer
 from dcp_cupy._exchange.strategy import check_strategy, resolve
 from dcp_cupy._groups.group import Group, check_group
+from dcp_cupy._ops.foreign import takes_foreign
 from dcp_cupy._ops.interface import Store
 from dcp_cupy._ops.results import result
 
 
+@takes_foreign
 def gather_heads(
     q: Array | Sequence[Array],
     group: Group,

@@ -12,10 +12,12 @@ from dcp_cupy._arrays import BYTE, INT32_MAX, Array, DType, Shape, check_array, 
 from dcp_cupy._exchange.arguments import refuse_capture
 from dcp_cupy._groups.group import Group, check_group
 from dcp_cupy._layout import Layout
+from dcp_cupy._ops.foreign import takes_foreign
 from dcp_cupy._ops.results import result
 from dcp_cupy._spans import Spans
 
 
+@takes_foreign
 def gather_kv(
     rows: Array | Sequence[Array],
     lens: Any,

@@ -9,11 +9,13 @@ from dcp_cupy._arrays import DATA_TYPES, INT32, INT32_MAX, Array, check_array, i
 from dcp_cupy._exchange.arguments import device_integers, row_lengths
 from dcp_cupy._groups.group import Group, check_group
 from dcp_cupy._layout import Layout
+from dcp_cupy._ops.foreign import takes_foreign
 from dcp_cupy._ops.results import pair, result
 
 MAX_TOPK = 4096  # as in kernels/select/topk.cu
 
 
+@takes_foreign
 def global_topk(
     scores: Array, local_lens: Any, k: int, group: Group, *, interleave: int = 1, out: Array = None
 ) -> Array:
@@ -55,6 +57,7 @@ def select(group: Group, layout: Layout, scores: Array, lengths: Array, out: Arr
         group._ops.elect(everyone if layout.size > 1 else own, out)
 
 
+@takes_foreign
 def local_indices(top: Any, group: Group, *, interleave: int = 1, out: Any = None) -> tuple[Array, Array]:
     """Keeps this rank's share of the global positions `top`, `[T, k]`. It does not communicate.
 

@@ -1,16 +1,16 @@
-"""`init`: a group from an MPI communicator."""
+"""`init` and `connect`: groups of processes."""
 
 import os
-import socket
-import warnings
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from dcp_cupy._arrays import integer, one_of, real
 from dcp_cupy._errors import GroupError
 from dcp_cupy._groups.agreement import agree
-from dcp_cupy._groups.devices import SHARED_GPU_WARNING, announce, choose_device, log
+from dcp_cupy._groups.devices import announce, choose_device
 from dcp_cupy._groups.exit import hook_into_exit, keep
-from dcp_cupy._groups.group import Group
+from dcp_cupy._groups.group import Group, check_pool
+from dcp_cupy._groups.placement import place_on_gpu, share_cores
+from dcp_cupy._groups.sockets import SocketTransport, read_id
 from dcp_cupy._groups.transport import MAX_RANKS, Transport
 from dcp_cupy._ops import for_device
 from dcp_cupy._watch import Watch
@@ -26,6 +26,7 @@ def init(
     device: str = "auto",
     timeout: float = 60.0,
     check: bool = False,
+    memory_pool: Any = None,
 ) -> Group:
     """Forms a group from the ranks of `comm` (by default MPI's world). Every rank of `comm` must call it.
 
@@ -34,16 +35,24 @@ def init(
         device: "cuda" (NCCL), "cpu" (NumPy over MPI), or "auto" for the GPU if there is one.
         timeout: the longest that any wait for another rank may take, in seconds.
         check: compares every eager collective's arguments across the ranks first. It is slow.
+        memory_pool: the CuPy pool that the arena draws on; by default CuPy's default one.
     """
-    from mpi4py import MPI
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        advice = 'Install an MPI or the "mpich" extra, or use connect or run_local'
+        raise RuntimeError(f"init needs mpi4py and an MPI library. {advice}") from error
+    if not MPI.Is_initialized() or MPI.Is_finalized():
+        raise RuntimeError("init needs MPI to have been started, and not yet finalized")
 
     from dcp_cupy._groups.mpi import MpiTransport
 
-    hook_into_exit()
+    hook_into_exit(with_mpi=True)
     comm = MPI.COMM_WORLD if comm is None else comm
     if not isinstance(comm, MPI.Intracomm):
         raise TypeError(f"comm must be an mpi4py intracommunicator, got {type(comm).__name__}")
-    _check_launcher(MPI.COMM_WORLD.size)
+    if problem := foreign_launcher(MPI.COMM_WORLD.size):
+        raise RuntimeError(problem)
     size = integer("size", comm.size if size is None else size, most=MAX_RANKS)
     if comm.size % size:
         raise ValueError(f"size must divide the communicator's {comm.size} ranks, got {size}")
@@ -52,37 +61,70 @@ def init(
 
     world = MpiTransport.over_copy_of(comm, Watch(timeout))
     try:
-        chosen = _agree_on_device(world, device, size, bool(check))
-        if chosen == "cuda":
-            _place_on_gpu(world)
-        else:
-            _share_cores(world)
+        chosen = _settle(world, device, size, bool(check), memory_pool, may_move=True)
         own = world.comm.Split(world.rank // size, world.rank)
     finally:
         world.close()
-    transport: Transport = MpiTransport(MPI.Intracomm(own), for_device(chosen).new_watch(timeout))
-    if chosen == "cuda":
+    host = MpiTransport(MPI.Intracomm(own), for_device(chosen).new_watch(timeout))
+    return _group(host, chosen, check, memory_pool)
+
+
+def connect(
+    unique_id: bytes,
+    rank: int,
+    size: int,
+    *,
+    device: str = "auto",
+    timeout: float = 60.0,
+    check: bool = False,
+    memory_pool: Any = None,
+) -> Group:
+    """Forms a group of processes that the host has launched, on the current GPU, without MPI.
+
+    Every rank gives the same `unique_id()`. The options are as for `init`.
+    """
+    venue, size = read_id(unique_id), integer("size", size, most=MAX_RANKS)
+    rank, timeout = integer("rank", rank, 0, size - 1), real("timeout", timeout, positive=True)
+    one_of("device", device, ("auto", "cuda", "cpu"))
+    hook_into_exit(with_mpi=False)
+    host = SocketTransport.at(venue, rank, size, Watch(timeout))
+    try:
+        chosen = _settle(host, device, size, bool(check), memory_pool, may_move=False)
+        host.watch = for_device(chosen).new_watch(timeout)
+        return _group(host, chosen, check, memory_pool)
+    except BaseException:
+        host.close()
+        raise
+
+
+def _group(host: Transport, device: str, check: bool, memory_pool: Any) -> Group:
+    if device == "cuda":
         from dcp_cupy._groups.nccl import NcclTransport
 
-        transport = NcclTransport(transport)
-    return keep(Group(transport, check))
+        host = NcclTransport(host)
+    return keep(Group(host, check, memory_pool))
 
 
-def _check_launcher(world_size: int) -> None:
-    """Under another MPI's launcher, every process believes that it is alone."""
+def foreign_launcher(world_size: int) -> str | None:
+    """Under another MPI's launcher, every process believes that it is alone. Says if that has happened."""
     for variable in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE"):
         if world_size == 1 and os.environ.get(variable, "1") != "1":
-            raise RuntimeError(
+            return (
                 f"the launcher started {os.environ[variable]} ranks, but MPI sees 1: "
                 "use the mpiexec of the MPI library that mpi4py loads"
             )
+    return None
 
 
-def _agree_on_device(world: Transport, device: str, size: int, check: bool) -> str:
-    problem = None
+def _settle(
+    world: Transport, device: str, size: int, check: bool, memory_pool: Any, *, may_move: bool
+) -> str:
+    """Agrees on the device, and takes this rank's place on it."""
+    problem: Exception | None = None
     try:
         chosen = choose_device(device, needs_nccl=size > 1)
-    except RuntimeError as error:
+        check_pool(memory_pool, chosen)
+    except (RuntimeError, TypeError, ValueError) as error:
         problem = error
     reasons = world.share("choosing the device", problem and str(problem))
     if problem:
@@ -90,66 +132,11 @@ def _agree_on_device(world: Transport, device: str, size: int, check: bool) -> s
     for rank, reason in enumerate(reasons):
         if reason:
             raise GroupError(f"rank {rank} could not start: {reason}")
-    agree(world, "init", {"device": chosen, "size": size, "check": check})
+    agree(world, "forming the group", {"device": chosen, "size": size, "check": check})
     if device == "auto" and world.rank == 0:
         announce(chosen)
+    if chosen == "cuda":
+        place_on_gpu(world, may_move)
+    else:
+        share_cores(world)
     return chosen
-
-
-def _share_cores(world: Transport) -> None:
-    """Caps BLAS at this rank's share of the node. Its threads spin, so too many are ruinously slow."""
-    neighbours = world.share("counting local ranks", socket.gethostname()).count(socket.gethostname())
-    if neighbours == 1 or {"OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"} & os.environ.keys():
-        return
-    try:
-        from threadpoolctl import ThreadpoolController
-    except ImportError:
-        if world.rank == 0:
-            log.warning(
-                "dcp_cupy: ranks share this node's cores; set OMP_NUM_THREADS or install threadpoolctl"
-            )
-        return
-    share = max(1, (os.cpu_count() or 1) // neighbours)
-    for library in ThreadpoolController().select(user_api="blas").lib_controllers:
-        library.set_num_threads(min(share, library.num_threads))
-
-
-class Sight(NamedTuple):
-    """What one rank can see."""
-
-    host: str
-    gpus: list[Any]  # an identity for each visible GPU
-    current: int
-
-
-def assign_gpus(sights: list[Sight]) -> list[int]:
-    """Each rank's GPU: by local rank, unless the ranks of its node already sit on GPUs of their own."""
-    chosen = []
-    for rank, sight in enumerate(sights):
-        local = [other for other in sights if other.host == sight.host]
-        apart = len({other.gpus[other.current] for other in local}) == len(local)
-        local_rank = sum(other.host == sight.host for other in sights[:rank])
-        chosen.append(sight.current if apart else local_rank % len(sight.gpus))
-    return chosen
-
-
-def _place_on_gpu(world: Transport) -> None:
-    from cuda.bindings import driver
-    from cupy.cuda import runtime
-
-    gpus = [bytes(driver.cuDeviceGetUuid(index)[1].bytes) for index in range(runtime.getDeviceCount())]
-    sights = world.share("choosing GPUs", Sight(socket.gethostname(), gpus, runtime.getDevice()))
-    indices = assign_gpus(sights)
-    runtime.setDevice(indices[world.rank])
-    places = [(sight.host, sight.gpus[index]) for sight, index in zip(sights, indices, strict=True)]
-    if len(set(places)) == len(places):
-        return
-    if world.rank == 0:
-        warnings.warn(SHARED_GPU_WARNING, stacklevel=3)
-    # NCCL refuses two ranks on one GPU, unless it takes them for separate hosts joined by sockets.
-    # It reads these settings once in a process, so they are made even if this group does not need them.
-    os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{os.getpid()}"
-    os.environ.setdefault("NCCL_NET", "Socket")
-    os.environ.setdefault("NCCL_IB_DISABLE", "1")
-    if len({sight.host for sight in sights}) == 1:
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")

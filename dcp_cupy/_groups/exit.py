@@ -1,4 +1,4 @@
-"""How a process that called `init` ends, so that it never leaves the job hanging."""
+"""How a process that called `init` or `connect` ends, so that it never leaves the job hanging."""
 
 import atexit
 import functools
@@ -15,6 +15,7 @@ _FAREWELL_SECONDS = 10  # for the other ranks to come to their own end, after a 
 
 _groups: list[Group] = []  # the open ones are held, since collecting an NCCL communicator can block
 _statuses: list[int] = []
+_uses_mpi = False  # through us: a host that only calls `connect` keeps its MPI to itself
 
 
 def keep(group: Group) -> Group:
@@ -28,16 +29,16 @@ def end_job_at_exit(status: int) -> None:
 
 
 def _at_exit() -> None:
-    mpi = sys.modules["mpi4py.MPI"]
-    has_peers = not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1
+    mpi: Any = sys.modules.get("mpi4py.MPI")
+    has_peers = _uses_mpi and not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1
     # Now, not in MPI's own exit handler: before that, collecting an NCCL communicator could block.
     if _statuses and has_peers:
         _flush()
         time.sleep(_FORWARDING_SECONDS)
         mpi.COMM_WORLD.Abort(_statuses[0])
     for group in reversed(_groups):
-        if mpi.Is_finalized():
-            group._watch.mark_failed("MPI has been finalized")
+        if _statuses or (_uses_mpi and mpi.Is_finalized()):
+            group._watch.mark_failed("the process is ending")  # so wait for nobody
         group.close()
     if has_peers and Watch.any_timed_out:
         # MPI's own exit waits for every rank, and one of them may never come. The alarm then ends this
@@ -52,9 +53,15 @@ def _flush() -> None:
     sys.stderr.flush()
 
 
-@functools.cache
-def hook_into_exit() -> None:
+def hook_into_exit(*, with_mpi: bool) -> None:
     """Closes groups before MPI ends, and has an uncaught error end the whole job."""
+    global _uses_mpi
+    _uses_mpi |= with_mpi
+    _install_hooks()
+
+
+@functools.cache
+def _install_hooks() -> None:
     report = sys.excepthook
 
     def on_uncaught(kind: type[BaseException], error: BaseException, traceback: Any) -> None:

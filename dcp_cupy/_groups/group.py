@@ -14,6 +14,7 @@ from dcp_cupy._groups.agreement import Facts, agree
 from dcp_cupy._groups.graph import Graph, recording
 from dcp_cupy._groups.transport import Transport
 from dcp_cupy._ops import for_device
+from dcp_cupy._ops.foreign import takes_foreign
 from dcp_cupy._ops.results import result
 from dcp_cupy._watch import poll
 
@@ -22,18 +23,18 @@ _GIVE_UP_SECONDS = 2.0  # for kernels that have been told to stop waiting
 
 
 class Group:
-    """Get one from `init` or `run_local`. Every rank must make the same calls in the same order.
+    """Get one from `init`, `connect` or `run_local`. Every rank must make the same calls in the same order.
 
     Attributes:
         rank, size: this rank, and the number of ranks, W.
         device: "cuda" or "cpu".
-        transport: "nccl", "mpi" or "threads".
+        transport: "nccl", "mpi", "sockets" or "threads".
         xp: cupy or numpy.
         arena: this rank's scratch memory.
     """
 
-    def __init__(self, transport: Transport, check: bool = False) -> None:
-        self._transport, self._check = transport, bool(check)
+    def __init__(self, transport: Transport, check: bool = False, memory_pool: Any = None) -> None:
+        self._transport, self._check, self._memory_pool = transport, bool(check), memory_pool
         self._calls = 0  # collective ones
         self._watch = transport.watch
         self._ops = for_device(transport.device)
@@ -44,27 +45,33 @@ class Group:
         self.rank, self.size = transport.rank, transport.size
         self.device, self.transport = transport.device, transport.name
         self.xp: Any = self._ops.xp
-        self.arena = Arena(self._ops.allocate, keep_outgrown=self.device == "cuda")
+        self.arena = Arena(
+            functools.partial(self._ops.allocate, pool=memory_pool), keep_outgrown=self.device == "cuda"
+        )
 
     def __repr__(self) -> str:
         return f"<Group: rank {self.rank} of {self.size}, {self.device} over {self.transport}>"
 
+    @takes_foreign
     def all_gather(self, x: Array, out: Array = None) -> Array:
         """`[n, ...]` -> `[W * n, ...]`, in rank order."""
         shape = self._checked(x, has_rows=True)
         return self._collective(self._transport.all_gather, x, out, (self.size * shape[0], *shape[1:]))
 
+    @takes_foreign
     def reduce_scatter(self, x: Array, out: Array = None) -> Array:
         """`[W * n, ...]` -> `[n, ...]`: rank i gets the sum of every rank's block i."""
         shape = self._checked(x, has_blocks=True, sums=True)
         return self._collective(self._transport.reduce_scatter, x, out, (shape[0] // self.size, *shape[1:]))
 
+    @takes_foreign
     def all_reduce(self, x: Array, out: Array = None) -> Array:
         """The sum of every rank's `x`. `out` may be `x` itself."""
         return self._collective(
             self._transport.all_reduce, x, out, self._checked(x, sums=True), in_place=x is out
         )
 
+    @takes_foreign
     def all_to_all(self, x: Array, out: Array = None) -> Array:
         """`[W * n, ...]` -> `[W * n, ...]`: block i goes to rank i; block i of the result came from it."""
         return self._collective(self._transport.all_to_all, x, out, self._checked(x, has_blocks=True))
@@ -94,7 +101,8 @@ class Group:
         """
         self._ready()
         self._forks = [fork for fork in self._forks if not fork._closed]
-        self._forks.append(Group(self._transport.fork(self._ops.new_watch(self._watch.timeout)), self._check))
+        transport = self._transport.fork(self._ops.new_watch(self._watch.timeout))
+        self._forks.append(Group(transport, self._check, self._memory_pool))
         return self._forks[-1]
 
     def close(self) -> None:
@@ -134,6 +142,7 @@ class Group:
         if late:
             watch.stop_kernels()
         drained = poll(idle, _GIVE_UP_SECONDS)
+        self._ops.end_leases()
         watch.look()
         if late:
             watch.mark_stuck()
@@ -163,14 +172,15 @@ class Group:
 
     def _checksums(self, arrays: Mapping[str, Array]) -> dict[str, int]:
         """With `check`, of arrays that every rank must have alike. It waits for the GPU."""
-        if not self._check or not arrays or self._ops.capturing():
+        if not self._check or self._ops.capturing():
             return {}
+        return {f"the checksum of {name}": zlib.crc32(self._fetch(x).tobytes()) for name, x in arrays.items()}
+
+    def _fetch(self, array: Array) -> Array:
+        """Its values on the host, after a wait for the GPU that is bounded."""
         self._drain()
         self._ready()
-        return {
-            f"the checksum of {name}": zlib.crc32(self._ops.to_host(x).tobytes())
-            for name, x in arrays.items()
-        }
+        return self._ops.to_host(array)
 
     def _join(self, graph: Graph) -> None:
         self._dependents.add(graph)
@@ -209,6 +219,15 @@ class Group:
                 if stage_out:
                     self.xp.copyto(out, dense_out)
         return out
+
+
+def check_pool(memory_pool: Any, device: str) -> None:
+    if memory_pool is not None and not callable(getattr(memory_pool, "malloc", None)):
+        raise TypeError(
+            f"memory_pool must have a malloc as CuPy's pools do, got {type(memory_pool).__name__}"
+        )
+    if memory_pool is not None and device != "cuda":
+        raise ValueError("memory_pool is for groups on the GPU, but this one is on the CPU")
 
 
 def check_group(group: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from dcp_cupy._arrays import integer, real
 from dcp_cupy._groups.devices import SHARED_GPU_WARNING, announce, choose_device
-from dcp_cupy._groups.group import Group
+from dcp_cupy._groups.group import Group, check_pool
 from dcp_cupy._groups.threads import CpuThreadTransport, Crew, Meeting, ThreadTransport
 from dcp_cupy._groups.transport import MAX_RANKS
 from dcp_cupy._ops import for_device
@@ -20,7 +20,13 @@ _Place = tuple[type[ThreadTransport], contextlib.AbstractContextManager[Any]]
 
 
 def run_local(
-    size: int, fn: Callable[[Group], T], *, device: str = "auto", timeout: float = 60.0, check: bool = False
+    size: int,
+    fn: Callable[[Group], T],
+    *,
+    device: str = "auto",
+    timeout: float = 60.0,
+    check: bool = False,
+    memory_pool: Any = None,
 ) -> list[T]:
     """Calls `fn(group)` on `size` ranks that are threads of this process, and returns the results by rank.
 
@@ -34,6 +40,7 @@ def run_local(
     if device != "cpu":
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     chosen = choose_device(device, needs_nccl=False)
+    check_pool(memory_pool, chosen)
     if device == "auto":
         announce(chosen)
     if chosen == "cuda" and size > 1:
@@ -49,7 +56,9 @@ def run_local(
         with contextlib.ExitStack() as stack:
             try:
                 stack.enter_context(place)
-                group = Group(kind.at(meeting, rank, for_device(chosen).new_watch(timeout)), check)
+                group = Group(
+                    kind.at(meeting, rank, for_device(chosen).new_watch(timeout)), check, memory_pool
+                )
                 stack.callback(group.close)
                 results[rank] = fn(group)
                 if not group._closed and not group._watch.reported:

@@ -1,13 +1,10 @@
 """Ranks that are threads of one process: how they meet, and their NumPy collectives."""
 
-import abc
 import threading
 from typing import Any, Self
 
-import numpy as np
-
-from dcp_cupy._arrays import FLOAT32, Array
-from dcp_cupy._groups.transport import Transport, mismatch
+from dcp_cupy._groups.pulling import PullingTransport, SharingTransport
+from dcp_cupy._groups.transport import mismatch
 from dcp_cupy._watch import Watch
 
 
@@ -73,11 +70,10 @@ class Meeting:
         return [present[other][1] for other in range(crew.size)]
 
 
-class ThreadTransport(Transport):
+class ThreadTransport(PullingTransport):
     """What thread ranks have in common on both devices: each reads the others' buffers."""
 
     name = "threads"
-    reduces_in_place = False
     _meeting: Meeting
 
     @classmethod
@@ -93,33 +89,6 @@ class ThreadTransport(Transport):
     def fork(self, watch: Watch) -> Self:
         return self.at(self.share("fork", Meeting(self._meeting.crew))[0], self.rank, watch)
 
-    @abc.abstractmethod
-    def _pull(self, what: str, x: Array, out: Array, scatters: bool, sums: bool) -> None:
-        """Sums or concatenates every rank's `x`, or with `scatters` this rank's block of each."""
 
-    def all_gather(self, x: Array, out: Array) -> None:
-        self._pull(self._label("all_gather", x), x, out, scatters=False, sums=False)
-
-    def all_to_all(self, x: Array, out: Array) -> None:
-        self._pull(self._label("all_to_all", x), x, out, scatters=True, sums=False)
-
-    def reduce_scatter(self, x: Array, out: Array) -> None:
-        self._pull(self._label("reduce_scatter", x), x, out, scatters=True, sums=True)
-
-    def all_reduce(self, x: Array, out: Array) -> None:
-        self._pull(self._label("all_reduce", x), x, out, scatters=False, sums=True)
-
-
-class CpuThreadTransport(ThreadTransport):
-    device = "cpu"
-
-    @np.errstate(all="ignore")
-    def _pull(self, what: str, x: Array, out: Array, scatters: bool, sums: bool) -> None:
-        parts = self.share(what, x.reshape(-1))
-        if scatters:
-            parts = [part.reshape(self.size, -1)[self.rank] for part in parts]
-        if sums:
-            out.reshape(-1)[...] = sum(part.astype(FLOAT32) if x.itemsize == 2 else part for part in parts)
-        else:
-            np.concatenate(parts, out=out.reshape(-1))
-        self.share(what, None)  # nobody changes `x` while another reads it
+class CpuThreadTransport(ThreadTransport, SharingTransport):
+    pass

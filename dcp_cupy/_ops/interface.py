@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from dcp_cupy._arena import Request
-from dcp_cupy._arrays import Array, DType
+from dcp_cupy._arrays import Array, DType, Shape
 from dcp_cupy._formats import Scales
 from dcp_cupy._layout import Layout
 from dcp_cupy._mailbox import Mailbox
@@ -73,8 +73,14 @@ class Pager(Protocol):
         `parts` are the two views that a token is stored as, which need not be its key and its value.
         """
 
-    def plan(self, step: Step, table: Array = None) -> None:
-        """Takes over a step and copies its page table, in stream order."""
+    def plan(self, step: Step, table: Array = None, rejected: Array = None) -> None:
+        """Takes over a step and copies its page table, in stream order.
+
+        Only a GPU is given `rejected`, or a table that lies on it. It then checks the page ids itself.
+        """
+
+    def lengths(self) -> Array:
+        """The planned lengths less `rejected`, on the device."""
 
     def read(self, pages: Any, spans: Spans, parts: Sequence[Array]) -> None:
         """Copies this rank's stored tokens of the planned requests' spans to two of [n, heads, width]."""
@@ -132,8 +138,23 @@ class Ops(Protocol):
 
     def new_watch(self, timeout: float) -> Watch: ...
 
-    def allocate(self, nbytes: int) -> Array:
-        """Uninitialised bytes, aligned for the arena."""
+    def allocate(self, nbytes: int, pool: Any = None) -> Array:
+        """Uninitialised bytes, aligned for the arena, from a host's pool if it has one."""
+
+    def view(self, address: int, shape: Shape, dtype: DType, strides: Shape | None, owner: Any) -> Array:
+        """An array over someone else's memory, which keeps `owner` alive."""
+
+    def holds(self, address: int) -> bool:
+        """Whether the address is in this device's memory."""
+
+    def stream_for_producer(self, device: int) -> int | None:
+        """What a DLPack producer on that device is to make wait."""
+
+    def lease(self, holder: Any) -> Any:
+        """An owner for a view. It keeps `holder` alive until the device's work so far is done, too."""
+
+    def end_leases(self) -> None:
+        """Lets go of those that the device is done with."""
 
     def layout_of(self, value: Any, addresses: list[int]) -> Hashable:
         """All that a launch knows of an array, of None or of a sequence of them, but for the addresses.

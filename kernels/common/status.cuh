@@ -10,6 +10,7 @@ enum StatusWord {
   PAGE_OUTSIDE = 3,  // from a kernel: the plan names a page that the cache does not have
   BAD_INDEX = 4,     // from a kernel: an index is below -1
   BAD_LENGTH = 5,    // from a kernel: a length is negative, or more than there is
+  BAD_REJECTED = 6,  // from a kernel: the same for a count of rejected tokens
 };
 
 __device__ inline void report(int* status, StatusWord word, int value = 1) {

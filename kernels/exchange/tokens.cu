@@ -3,18 +3,21 @@
 // ELEM is whatever the cache stores.
 #include "common/row.cuh"
 #include "common/scan.cuh"
+#include "common/status.cuh"
 #include "kv/token.cuh"
 
 constexpr int THREADS = 256;
 
 // Copies this rank's tokens of some spans from its pages to `first` and `second`, [rows, heads, width].
 // `table` is [3, spans]: ends; what makes a row a local index; where the request's page ids start.
-// A page that the cache does not have, as one freed behind a window, gives zeros.
+// A page that the cache does not have, as one freed behind a window, gives zeros. If the step
+// needs such a page, plan/amend.cu has left word of it.
 extern "C" __global__ void __launch_bounds__(THREADS)
     read_pages(Cache cache, Plan plan, const long long* table, int spans, int rows, View<Elem, 3> first,
                View<Elem, 3> second) {
   const auto [row, head, is_first, dim, column] =
       TokenVector(cache.heads, cache.k_dim, cache.v_dim, 1ll * blockIdx.x * THREADS + threadIdx.x);
+  if (threadIdx.x == 0 && plan.table[-1] >= cache.pages) report(plan.status, PAGE_OUTSIDE);
   if (row >= rows) return;
   const int span = first_above(table, spans, row), key = row + table[spans + span];
   const int page = plan.table[table[2 * spans + span] + key / plan.page_size], slot = key % plan.page_size;

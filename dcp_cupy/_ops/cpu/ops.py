@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from dcp_cupy._arena import ALIGNMENT
-from dcp_cupy._arrays import FLOAT32, Array, DType
+from dcp_cupy._arrays import FLOAT32, Array, DType, Shape, host_view
 from dcp_cupy._mailbox import Mailbox
 from dcp_cupy._ops.cpu import formats, select, states
 from dcp_cupy._ops.cpu.attention import CpuAttender
@@ -46,9 +46,28 @@ class CpuOps:
     def new_watch(self, timeout: float) -> Watch:
         return Watch(timeout)
 
-    def allocate(self, nbytes: int) -> Array:
+    def allocate(self, nbytes: int, pool: Any = None) -> Array:
         block = np.empty(nbytes + ALIGNMENT, np.uint8)
         return block[-block.ctypes.data % ALIGNMENT :][:nbytes]
+
+    def view(self, address: int, shape: Shape, dtype: DType, strides: Shape | None, owner: Any) -> Array:
+        return (
+            host_view(address, shape, dtype.itemsize, strides, owner).view(dtype)
+            if all(shape)
+            else np.empty(shape, dtype)
+        )
+
+    def holds(self, address: int) -> bool:
+        return True
+
+    def stream_for_producer(self, device: int) -> None:
+        return None
+
+    def lease(self, holder: Any) -> Any:
+        return holder
+
+    def end_leases(self) -> None:
+        pass
 
     def layout_of(self, value: Any, addresses: list[int]) -> NoReturn:
         raise LookupError

@@ -25,9 +25,12 @@ class CpuPager:
     def bind(self, k: Array, v: Array, parts: Sequence[Array], scales: Scales) -> Pages:
         return Pages(k, v, parts, scales)
 
-    def plan(self, step: Step, table: Array = None) -> None:
+    def plan(self, step: Step, table: Array = None, rejected: Array = None) -> None:
         self._step = step
         self._table: Array = None if table is None else table.astype(INT32)
+
+    def lengths(self) -> Array:
+        return self._step.seq_lens
 
     def read(self, pages: Pages, spans: Spans, parts: Sequence[Array]) -> None:
         request, index = ragged(spans.counts[self._geometry.rank])

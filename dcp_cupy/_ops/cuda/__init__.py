@@ -1,1 +1,1 @@
-"""The CUDA device. `compiler`, `abi`, `programs` and `schedule` need neither a GPU nor CuPy."""
+"""The CUDA device. `compiler`, `abi` and `programs` need neither a GPU nor CuPy."""

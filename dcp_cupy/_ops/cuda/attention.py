@@ -1,12 +1,11 @@
 """Launches attention over one rank's pages."""
 
-import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import cupy
 
-from dcp_cupy._arena import ALIGNMENT, Request
+from dcp_cupy._arena import Request
 from dcp_cupy._arrays import FLOAT32, Array
 from dcp_cupy._formats import Scales
 from dcp_cupy._ops.cuda import launcher, programs, tensor_maps
@@ -33,28 +32,18 @@ def _aligned(array: Array) -> bool:
     return step == array.itemsize and array.data.ptr % 16 == 0 and all(stride % 16 == 0 for stride in strides)
 
 
-def _loops(g: Geometry) -> tuple[programs.Loop, programs.Loop]:
-    """For usual and for short steps."""
-    portable = programs.portable_loop(launcher.card(), g)
-    loop = programs.fast_loop(launcher.card(), g) or portable
-    if g.split_bytes is not None:  # each block after the first needs room for a split
-        block_bytes = loop.unit_rows * (g.padded_v_dim * g.dtype.itemsize + 4)
-        loop = loop.within(1 + max(0, g.split_bytes - 2 * ALIGNMENT) // block_bytes)
-    return loop, programs.short_loop(launcher.card(), g, loop)
-
-
 class CudaAttender(CudaPager):
     def __init__(self, geometry: Geometry, watch: Watch) -> None:
         super().__init__(geometry, watch)
         g = geometry
-        # Dense attention and, if it is wanted, sparse.
-        self._kinds = [dataclasses.replace(g, max_topk=0), g][: 1 + bool(g.max_topk)]
-        self._schedulers = [Scheduler(kind, _loops(kind), self.plan_record) for kind in self._kinds]
+        card, self._kinds = launcher.card(), programs.kinds(g)
+        self._schedulers = [
+            Scheduler(kind, programs.loops(card, kind), self.plan_record) for kind in self._kinds
+        ]
         self.plan_record = self._schedulers[0].plan
-        loops = [loop for scheduler in self._schedulers for loop in scheduler.loops]
-        for program in (*(loop.program for loop in loops), programs.combine(g.dtype, True, g.layout.size)):
+        for program in programs.for_attention(card, g):
             launcher.load(program)
-        launcher.load(programs.send(g.dtype, g.kv_format))
+        loops = [loop for scheduler in self._schedulers for loop in scheduler.loops]
         extra_rows = max((loop.blocks - 1) * loop.unit_rows for loop in loops)
         self.split_scratch: tuple[Request, ...] = (
             ((extra_rows, g.padded_v_dim), g.dtype),
@@ -79,9 +68,9 @@ class CudaAttender(CudaPager):
         )
         return Pages(cache_record(k, v, scales), cache_record(parts[0], parts[1], scales), scoring, launches)
 
-    def plan(self, step: Step, table: Array = None) -> None:
+    def plan(self, step: Step, table: Array = None, rejected: Array = None) -> None:
         short = step.most_queries * self._schedulers[0].unit_heads <= programs.SHORT_ROWS
-        lengths = self.upload(step, table)
+        lengths = self.upload(step, table, rejected)
         for scheduler in self._schedulers:
             scheduler.schedule(lengths, step.tokens, short)
         self.variant = short

@@ -96,7 +96,7 @@ def architectures() -> list[int]:
 def compile_uncached(program: Program, arch: int, *extra_options: str) -> tuple[bytes, str]:
     """The cubin and the compiler's log."""
     if arch not in architectures():
-        major, minor = _nvrtc("nvrtcVersion")
+        major, minor = version()
         raise RuntimeError(f"NVRTC {major}.{minor} cannot compile for this GPU (sm_{arch})")
     headers = _with_headers(program.path)
     source = headers.pop(program.path)
@@ -127,12 +127,32 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "dcp_cupy"
 
 
-def cubin(program: Program, arch: int) -> bytes:
-    """The compiled program. An entry is its SHA-256 and then the cubin; a damaged one is made again."""
-    inputs = _nvrtc("nvrtcVersion"), program.options(arch), sorted(_with_headers(program.path).items())
-    entry = (
+def version() -> tuple[int, int]:
+    """NVRTC's."""
+    major, minor = _nvrtc("nvrtcVersion")
+    return major, minor
+
+
+def entry_of(program: Program, arch: int) -> Path:
+    inputs = version(), program.options(arch), sorted(_with_headers(program.path).items())
+    return (
         cache_folder() / f"{Path(program.path).stem}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:40]}"
     )
+
+
+def why_not_writable() -> str | None:
+    """None if the cache can be added to."""
+    try:
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=cache_folder()).close()
+    except OSError as error:
+        return f"{cache_folder()} cannot be written: {error.strerror}"
+    return None
+
+
+def cubin(program: Program, arch: int) -> bytes:
+    """The compiled program. An entry is its SHA-256 and then the cubin; a damaged one is made again."""
+    entry = entry_of(program, arch)
     with contextlib.suppress(OSError):
         stored = entry.read_bytes()
         if stored[:_DIGEST_BYTES] == hashlib.sha256(stored[_DIGEST_BYTES:]).digest():

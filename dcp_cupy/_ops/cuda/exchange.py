@@ -1,5 +1,6 @@
 """Launches the kernels of kernels/exchange/. See `Ops` for what each function does."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -30,7 +31,13 @@ _NO_STORE = None, None, 0, None, None, None
 
 
 def warm_up(dtype: DType) -> None:
-    _send(dtype), _combine(dtype, False), _rows(dtype)
+    _warm_up(cupy.cuda.runtime.getDevice(), dtype)
+
+
+@functools.cache
+def _warm_up(device: int, dtype: DType) -> None:
+    for program in programs.for_exchanges(dtype):
+        launcher.load(program)
 
 
 def _packed(mailbox: Mailbox) -> Record:

@@ -27,9 +27,9 @@ class CudaScorer(CudaPager):
     def bind(self, k: Array, v: Array, parts: Sequence[Array], scales: Scales) -> Pages:
         return Pages(cache_record(k, v, scales))
 
-    def plan(self, step: Step, table: Array = None) -> None:
+    def plan(self, step: Step, table: Array = None, rejected: Array = None) -> None:
         self._kernels["place"](
-            ceil_div(max(1, step.tokens), THREADS), *self.upload(step, table), self.plan_record
+            ceil_div(max(1, step.tokens), THREADS), *self.upload(step, table, rejected), self.plan_record
         )
 
     def store(self, pages: Pages, keys: Array) -> None:

@@ -1,7 +1,7 @@
 """Host memory that the GPU can reach, and questions about device memory."""
 
+import math
 import threading
-import types
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Hashable, Sequence
@@ -10,7 +10,8 @@ from typing import Any
 import cupy
 import numpy as np
 
-from dcp_cupy._arrays import INT32, Array
+from dcp_cupy._arena import ALIGNMENT
+from dcp_cupy._arrays import BYTE, INT32, Array, DType, Shape, host_view, reach
 from dcp_cupy._watch import Watch
 
 Stage = tuple[Array, Any]  # pinned words, and the event after their last copy
@@ -21,11 +22,37 @@ def pinned_words(count: int) -> Array:
     return np.frombuffer(cupy.cuda.alloc_pinned_memory(4 * count), INT32, count)
 
 
+def allocate(nbytes: int, pool: Any = None) -> Array:
+    # Not the current allocator: during a capture that is a pool which ends with its graph.
+    malloc = (cupy.get_default_memory_pool() if pool is None else pool).malloc
+    if (block := malloc(nbytes)).ptr % ALIGNMENT:
+        del block
+        block = malloc(nbytes + ALIGNMENT)
+    return cupy.ndarray(
+        nbytes, BYTE, cupy.cuda.MemoryPointer(block.mem, block.ptr - block.mem.ptr + -block.ptr % ALIGNMENT)
+    )
+
+
+def view(address: int, shape: Shape, dtype: DType, strides: Shape | None, owner: Any) -> Array:
+    """See `Ops.view`."""
+    if not all(shape):
+        return cupy.empty(shape, dtype)
+    low, high = reach(shape, strides, dtype.itemsize) if strides else (0, math.prod(shape) * dtype.itemsize)
+    memory = cupy.cuda.UnownedMemory(address + low, high - low, owner, cupy.cuda.runtime.getDevice())
+    return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, -low), strides)
+
+
+def holds(address: int) -> bool:
+    runtime = cupy.cuda.runtime
+    found = runtime.pointerGetAttributes(address)
+    if found.type == runtime.memoryTypeDevice and found.device != runtime.getDevice():
+        raise ValueError(f"ptr lies on GPU {found.device}, but GPU {runtime.getDevice()} is current")
+    return found.type in (runtime.memoryTypeDevice, runtime.memoryTypeManaged)
+
+
 def seen_from_device(pinned: Array) -> Array:
     """Pinned host memory has the same address on the GPU."""
-    device = cupy.cuda.runtime.getDevice()
-    memory = cupy.cuda.UnownedMemory(pinned.ctypes.data, pinned.nbytes, pinned, device)
-    return cupy.ndarray(pinned.shape, pinned.dtype, cupy.cuda.MemoryPointer(memory, 0))
+    return view(pinned.ctypes.data, pinned.shape, pinned.dtype, None, pinned)
 
 
 def layout_of(value: Any, addresses: list[int]) -> Hashable:
@@ -49,14 +76,7 @@ def overlap(a: Array, b: Array) -> bool:
 
 def _shadow(array: Array) -> Array:
     """A NumPy array over the same addresses, for NumPy to reason about. It must never be read."""
-    interface: dict[str, Any] = {
-        "version": 3,
-        "data": (array.data.ptr, True),
-        "shape": array.shape,
-        "strides": array.strides,
-        "typestr": f"|V{array.itemsize}",
-    }
-    return np.asarray(types.SimpleNamespace(__array_interface__=interface))
+    return host_view(array.data.ptr, array.shape, array.itemsize, array.strides)
 
 
 class _Stages:

@@ -5,8 +5,8 @@ from typing import Any
 
 import cupy
 
-from dcp_cupy._arrays import BYTE, Array
-from dcp_cupy._ops.cuda import blas, exchange, memory, select, tokens
+from dcp_cupy._arrays import Array
+from dcp_cupy._ops.cuda import blas, exchange, leases, memory, select, tokens
 from dcp_cupy._ops.cuda.attention import CudaAttender
 from dcp_cupy._ops.cuda.indexer import CudaScorer
 from dcp_cupy._ops.cuda.recording import CudaRecording
@@ -18,6 +18,13 @@ class CudaOps:
     device = "cuda"
     xp: Any = cupy
 
+    allocate = staticmethod(memory.allocate)
+    view = staticmethod(memory.view)
+    holds = staticmethod(memory.holds)
+    stream_for_producer = staticmethod(leases.stream_for_producer)
+    lease = staticmethod(leases.Lease)
+    end_leases = staticmethod(leases.end_finished)
+    capturing = staticmethod(leases.capturing)
     layout_of = staticmethod(memory.layout_of)
     overlap = staticmethod(memory.overlap)
     warm_up = staticmethod(exchange.warm_up)
@@ -43,19 +50,11 @@ class CudaOps:
         status[:] = 0
         return Watch(timeout, status)
 
-    def allocate(self, nbytes: int) -> Array:
-        # Not the current allocator: during a capture that is a pool which ends with its graph.
-        return cupy.ndarray(nbytes, BYTE, cupy.get_default_memory_pool().malloc(nbytes))
-
     def to_host(self, array: Array) -> Array:
         return array.get()
 
     def idle(self) -> bool:
         return cupy.cuda.get_current_stream().done
-
-    def capturing(self) -> bool:
-        stream = cupy.cuda.get_current_stream()
-        return bool(stream.ptr) and stream.is_capturing()
 
     def record(self, fn: Callable[[], Any]) -> CudaRecording:
         return CudaRecording(fn)

@@ -8,7 +8,7 @@ import cupy
 from dcp_cupy._arrays import INT32, Array
 from dcp_cupy._errors import memory_for
 from dcp_cupy._formats import Scales
-from dcp_cupy._ops.cuda import memory, tokens
+from dcp_cupy._ops.cuda import launcher, memory, programs, tokens
 from dcp_cupy._ops.cuda.abi import Record, divisor
 from dcp_cupy._spans import Spans
 from dcp_cupy._step import Geometry, Step
@@ -31,7 +31,8 @@ class CudaPager:
 
     def __init__(self, geometry: Geometry, watch: Watch) -> None:
         g = self.geometry = geometry
-        self._table_at = 3 * g.max_requests
+        self._table_at = 3 * g.max_requests + 1  # after the lengths, and a word for kernels/plan/amend.cu
+        self._amend = launcher.load(programs.amend())["amend"]
         table_words = g.max_requests * g.pages_for(g.max_context, 0) * g.paged
         with memory_for("a page table for max_requests of max_context", 4 * table_words):
             self._uploader = memory.Uploader(self._table_at + table_words, watch)
@@ -50,17 +51,25 @@ class CudaPager:
             unit_rows=0,
         )
 
-    def upload(self, step: Step, table: Array) -> tuple[Array, int, int]:
+    def upload(self, step: Step, table: Array, rejected: Array) -> tuple[Array, int, int]:
         """Returns the fields of `Lengths` in kernels/plan/tokens.cuh."""
-        requests, self._width = len(step.q_lens), step.width
-        stage = self._uploader.stage(self._table_at + requests * step.width)
+        requests = self._requests = len(step.q_lens)
+        self._width, on_gpu = step.width, table if isinstance(table, cupy.ndarray) else None
+        stage = self._uploader.stage(self._table_at + requests * step.width * (on_gpu is None))
         stage[:requests], stage[requests : 2 * requests] = step.row_ends, step.seq_lens
-        if self.geometry.paged:
-            stage[self._table_at :].reshape(requests, step.width)[...] = table
-        else:
+        stage[self._table_at - 1] = 0
+        if not self.geometry.paged:
             stage[2 * requests : 3 * requests] = step.key_counts.cumsum()
+        elif on_gpu is None:
+            stage[self._table_at :].reshape(requests, step.width)[...] = table
         self._uploader.upload(stage)
-        return self._uploader.words, requests, step.width
+        lengths = self._uploader.words, requests, step.width
+        if on_gpu is not None or rejected is not None:
+            self._amend(requests, *lengths, self.plan_record, self.geometry.scoring.window, rejected, on_gpu)
+        return lengths
+
+    def lengths(self) -> Array:
+        return self._uploader.words[self._requests : 2 * self._requests]
 
     def read(self, pages: Any, spans: Spans, parts: Sequence[Array]) -> None:
         tokens.read_pages(pages.parts, self.plan_record, self._width, spans, self.geometry.rank, *parts)

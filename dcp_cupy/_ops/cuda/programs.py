@@ -6,6 +6,7 @@ import math
 import os
 from typing import NamedTuple
 
+from dcp_cupy._arena import ALIGNMENT
 from dcp_cupy._arrays import FLOAT32, DType, round_up
 from dcp_cupy._formats import KV_FORMATS
 from dcp_cupy._ops.cuda.compiler import Program
@@ -46,6 +47,10 @@ class Loop(NamedTuple):
 
 def schedule() -> Program:
     return Program("plan/schedule.cu", FLOAT32)  # it never sees an element
+
+
+def amend() -> Program:
+    return Program("plan/amend.cu", FLOAT32)
 
 
 def _format(kv_format: str | None) -> tuple[tuple[str, int], ...]:
@@ -117,8 +122,8 @@ def fast_loop(card: Card, g: Geometry) -> Loop | None:
     if not _has_tensor_cores(card, g) or g.qk_dim % 8 or g.v_dim % 8 or g.kv_format == "nvfp4_ds_mla":
         return None
     hopper = (_sm90_mla, _sm90_mla_any) if g.values_in_keys else (_sm90_gqa,)
-    loops = (make(card, g) for make in (*(hopper if card.arch == 90 else ()), _mma))
-    return next((loop for loop in loops if loop), None)
+    made = (make(card, g) for make in (*(hopper if card.arch == 90 else ()), _mma))
+    return next((loop for loop in made if loop), None)
 
 
 def short_loop(card: Card, g: Geometry, usual: Loop) -> Loop:
@@ -128,6 +133,31 @@ def short_loop(card: Card, g: Geometry, usual: Loop) -> Loop:
     """
     loop = _mma(card, g) if usual.box_rows and not g.values_in_keys else None
     return loop._replace(blocks=usual.blocks) if loop and loop.unit_rows == usual.unit_rows else usual
+
+
+def loops(card: Card, g: Geometry) -> tuple[Loop, Loop]:
+    """For usual and for short steps."""
+    portable = portable_loop(card, g)
+    loop = fast_loop(card, g) or portable
+    if g.split_bytes is not None:  # each block after the first needs room for a split
+        block_bytes = loop.unit_rows * (g.padded_v_dim * g.dtype.itemsize + 4)
+        loop = loop.within(1 + max(0, g.split_bytes - 2 * ALIGNMENT) // block_bytes)
+    return loop, short_loop(card, g, loop)
+
+
+def kinds(g: Geometry) -> list[Geometry]:
+    """Dense attention and, if it is wanted, sparse."""
+    return [dataclasses.replace(g, max_topk=0), g][: 1 + bool(g.max_topk)]
+
+
+def for_exchanges(dtype: DType) -> list[Program]:
+    return [send(dtype), combine(dtype, False), rows(dtype)]
+
+
+def for_attention(card: Card, g: Geometry) -> list[Program]:
+    """What a layer launches besides those."""
+    found = [loop.program for kind in kinds(g) for loop in loops(card, kind)]
+    return [*found, schedule(), amend(), combine(g.dtype, True, g.layout.size), send(g.dtype, g.kv_format)]
 
 
 def unit_heads(g: Geometry, unit_rows: int) -> int:

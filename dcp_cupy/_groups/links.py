@@ -1,0 +1,112 @@
+"""Sockets between rank 0 and each other rank, for groups without MPI: how they are made, and their frames."""
+
+import contextlib
+import hashlib
+import hmac
+import os
+import socket
+import struct
+import sys
+import tempfile
+import time
+from typing import NamedTuple
+
+_LENGTH, _RANK = struct.Struct("!Q"), struct.Struct("!II")
+_PROOF_BYTES = 32
+_GREETING_SECONDS = 2.0  # so that a stranger who says nothing cannot keep the ranks out
+_RETRY_SECONDS = 0.02
+
+
+class Venue(NamedTuple):
+    """Where rank 0 listens. Without a host it is a local socket, named after the secret."""
+
+    secret: bytes
+    host: str = ""
+    port: int = 0
+
+    def proof(self, role: str) -> bytes:
+        return hashlib.sha256(self.secret + role.encode()).digest()
+
+    def local_name(self) -> str:
+        name = f"dcp-cupy-{self.proof('name').hex()[:24]}"
+        return f"\0{name}" if sys.platform == "linux" else os.path.join(tempfile.gettempdir(), name)
+
+
+class Link:
+    """Raises TimeoutError at a deadline, and another OSError if the peer has gone."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        if connection.family != socket.AF_UNIX:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def send(self, frame: bytes, deadline: float) -> None:
+        self._limit(deadline)
+        self._socket.sendall(_LENGTH.pack(len(frame)) + frame)
+
+    def receive(self, deadline: float, most: int = sys.maxsize) -> bytearray:
+        (size,) = _LENGTH.unpack(self._read(_LENGTH.size, deadline))
+        if size > most:
+            raise ConnectionError("it is no rank")
+        return self._read(size, deadline)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _limit(self, deadline: float) -> None:
+        self._socket.settimeout(max(deadline - time.monotonic(), 1e-3))
+
+    def _read(self, size: int, deadline: float) -> bytearray:
+        rest = memoryview(data := bytearray(size))
+        while rest:
+            self._limit(deadline)
+            if not (count := self._socket.recv_into(rest)):
+                raise ConnectionError("it closed its end")
+            rest = rest[count:]
+        return data
+
+
+def listen(venue: Venue) -> socket.socket:
+    if venue.host:
+        family, *_, address = socket.getaddrinfo(venue.host, venue.port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address[:2], family=family)
+    return socket.create_server(venue.local_name(), family=socket.AF_UNIX)
+
+
+def admit(listener: socket.socket, venue: Venue, deadline: float) -> tuple[Link, int, int]:
+    """The next caller who knows the secret, with the rank and the size that it gives. Others are dropped."""
+    while (left := deadline - time.monotonic()) > 0:
+        listener.settimeout(left)
+        link = Link(listener.accept()[0])
+        with contextlib.suppress(OSError):
+            hello = link.receive(time.monotonic() + _GREETING_SECONDS, _PROOF_BYTES + _RANK.size)
+            if hmac.compare_digest(hello[: -_RANK.size], venue.proof("caller")):
+                link.send(venue.proof("listener"), deadline)
+                rank, size = _RANK.unpack(hello[-_RANK.size :])
+                return link, rank, size
+        link.close()
+    raise TimeoutError
+
+
+def call(venue: Venue, rank: int, size: int, deadline: float) -> Link:
+    """Keeps trying until the deadline, since rank 0 may start last."""
+    while True:
+        with contextlib.ExitStack() as on_failure:
+            try:
+                if venue.host:
+                    left = max(deadline - time.monotonic(), 1e-3)
+                    connection = on_failure.enter_context(socket.create_connection(venue[1:], left))
+                else:
+                    connection = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+                    connection.setblocking(False)
+                    connection.connect(venue.local_name())
+                link = Link(connection)
+                link.send(venue.proof("caller") + _RANK.pack(rank, size), deadline)
+                if not hmac.compare_digest(link.receive(deadline, _PROOF_BYTES), venue.proof("listener")):
+                    raise ConnectionError("something else listens there")
+                on_failure.pop_all()
+                return link
+            except OSError:
+                if time.monotonic() > deadline:
+                    raise
+        time.sleep(_RETRY_SECONDS)

@@ -1,0 +1,38 @@
+"""What the ranks of tests/test_connect.py run: `python -m tests.connect_program NAME DEVICE ID RANK SIZE`."""
+
+import sys
+
+import numpy as np
+
+import dcp_cupy as dcp
+from tests import test_agreement, test_graphs
+from tests.fault_program import FAULTS, report, say
+from tests.harness import put
+from tests.scenario import Scenario, play
+from tests.test_collectives import check_collectives
+
+
+def everything(group):
+    check_collectives(group, "bfloat16", "odd")
+    for strategy in ["a2a"] + ["direct"] * (group.device == "cuda"):
+        play(Scenario(group.size, (300, 0), strategy=strategy), group, lock=False)
+        test_graphs.check_replays_follow_the_plan(group, strategy)
+    test_agreement.check_one_rank_refusing_a_plan(group)
+    test_agreement.check_disagreement(group.fork(), "batches")
+    assert not [name for name in sys.modules if name.startswith("mpi4py")]
+
+
+def failing(group, fault):
+    attn = dcp.Attention(dcp.GQA(1, 1, 8), group, max_tokens=1, max_requests=1, max_context=1)
+    group.all_reduce(put(group, np.ones(1))), group.synchronize()
+    group._watch.timeout = 2
+    if group.rank == group.size - 1:
+        FAULTS[fault]()
+    report(lambda: attn.plan([1], [1], [[0]]))
+
+
+if __name__ == "__main__":
+    name, device, unique_id, rank, size = sys.argv[1:]
+    group = dcp.connect(bytes.fromhex(unique_id), int(rank), int(size), device=device)
+    everything(group) if name == "everything" else failing(group, name)
+    say("done")  # left open: the exit closes it
