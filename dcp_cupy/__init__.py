@@ -3,7 +3,7 @@
 The names in `__all__` are the public API. Anything that starts with an underscore may change.
 """
 
-from dcp_cupy import reference
+from dcp_cupy import reference, testing
 from dcp_cupy._arena import Arena
 from dcp_cupy._attention.cache import Cache
 from dcp_cupy._attention.indexer import Indexer
@@ -52,6 +52,7 @@ __all__ = [
     "reference",
     "reserve",
     "run_local",
+    "testing",
     "unique_id",
     "use_stream",
 ]

@@ -9,7 +9,15 @@ import numpy as np
 
 import dcp_cupy as dcp
 from dcp_cupy._arrays import Array, ceil_div
-from dcp_cupy._cli.common import positive, say, say_setting, worst_of_ranks
+from dcp_cupy._cli.common import (
+    DTYPES,
+    add_group_arguments,
+    on_every_rank,
+    positive,
+    say,
+    say_setting,
+    worst_of_ranks,
+)
 from dcp_cupy._exchange.strategy import available
 
 _SHORTEST = 1024
@@ -17,10 +25,11 @@ _WARM_UPS = 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_group_arguments(parser)
     parser.add_argument("--batch", type=positive, default=8, help="requests (default 8)")
     parser.add_argument("--heads-per-rank", type=positive, default=8, help="query heads (default 8)")
     parser.add_argument("--head-dim", type=positive, default=128, help="default 128")
-    parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
+    parser.add_argument("--dtype", choices=DTYPES, default="bfloat16")
     parser.add_argument("--max-context", type=positive, help="default 131072 on GPUs, 4096 on the CPU")
     parser.add_argument(
         "--layers", type=positive, help="in one graph, a cache each (default 8; 1 on the CPU)"
@@ -28,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--samples", type=positive, help="timed replays (default 200; 10 on the CPU)")
 
 
+@on_every_rank
 def run(group: dcp.Group, args: argparse.Namespace) -> int:
     on_gpu = group.device == "cuda"
     longest = args.max_context or (131072 if on_gpu else 4096)

@@ -7,7 +7,7 @@ import numpy as np
 
 import dcp_cupy as dcp
 from dcp_cupy._arrays import Array, DType
-from dcp_cupy._cli.common import say, say_setting, to_host, worst_of_ranks
+from dcp_cupy._cli.common import add_group_arguments, on_every_rank, say, say_setting, to_host, worst_of_ranks
 from dcp_cupy._exchange.strategy import available
 
 LIMITS = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 1e-5}
@@ -28,11 +28,13 @@ class _Request(NamedTuple):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_group_arguments(parser)
     parser.add_argument(
         "--dtype", choices=list(LIMITS), action="append", help="may be repeated (default: all)"
     )
 
 
+@on_every_rank
 def run(group: dcp.Group, args: argparse.Namespace) -> int:
     say_setting(group)
     say(

@@ -1,18 +1,45 @@
 """What the commands share."""
 
 import argparse
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from dcp_cupy import Group
+from dcp_cupy import Group, init, run_local
 from dcp_cupy._arrays import Array
+
+DTYPES = "bfloat16", "float16", "float32"
 
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number from 1 on, got {text!r}")
     return int(text)
+
+
+def add_group_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--ranks", type=positive, help="run this many ranks as threads, instead of under mpiexec"
+    )
+    parser.add_argument("--device", choices=("auto", "cuda", "cpu"), default="auto")
+    parser.add_argument(
+        "--timeout", type=float, default=120.0, help="seconds to wait for a rank (default 120)"
+    )
+
+
+def on_every_rank(body: Callable[[Group, argparse.Namespace], int]) -> Callable[[argparse.Namespace], int]:
+    """Runs a command in the group that `add_group_arguments` describes."""
+
+    def run(args: argparse.Namespace) -> int:
+        if args.ranks:
+            return run_local(
+                args.ranks, lambda group: body(group, args), device=args.device, timeout=args.timeout
+            )[0]
+        with init(device=args.device, timeout=args.timeout) as group:
+            return body(group, args)
+
+    return run
 
 
 def to_host(group: Group, array: Array) -> Array:

@@ -1,0 +1,162 @@
+"""The usual mistakes, each as a change to the rules or to the dump that would make the two agree."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dcp_cupy._arrays import BFLOAT16, FLOAT16, INT32_MAX, Array
+from dcp_cupy._verify import model
+from dcp_cupy._verify.dump import Dump
+from dcp_cupy._verify.model import INTERLEAVES, Rules, States
+
+_LN_2 = math.log(2)
+_USUAL_RANKS = 2, 4, 8, 16, 3, 6
+
+
+class Guess(NamedTuple):
+    cause: str
+    detail: str
+    dump: Dump
+    rules: Rules
+    rank: int | None = None
+
+
+def guesses(dump: Dump, rules: Rules, right: States, stage: str, lse_unit: float) -> Iterator[Guess]:
+    """The plainest first. A wrong scale is fitted instead."""
+    if dump.lse is not None and stage in ("merge", "out"):
+        for factor in (_LN_2, 1 / _LN_2):
+            detail = "the final LSE is in the other base"
+            yield Guess("wrong LSE base", detail, dump.but(lse=dump.lse * factor), rules)
+    yield from _reordered_results(dump, rules, right, stage)
+    for ranks in (dump.ranks,) if dump.ranks else _USUAL_RANKS:
+        sharded = rules.but(ranks=ranks)
+        found = [*_on_the_way(dump, sharded, stage, lse_unit), *_nan(dump, sharded, stage)]
+        if stage != "merge":
+            found += [*_masks(dump, sharded, stage), *_reordered_queries(dump, sharded)]
+        for guess in found:
+            yield (
+                guess if dump.ranks else guess._replace(detail=f"{guess.detail}, if there are {ranks} ranks")
+            )
+    for ranks in () if stage == "merge" else (dump.ranks,) if dump.ranks else _USUAL_RANKS:
+        yield from _interleaves(dump, rules.but(ranks=ranks), stage)
+
+
+def _changing(dump: Dump, rules: Rules, cause: str) -> Callable[..., Guess]:
+    def guess(detail: str, **changes: Any) -> Guess:
+        return Guess(cause, detail, dump, rules.but(**changes), changes.get("left_out"))
+
+    return guess
+
+
+def _on_the_way(dump: Dump, rules: Rules, stage: str, lse_unit: float) -> Iterator[Guess]:
+    base, merged = _changing(dump, rules, "wrong LSE base"), stage in ("merge", "out")
+    in_base_2 = "LSEs in base 2 were merged as natural ones" if merged else "the LSEs are in base 2"
+    natural = "natural LSEs were merged as if in base 2" if merged else "the LSEs are natural"
+    yield base(in_base_2, lse_factor=1 / _LN_2)
+    yield base(natural, lse_factor=_LN_2)
+    for dtype in (BFLOAT16, FLOAT16):
+        for unit in (lse_unit, _LN_2 if lse_unit == 1 else 1):
+            detail = f"the LSEs went through {dtype}; keep them in float32"
+            yield _changing(dump, rules, "LSE rounded to 16 bits")(detail, lse_rounding=(dtype, unit))
+    for where in ("shards", "shards with keys") if dump.sinks is not None else ():
+        detail = "every rank added the sink; add it once, in the merge"
+        yield _changing(dump, rules, "sink counted per rank")(detail, sinks_in=where)
+    for state in range(rules.ranks + rules.new_apart):
+        detail = (
+            f"the keys of rank {state} are missing" if state < rules.ranks else "the new tokens are missing"
+        )
+        guess = _changing(dump, rules, "a shard left out")(detail, left_out=state)
+        yield guess if state < rules.ranks else guess._replace(rank=None)
+
+
+def _nan(dump: Dump, rules: Rules, stage: str) -> Iterator[Guess]:
+    spoilt = ~np.isfinite(dump.out).all(axis=-1)
+    if stage not in ("merge", "out") or not spoilt.any():
+        return
+    states = model.attend(dump, rules)
+    empty = model.is_empty(states.lses[:-1])
+    # With enough ranks any row has an empty shard, so a guessed number must explain the other rows too.
+    if empty.any(axis=0)[spoilt].all() and (dump.ranks or (empty.any(axis=0) == spoilt).all()):
+        rank, (out, lse) = int(empty[:, spoilt].any(axis=1).argmax()), model.merge(states, dump, rules)
+        healed = dump.but(
+            out=np.where(spoilt[..., None], out, dump.out),
+            lse=None if dump.lse is None else np.where(spoilt, lse, dump.lse),
+        )
+        detail = f"rank {rank} has no keys for a row, and its state must then be skipped, not weighted by 0"
+        yield Guess("NaN from an empty shard", detail, healed, rules, rank)
+
+
+def _masks(dump: Dump, rules: Rules, stage: str) -> Iterator[Guess]:
+    causal = _changing(dump, rules, "causal mask from local lengths")
+    detail = "each rank took the queries for its own last tokens; mask by global position"
+    yield causal(detail, local_causal=True)
+    if rules.window < INT32_MAX:
+        per_shard = "each rank kept a whole window of its own keys; count it in global positions"
+        yield _changing(dump, rules, "window per shard")(per_shard, local_window=True)
+        yield causal(f"{detail}, the window too", local_causal=True, local_window=True)
+    if stage != "out":
+        detail = f"the partials {'include' if rules.new_apart else 'leave out'} this step's new tokens"
+        guess = _changing(dump, rules, "new tokens not as stated")
+        yield guess(f"{detail}; see partials_exclude_new", new_apart=not rules.new_apart)
+
+
+def _interleaves(dump: Dump, rules: Rules, stage: str) -> Iterator[Guess]:
+    guess = _changing(dump, rules, "wrong interleave")
+    among = "" if dump.ranks else f", if there are {rules.ranks} ranks"
+    one_block_each = -(-len(dump.requests[0].k) // rules.ranks)
+    others = [n for n in dict.fromkeys((*INTERLEAVES, one_block_each)) if n != rules.dealt]
+    for other in others if stage != "out" or dump.redeal else ():
+        dealt = guess(f"the tokens were dealt with an interleave of {other}", dealt=other, believed=other)
+        try:
+            yield dealt._replace(dump=dump.but(requests=dump.redeal(other))) if dump.redeal else dealt
+        except ValueError:  # the page tables are too short for it
+            continue
+    for other in others:
+        yield guess(
+            f"lengths and masks follow an interleave of {other}, unlike the cache{among}", believed=other
+        )
+        if not dump.redeal:
+            yield guess(
+                f"the cache has an interleave of {other}, unlike lengths and masks{among}", dealt=other
+            )
+
+
+def _transposed(count: int, ways: int) -> Array:
+    return np.arange(count).reshape(ways, -1).T.reshape(-1)
+
+
+def _reordered_queries(dump: Dump, rules: Rules) -> Iterator[Guess]:
+    heads = dump.q.shape[1]
+    for ways in {rules.ranks, heads // rules.ranks} if heads % rules.ranks == 0 else ():
+        detail = "the queries were gathered with the ranks' heads interleaved"
+        yield Guess("wrong head order", detail, dump.but(q=dump.q[:, _transposed(heads, ways)]), rules)
+
+
+def _reordered_results(dump: Dump, rules: Rules, right: States, stage: str) -> Iterator[Guess]:
+    (tokens, heads, _), kv_heads = dump.out.shape, dump.requests[0].k.shape[1]
+
+    def taking(order: Array, *names: str) -> Dump:
+        axes = {"q": 1, "out": 1, "lse": 1, "partials": 2, "lses": 2, "sinks": 0, "slopes": 0}
+        present = [name for name in names or axes if getattr(dump, name) is not None]
+        return dump.but(**{name: getattr(dump, name).take(order, axes[name]) for name in present})
+
+    if stage in ("merge", "out"):
+        got, expected, names = dump.out[None], model.merge(right, dump, rules)[0][None], ("out", "lse")
+        swapped = dump.out.reshape(heads, tokens, -1).swapaxes(0, 1)
+        yield Guess("wrong head order", "out lies head after head", dump.but(out=swapped), rules)
+    elif dump.partials is not None:
+        got, expected, names = dump.partials, right.outs[:-1], ("partials", "lses")
+        got = np.where(model.is_empty(right.lses[:-1])[..., None], 0, got)
+    else:
+        got, expected, names = dump.lses[..., None], right.lses[:-1, ..., None], ("partials", "lses")
+    a, b = (np.moveaxis(np.where(np.isfinite(x), x, 0), 2, 0).reshape(heads, -1) for x in (expected, got))
+    nearest = ((b * b).sum(axis=1) - 2 * a @ b.T).argmin(axis=1)  # the place of each head
+    if len(set(nearest)) == heads and (nearest != np.arange(heads)).any():
+        head = int((nearest != np.arange(heads)).argmax())
+        detail = f"the heads are right but out of order: head {head} is in place {nearest[head]}"
+        yield Guess("wrong head order", detail, taking(nearest, *names), rules)
+    if stage != "merge" and 1 < kv_heads < heads:
+        detail = f"query head h read KV head h % {kv_heads}, not h // {heads // kv_heads}"
+        yield Guess("wrong head order", detail, taking(_transposed(heads, heads // kv_heads)), rules)

@@ -1,0 +1,173 @@
+"""What an engine was given and what it made of it, in one form."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dcp_cupy._arrays import BFLOAT16, FLOAT16, FLOAT32, Array, DType, Shape, data_type, integer, one_of, real
+from dcp_cupy._verify.files import Tensors
+
+_SAMPLE = 100_000  # elements that show which type an array came from
+
+
+@dataclass
+class Options:
+    """What the arrays do not say. `assert_attention_close` describes them."""
+
+    scale: float | None = None
+    window: int | None = None
+    softcap: float | None = None
+    ranks: int | None = None
+    interleave: int = 1
+    lse_base: str = "e"
+    partials_exclude_new: bool = False
+    heads_first: bool = False
+    dtype: Any = None
+    tolerance: float | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("scale", "softcap", "tolerance"):
+            if (value := getattr(self, name)) is not None:
+                setattr(self, name, real(name, value, positive=name != "scale"))
+        self.window = None if self.window is None else integer("window", self.window)
+        self.ranks = None if self.ranks is None else integer("ranks", self.ranks, most=1024)
+        self.interleave = integer("interleave", self.interleave)
+        self.dtype = None if self.dtype is None else data_type("dtype", self.dtype)
+        one_of("lse_base", self.lse_base, ("e", "2"))
+
+    @property
+    def lse_unit(self) -> float:
+        """What turns the engine's LSE into a natural one."""
+        return 1.0 if self.lse_base == "e" else float(np.log(2))
+
+
+class Request(NamedTuple):
+    k: Array  # [L, KV heads, D]
+    v: Array
+    new_tokens: int  # in this step
+    rows: Array  # of the dump
+    positions: Array  # of those rows
+
+
+@dataclass(frozen=True)
+class Dump:
+    """Results are float64 and LSEs natural. Any array after `out` may be None."""
+
+    q: Array  # [T, H, D]
+    requests: Sequence[Request]
+    out: Array  # [T, H, Dv]
+    lse: Array = None  # [T, H]
+    partials: Array = None  # [W, T, H, Dv]
+    lses: Array = None  # [W, T, H]
+    sinks: Array = None
+    slopes: Array = None
+    indices: Array = None
+    ranks: int | None = None
+    dtype: DType = FLOAT32
+    copies: Sequence[Array] = ()  # of `out`, if every rank has it all
+    redeal: Callable[[int], Sequence[Request]] | None = (
+        None  # reads the ranks' caches with another interleave
+    )
+    notes: Sequence[str] = ()
+
+    def but(self, **changes: Any) -> "Dump":
+        return dataclasses.replace(self, **changes)
+
+
+def last_queries(k: Array, v: Array, first_row: int, count: int) -> Request:
+    return Request(k, v, count, first_row + np.arange(count), len(k) - count + np.arange(count))
+
+
+def without_batch(name: str, array: Array, ndim: int) -> Array:
+    if any(size != 1 for size in array.shape[:-ndim]):
+        raise ValueError(f"{name} must be of one request, with {ndim} axes, got shape {list(array.shape)}")
+    return array.reshape(array.shape[-ndim:])
+
+
+def fitted(name: str, array: Array, shape: Shape, tokens_at: int | None = None, swap: bool = False) -> Array:
+    """As float64 of `shape`, whatever axes of 1 it has.
+
+    Heads may come before the tokens, which are axis `tokens_at`, or be joined with the columns. `swap` says
+    which to take where there are as many heads as tokens.
+    """
+    if array is None:
+        return None
+
+    def has(*wanted: int) -> bool:
+        return [size for size in array.shape if size != 1] == [size for size in wanted if size != 1]
+
+    with np.errstate(invalid="ignore"):  # unused rows may hold any bits
+        array = array.astype(np.float64)
+    if tokens_at is not None:
+        outer, (tokens, heads, *inner) = shape[:tokens_at], shape[tokens_at:]
+        if has(*outer, heads, tokens, *inner) and (swap or not has(*shape)):
+            return array.reshape(*outer, heads, tokens, *inner).swapaxes(tokens_at, tokens_at + 1)
+        if inner and has(*outer, tokens, heads * inner[0]):
+            return array.reshape(shape)
+    if not has(*shape):
+        raise ValueError(f"{name} must have shape {list(shape)}, got {list(array.shape)}")
+    return array.reshape(shape)
+
+
+def queries_for(q: Array, k: Array) -> Array:
+    """[T, H, D], also from one token's [H, D] and from [T, H * D]."""
+    dim = k.shape[-1]
+    if not q.size or q.ndim < 2:
+        raise ValueError(f"q must be [T, H, D] and not empty, got shape {list(q.shape)}")
+    if q.ndim == 2 and q.shape[1] == dim:
+        return q[None]
+    q = without_batch("q", q, 3)
+    if q.shape[-1] > dim and q.shape[-1] % dim == 0 and (q.ndim == 2 or len(q) == 1):
+        return q.reshape(q.shape[-2], -1, dim)
+    if q.shape[-1] != dim:
+        raise ValueError(f"q and k must be equally wide, got {q.shape[-1]} and {dim}")
+    return q
+
+
+def values_in_keys(tensors: Tensors, k: Array, notes: list[str]) -> Array:
+    """MLA's: the start of each key, as wide as the output."""
+    width = tensors.floats("out").shape[-1:]
+    if k.shape[-2] != 1 or not width or width[0] >= k.shape[-1]:
+        tensors.require("v", "v_cache")
+    notes.append(f"there are no values, so they are the first {width[0]} columns of the keys, as in MLA")
+    return k[..., : width[0]]
+
+
+def _narrowest(array: Array) -> DType:
+    if array.itemsize == 2:
+        return BFLOAT16 if array.dtype == BFLOAT16 else FLOAT16
+    sample = array[
+        np.unravel_index(np.linspace(0, array.size - 1, min(array.size, _SAMPLE), dtype=int), array.shape)
+    ]
+    sample = sample[np.isfinite(sample)]
+    with np.errstate(over="ignore"):
+        return next((t for t in (BFLOAT16, FLOAT16) if (sample.astype(t) == sample).all()), FLOAT32)
+
+
+def completed(dump: Dump, options: Options) -> Dump:
+    """Checks the inputs' values, makes the LSEs natural, and finds the type that the engine worked in.
+
+    Dumps are often widened before they are saved, so the values decide that, and not how they are stored.
+    """
+    inputs = [dump.q, *(array for request in dump.requests for array in request[:2] if array.size)]
+    if not all(np.isfinite(array).all() for array in inputs):
+        raise ValueError("q, k or v holds NaN or infinity, so no result can be called right")
+    coarsest_first = BFLOAT16, FLOAT16, FLOAT32
+    found = [max(map(_narrowest, inputs), key=coarsest_first.index)]
+    found += [
+        _narrowest(x) for x in (dump.out, dump.partials) if x is not None and np.isfinite(x[x != 0]).any()
+    ]
+    lse, lses = (None if x is None else x * options.lse_unit for x in (dump.lse, dump.lses))
+    dtype = min(found, key=coarsest_first.index) if options.dtype is None else options.dtype
+    return dump.but(lse=lse, lses=lses, dtype=dtype)
+
+
+def picks(tensors: Tensors, tokens: int) -> Array:
+    if (indices := tensors.integers("indices")) is None:
+        return None
+    if not indices.ndim or not indices.size or indices.size != tokens * indices.shape[-1]:
+        raise ValueError(f"indices must have shape [{tokens}, k], got {list(indices.shape)}")
+    return indices.reshape(tokens, -1)

@@ -1,0 +1,159 @@
+"""Sharded attention in float64, done right or with one of the usual mistakes."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dcp_cupy._arrays import INT32_MAX, Array, DType
+from dcp_cupy._layout import Layout
+from dcp_cupy._verify.dump import Dump, Options, Request
+
+INTERLEAVES = 1, 2, 4, 8, 16, 32, 64, 128, 256  # the usual ones
+_SCORES, _KEYS = 2**23, 2**13  # that are held, and widened, at once
+_EMPTY_BELOW = -1e4  # some kernels mark an empty shard with a finite LSE
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How the engine is supposed to have worked. The defaults are right."""
+
+    scale: float
+    window: int
+    softcap: float | None
+    ranks: int
+    dealt: int  # the interleave of the caches
+    believed: int  # and that of the lengths and masks
+    new_apart: bool  # whether the step's new tokens have a state of their own
+    local_causal: bool = False
+    local_window: bool = False
+    sinks_in: str = "merge"  # or "shards", or "shards with keys"
+    lse_factor: float = 1
+    lse_rounding: tuple[DType, float] | None = None  # a type, and the unit of the LSEs that it holds
+    left_out: int | None = None
+
+    @classmethod
+    def stated(cls, dump: Dump, options: Options) -> "Rules":
+        scale = dump.q.shape[2] ** -0.5 if options.scale is None else options.scale
+        layout = dump.ranks or 1, options.interleave, options.interleave
+        return cls(scale, options.window or INT32_MAX, options.softcap, *layout, options.partials_exclude_new)
+
+    def but(self, **changes: Any) -> "Rules":
+        return dataclasses.replace(self, **changes)
+
+
+class States(NamedTuple):
+    """One for each rank, and last one for the new tokens. An empty one has 0 and -inf."""
+
+    outs: Array  # [W + 1, T, H, Dv]
+    lses: Array
+
+
+def is_empty(lses: Array) -> Array:
+    return ~((lses > _EMPTY_BELOW) & (lses < np.inf))
+
+
+def dots(q: Array, k: Array) -> Array:
+    """[..., D] and [L, D] -> [..., L]."""
+    rows = q.reshape(-1, q.shape[-1]).astype(np.float64)
+    parts = [rows @ k[at : at + _KEYS].astype(np.float64).T for at in range(0, len(k), _KEYS)]
+    return np.concatenate(parts, axis=1).reshape(*q.shape[:-1], len(k))
+
+
+def attend(dump: Dump, rules: Rules) -> States:
+    shape = rules.ranks + 1, *dump.out.shape
+    states = States(np.zeros(shape), np.full(shape[:-1], -np.inf))
+    for request in dump.requests:
+        group = dump.q.shape[1] // request.k.shape[1]
+        step = max(1, _SCORES // (group * len(request.k)))
+        for first in range(0, len(request.rows), step):
+            rows, positions = request.rows[first : first + step], request.positions[first : first + step]
+            shards = list(_shards(request, rules, positions))
+            for kv_head in range(request.k.shape[1]):
+                heads = slice(kv_head * group, (kv_head + 1) * group)
+                scores = _scores(dump, rules, rows, heads, request.k[:, kv_head], positions)
+                for i, (keys, seen) in enumerate(shards):
+                    own = np.where(seen[:, None], scores[..., keys], -np.inf)
+                    states.outs[i, rows, heads], states.lses[i, rows, heads] = _mix(
+                        own, request.v[:, kv_head], keys
+                    )
+    return states
+
+
+def _shards(request: Request, rules: Rules, positions: Array) -> Iterator[tuple[Array, Array]]:
+    """For each state the positions of its keys, and which of them each query sees."""
+    length = len(request.k)
+    sharded = length - request.new_tokens * rules.new_apart
+    dealt, believed = Layout(rules.ranks, rules.dealt), Layout(rules.ranks, rules.believed)
+    firsts = np.maximum(positions + 1 - rules.window, 0)
+    for rank in range(rules.ranks):
+        end = believed.local_len(np.minimum(positions + 1, sharded), rank)
+        if rules.local_causal:
+            end = believed.local_len(sharded, rank) - (length - 1 - positions)
+        begin = end - rules.window if rules.local_window else believed.local_len(firsts, rank)
+        local = np.arange(max(begin.min(), 0), min(end.max(), dealt.local_len(sharded, rank)))
+        yield dealt.position(local, rank), (local >= begin[:, None]) & (local < end[:, None])
+    new = np.arange(sharded, length)
+    yield new, (new >= firsts[:, None]) & (new <= positions[:, None])
+
+
+def _scores(dump: Dump, rules: Rules, rows: Array, heads: slice, k: Array, positions: Array) -> Array:
+    scores, keys = dots(dump.q[rows, heads], k) * rules.scale, np.arange(len(k))
+    if rules.softcap:
+        scores = rules.softcap * np.tanh(scores / rules.softcap)
+    if dump.slopes is not None:
+        scores += dump.slopes[heads, None] * (keys - positions[:, None, None])
+    for row_scores, picked in zip(scores, () if dump.indices is None else dump.indices[rows], strict=False):
+        row_scores[:, ~np.isin(keys, picked)] = -np.inf
+    return scores
+
+
+def _softmax(scores: Array, axis: int) -> tuple[Array, Array]:
+    peak = np.nan_to_num(scores.max(axis, keepdims=True, initial=-np.inf), neginf=0)
+    weights = np.exp(scores - peak)
+    total = weights.sum(axis, keepdims=True)
+    with np.errstate(divide="ignore"):
+        return weights / np.where(total == 0, 1, total), (peak + np.log(total)).squeeze(axis)
+
+
+def _mix(scores: Array, values: Array, keys: Array) -> tuple[Array, Array]:
+    weights, lse = _softmax(scores, -1)
+    flat, out = weights.reshape(lse.size, -1), np.zeros((lse.size, values.shape[1]))
+    for at in range(0, len(keys), _KEYS):
+        out += flat[:, at : at + _KEYS] @ values[keys[at : at + _KEYS]].astype(np.float64)
+    return out.reshape(*lse.shape, -1), lse
+
+
+def as_sent(states: States, dump: Dump, rules: Rules) -> States:
+    """What the rules do to the states on their way to the merge."""
+    outs, lses = states.outs, states.lses.copy()
+    if dump.sinks is not None and rules.sinks_in != "merge":
+        counted = np.logaddexp(lses, dump.sinks)
+        if rules.sinks_in == "shards with keys":
+            counted = np.where(is_empty(lses), lses, counted)
+        counted[-1] = lses[-1]
+        outs, lses = outs * np.exp(lses - np.where(is_empty(counted), 0, counted))[..., None], counted
+    if rules.lse_rounding:
+        dtype, unit = rules.lse_rounding
+        lses = (lses / unit).astype(np.float32).astype(dtype).astype(np.float64) * unit
+    if rules.left_out is not None:
+        lses[rules.left_out] = -np.inf
+    return States(outs, lses * rules.lse_factor)
+
+
+def merge(states: States, dump: Dump, rules: Rules) -> tuple[Array, Array]:
+    outs, lses = as_sent(states, dump, rules)
+    if dump.sinks is not None and rules.sinks_in == "merge":
+        sinks = np.where(is_empty(lses).all(axis=0), -np.inf, dump.sinks * rules.lse_factor)
+        lses = np.concatenate([lses, sinks[None]])
+    weights, lse = _softmax(lses, 0)
+    return np.einsum("sth,sthd->thd", weights[: len(outs)], outs), lse / rules.lse_factor
+
+
+def engines_states(dump: Dump, right: States) -> States:
+    """The engine's partial results as a merge must take them, with the right state of any new tokens."""
+    empty = is_empty(dump.lses)
+    outs, lses = np.where(empty[..., None], 0, dump.partials), np.where(empty, -np.inf, dump.lses)
+    return States(np.concatenate([outs, right.outs[-1:]]), np.concatenate([lses, right.lses[-1:]]))

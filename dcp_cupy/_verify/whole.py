@@ -1,0 +1,74 @@
+"""A dump of one unsharded request."""
+
+import math
+
+from dcp_cupy._arrays import Array
+from dcp_cupy._verify import dump
+from dcp_cupy._verify.dump import Dump, Options, fitted
+from dcp_cupy._verify.files import Tensors
+
+
+def read(tensors: Tensors, options: Options) -> Dump:
+    for role in ("q", "k", "out"):
+        tensors.require(role)
+    notes: list[str] = []
+    q, k, v, swap = _inputs(tensors, options, notes)
+    shape = len(q), q.shape[1], v.shape[2]
+    partials, lses, lse = map(tensors.floats, ("partials", "lses", "lse"))
+    if lses is None and lse is not None and lse.size > math.prod(shape[:2]):
+        lses, lse = lse, None
+    ranks = options.ranks
+    if ranks is None and partials is not None:
+        ranks = max(1, partials.size // math.prod(shape))
+    if ranks is None and lses is not None:
+        ranks = max(1, lses.size // math.prod(shape[:2]))
+    found = Dump(
+        q,
+        [dump.last_queries(k, v, 0, len(q))],
+        fitted("out", tensors.floats("out"), shape, 0, swap),
+        fitted("lse", lse, shape[:2], 0),
+        fitted("partials", partials, (ranks or 1, *shape), 1, swap),
+        fitted("lses", lses, (ranks or 1, *shape[:2]), 1),
+        *(fitted(name, tensors.floats(name), shape[1:2]) for name in ("sinks", "alibi_slopes")),
+    )
+    return dump.completed(found.but(indices=dump.picks(tensors, len(q)), ranks=ranks, notes=notes), options)
+
+
+def _inputs(tensors: Tensors, options: Options, notes: list[str]) -> tuple[Array, Array, Array, bool]:
+    """q, k and v with tokens first, and whether they came with heads first."""
+    given_k = tensors.floats("k")
+    k, v = _tokens("k", given_k), _tokens("v", tensors.floats("v")) if "v" in tensors else None
+    q = dump.queries_for(tensors.floats("q"), k)
+
+    def fits(tokens_at: int) -> bool:
+        return (
+            q.shape[tokens_at] <= k.shape[tokens_at] and q.shape[1 - tokens_at] % k.shape[1 - tokens_at] == 0
+        )
+
+    swap = options.heads_first
+    if not swap and not fits(0):
+        swap = given_k.ndim != 3 or len(k) > 1  # or else it is MLA's [1, L, D]
+        if not swap:
+            k, v = (None if x is None else x.swapaxes(0, 1) for x in (k, v))
+    if not fits(swap):
+        raise ValueError(
+            "q and k must be [T, H, D] and [L, KV heads, D], with T at most L and H a multiple of "
+            f"the KV heads, got {list(q.shape)} and {list(given_k.shape)}"
+        )
+    if swap:
+        notes.append("the arrays were read with heads before tokens")
+        q, k, v = (None if x is None else x.swapaxes(0, 1) for x in (q, k, v))
+    elif fits(1) and given_k.ndim == 4 and len(q) > 1:
+        notes.append("the shapes would also fit heads before tokens; if they are so, say heads_first")
+    v = dump.values_in_keys(tensors, k, notes) if v is None else v
+    if v.shape[:2] != k.shape[:2]:
+        raise ValueError(
+            f"k and v must have the same tokens and heads, got {list(k.shape)} and {list(v.shape)}"
+        )
+    return q, k, v, swap
+
+
+def _tokens(name: str, array: Array) -> Array:
+    if array.ndim < 2 or not array.size:
+        raise ValueError(f"{name} must be [L, KV heads, D] and not empty, got shape {list(array.shape)}")
+    return array[:, None] if array.ndim == 2 else dump.without_batch(name, array, 3)
