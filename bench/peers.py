@@ -31,7 +31,7 @@ def tensor(array: Any) -> Any:
     return torch.from_dlpack(array)
 
 
-def _ints(values: Any) -> Any:
+def ints(values: Any) -> Any:
     return torch.as_tensor(values, dtype=torch.int32, device="cuda")
 
 
@@ -86,8 +86,8 @@ def captured(calls: Sequence[Call]) -> Timed:
 def _batch(shape: Shape, table: Any) -> tuple[Any, Any, Any, tuple[Any, Any]]:
     """The page table, the local lengths, where each request's queries start, and the table in CSR form."""
     ids = np.concatenate([row[:count] for row, count in zip(table, shape.page_counts, strict=True)])
-    packed = _ints(np.cumsum([0, *shape.page_counts])), _ints(ids)
-    return _ints(table), _ints(shape.contexts), _ints(range(0, shape.tokens + 1, shape.q_len)), packed
+    packed = ints(np.cumsum([0, *shape.page_counts])), ints(ids)
+    return ints(table), ints(shape.contexts), ints(range(0, shape.tokens + 1, shape.q_len)), packed
 
 
 def _workspace() -> Any:
