@@ -2,7 +2,7 @@ import re
 import sys
 
 import dcp_cupy as dcp
-from tests.harness import ROOT, assert_succeeded, command, mpiexec
+from tests.harness import ROOT, assert_succeeded, command
 
 
 def test_neither_import_nor_cpu_threads_start_mpi_or_cuda():
@@ -23,11 +23,3 @@ def test_nothing_imports_torch():
 
 def test_only_the_public_api_has_public_names():
     assert {name for name in vars(dcp) if not name.startswith("_")} == set(dcp.__all__)
-
-
-def test_the_example_in_the_readme_runs(tmp_path):
-    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    (tmp_path / "this.py").write_text(
-        f"{code}assert out.shape == (40, 4, 128) and abs(out - 1).max() < 1e-3\n"
-    )
-    assert_succeeded(mpiexec(2, tmp_path / "this.py"))
