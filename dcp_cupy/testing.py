@@ -35,6 +35,7 @@ def assert_attention_close(out: Any, q: Any, k: Any, v: Any, **options: Any) -> 
         partials_exclude_new: the shards hold only the tokens before this step's, which the engine attends
             to apart.
         heads_first: the arrays have heads before tokens. It is needed only if their shapes fit both ways.
+        head_dim: needed only if both `q` and `k` have their heads joined with their columns.
         dtype: whose tolerance applies; by default the coarsest that the values fit.
         tolerance: the relative error allowed, in the place of that.
     """

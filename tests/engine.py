@@ -61,6 +61,8 @@ class Engine:
             seen = held[: max(0, len(held) - (self.tokens - 1 - token))]
         if self.fault == "lengths of interleave 16":
             seen = held[: (self.held(rank, 16) <= position).sum()]
+        if self.fault == "no causal mask":
+            seen = held
         if self.fault == "local window":
             return seen[-self.window :]
         return seen[seen > position - (self.window or self.length)]
@@ -99,6 +101,8 @@ class Engine:
             lses = lses.astype("bfloat16").astype("f4")
         weights = np.exp2(lses) if self.fault == "exp2" else np.exp(lses)
         sinks = {"sink in shards": 0, "sink W times": self.ranks}.get(self.fault, 1) * self.sinks
+        if self.fault == "rank 1 not summed":
+            partials[1] = 0
         out = (weights[..., None] * partials).sum(axis=0)
         out /= (weights.sum(axis=0) + sinks * np.exp(self.sink_logits()))[..., None]
         if self.fault == "heads dealt in turn":

@@ -30,6 +30,7 @@ PLANTED = [
     ("KV heads in turn", {}, "partials", 0, "wrong head order"),
     ("scale", {}, "partials", 0, "wrong scale"),
     ("rank 2 dropped", {}, "merge", 2, "a shard left out"),
+    ("rank 1 not summed", {}, "merge", 1, "a shard left out"),
     ("NaN times 0", {"length": 5}, "merge", 3, "NaN from an empty shard"),
     ("noise on rank 2", {}, "partials", 2, "no known cause"),
     ("one row", {}, "merge", 2, "no known cause"),
@@ -201,8 +202,32 @@ def test_a_batch_by_rank_with_local_lengths_padding_and_freed_pages(verify):
         shards.insert(0, rows | lengths | {"kv_cache": np.stack(halves), "page_table": table})
     assert verify(shards, *flags_of(first))[0] == 0
     assert "names page -1" in verify(shards, "--interleave", 2)[1]["error"]
+    assert "is a rank's file missing?" in verify(list(first.by_rank())[:-1], *flags_of(first))[1]["error"]
     assert "one file for each rank" in verify(shards[:-1], *flags_of(first))[1]["error"]
     assert verify(shards, "--window", 9, "--interleave", 16)[1]["cause"] == "wrong interleave"
+
+
+def test_no_cause_is_named_that_explains_only_part(verify):
+    assert verify(Engine(fault="no causal mask").run())[1]["cause"] == "no known cause"
+    shards = list(Engine(length=66).by_rank())
+    shards[1]["k_cache"][shards[1]["block_table"][0, 4], 0] = np.nan  # its newest key
+    status, found = verify(shards)
+    assert (status, found["stage"], found["rank"], found["cause"]) == (1, "cache", 1, "no known cause")
+
+
+def test_a_ranks_lse_may_be_its_shards_or_the_final_one(verify):
+    shards = [without(each, "partial") for each in Engine().by_rank()]
+    assert verify(shards)[0] == 0
+    final = np.logaddexp.reduce([each["lse"] for each in shards])
+    for miss in 0, 5:
+        assert verify([each | {"lse": final + miss * (i == 2)} for i, each in enumerate(shards)])[0] == bool(
+            miss
+        )
+
+
+def test_every_array_with_its_heads_joined(verify):
+    arrays = {name: x.reshape(len(x), -1) for name, x in without(Engine().run(), "partials", "lses").items()}
+    assert verify(arrays, "--head-dim", 64)[0] == 0
 
 
 def test_one_wrong_copy_of_an_all_reduce(verify):

@@ -1,5 +1,6 @@
 """The usual mistakes, each as a change to the rules or to the dump that would make the two agree."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -21,6 +22,17 @@ class Guess(NamedTuple):
     dump: Dump
     rules: Rules
     rank: int | None = None
+
+    @property
+    def may_be_one_ranks(self) -> bool:
+        """Masks and layouts come from code that every rank runs, so they must explain the right ranks too."""
+        return self.cause in (
+            "wrong LSE base",
+            "LSE rounded to 16 bits",
+            "wrong scale",
+            "a shard left out",
+            "wrong head order",
+        )
 
 
 def guesses(dump: Dump, rules: Rules, right: States, stage: str, lse_unit: float) -> Iterator[Guess]:
@@ -54,21 +66,29 @@ def _on_the_way(dump: Dump, rules: Rules, stage: str, lse_unit: float) -> Iterat
     base, merged = _changing(dump, rules, "wrong LSE base"), stage in ("merge", "out")
     in_base_2 = "LSEs in base 2 were merged as natural ones" if merged else "the LSEs are in base 2"
     natural = "natural LSEs were merged as if in base 2" if merged else "the LSEs are natural"
-    yield base(in_base_2, lse_factor=1 / _LN_2)
-    yield base(natural, lse_factor=_LN_2)
-    for dtype in (BFLOAT16, FLOAT16):
-        for unit in (lse_unit, _LN_2 if lse_unit == 1 else 1):
-            detail = f"the LSEs went through {dtype}; keep them in float32"
-            yield _changing(dump, rules, "LSE rounded to 16 bits")(detail, lse_rounding=(dtype, unit))
+    for name in ("lse_factor", "shard_factor")[: 1 + (rules.new_apart or dump.sinks is not None)]:
+        yield base(in_base_2, **{name: 1 / _LN_2})
+        yield base(natural, **{name: _LN_2})
+    rounded, units = (
+        _changing(dump, rules, "LSE rounded to 16 bits"),
+        (lse_unit, _LN_2 if lse_unit == 1 else 1),
+    )
+    for total, dtype, unit in itertools.product((False, True), (BFLOAT16, FLOAT16), units):
+        detail = f"the LSEs went through {dtype}; keep them in float32"
+        yield rounded(detail, lse_rounding=(dtype, unit), rounds_total=total)
     for where in ("shards", "shards with keys") if dump.sinks is not None else ():
         detail = "every rank added the sink; add it once, in the merge"
         yield _changing(dump, rules, "sink counted per rank")(detail, sinks_in=where)
-    for state in range(rules.ranks + rules.new_apart):
-        detail = (
-            f"the keys of rank {state} are missing" if state < rules.ranks else "the new tokens are missing"
+    left_out = _changing(dump, rules, "a shard left out")
+    for stays, rank in itertools.product((False, True), range(rules.ranks)):
+        yield left_out(
+            f"the {'output' if stays else 'state'} of rank {rank} is missing",
+            left_out=rank,
+            stays_in_total=stays,
         )
-        guess = _changing(dump, rules, "a shard left out")(detail, left_out=state)
-        yield guess if state < rules.ranks else guess._replace(rank=None)
+    if rules.new_apart:
+        yield left_out("the new tokens are missing", left_out=rules.ranks)._replace(rank=None)
+    yield left_out("each rank kept only its own shard's result", own_shard_only=True)
 
 
 def _nan(dump: Dump, rules: Rules, stage: str) -> Iterator[Guess]:
@@ -94,8 +114,9 @@ def _masks(dump: Dump, rules: Rules, stage: str) -> Iterator[Guess]:
     yield causal(detail, local_causal=True)
     if rules.window < INT32_MAX:
         per_shard = "each rank kept a whole window of its own keys; count it in global positions"
-        yield _changing(dump, rules, "window per shard")(per_shard, local_window=True)
-        yield causal(f"{detail}, the window too", local_causal=True, local_window=True)
+        for start in ("seen", "held"):
+            yield _changing(dump, rules, "window per shard")(per_shard, local_window=start)
+        yield causal(f"{detail}, the window too", local_causal=True, local_window="seen")
     if stage != "out":
         detail = f"the partials {'include' if rules.new_apart else 'leave out'} this step's new tokens"
         guess = _changing(dump, rules, "new tokens not as stated")
@@ -129,9 +150,12 @@ def _transposed(count: int, ways: int) -> Array:
 
 def _reordered_queries(dump: Dump, rules: Rules) -> Iterator[Guess]:
     heads = dump.q.shape[1]
-    for ways in {rules.ranks, heads // rules.ranks} if heads % rules.ranks == 0 else ():
-        detail = "the queries were gathered with the ranks' heads interleaved"
-        yield Guess("wrong head order", detail, dump.but(q=dump.q[:, _transposed(heads, ways)]), rules)
+    if heads % rules.ranks:
+        return
+    orders = [("interleaved", _transposed(heads, ways)) for ways in {rules.ranks, heads // rules.ranks}]
+    for how, order in *orders, ("in reverse", np.arange(heads).reshape(rules.ranks, -1)[::-1].reshape(-1)):
+        detail = f"the queries were gathered with the ranks' heads {how}"
+        yield Guess("wrong head order", detail, dump.but(q=dump.q[:, order]), rules)
 
 
 def _reordered_results(dump: Dump, rules: Rules, right: States, stage: str) -> Iterator[Guess]:

@@ -7,7 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dcp_cupy._arrays import BFLOAT16, FLOAT16, FLOAT32, Array, DType, Shape, data_type, integer, one_of, real
+from dcp_cupy._arrays import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    INT32_MAX,
+    Array,
+    DType,
+    Shape,
+    data_type,
+    integer,
+    one_of,
+    real,
+)
 from dcp_cupy._verify.files import Tensors
 
 _SAMPLE = 100_000  # elements that show which type an array came from
@@ -25,6 +37,7 @@ class Options:
     lse_base: str = "e"
     partials_exclude_new: bool = False
     heads_first: bool = False
+    head_dim: int | None = None
     dtype: Any = None
     tolerance: float | None = None
 
@@ -32,8 +45,9 @@ class Options:
         for name in ("scale", "softcap", "tolerance"):
             if (value := getattr(self, name)) is not None:
                 setattr(self, name, real(name, value, positive=name != "scale"))
-        self.window = None if self.window is None else integer("window", self.window)
-        self.ranks = None if self.ranks is None else integer("ranks", self.ranks, most=1024)
+        for name, most in ("window", INT32_MAX), ("ranks", 1024), ("head_dim", INT32_MAX):
+            if (value := getattr(self, name)) is not None:
+                setattr(self, name, integer(name, value, most=most))
         self.interleave = integer("interleave", self.interleave)
         self.dtype = None if self.dtype is None else data_type("dtype", self.dtype)
         one_of("lse_base", self.lse_base, ("e", "2"))
@@ -72,6 +86,7 @@ class Dump:
         None  # reads the ranks' caches with another interleave
     )
     notes: Sequence[str] = ()
+    places: Array = None  # if these are only some heads: each one's number, over H
 
     def but(self, **changes: Any) -> "Dump":
         return dataclasses.replace(self, **changes)
@@ -127,13 +142,12 @@ def queries_for(q: Array, k: Array) -> Array:
     return q
 
 
-def values_in_keys(tensors: Tensors, k: Array, notes: list[str]) -> Array:
+def values_in_keys(tensors: Tensors, k: Array, width: int, notes: list[str]) -> Array:
     """MLA's: the start of each key, as wide as the output."""
-    width = tensors.floats("out").shape[-1:]
-    if k.shape[-2] != 1 or not width or width[0] >= k.shape[-1]:
+    if k.shape[-2] != 1 or not 0 < width < k.shape[-1]:
         tensors.require("v", "v_cache")
-    notes.append(f"there are no values, so they are the first {width[0]} columns of the keys, as in MLA")
-    return k[..., : width[0]]
+    notes.append(f"there are no values, so they are the first {width} columns of the keys, as in MLA")
+    return k[..., :width]
 
 
 def _narrowest(array: Array) -> DType:

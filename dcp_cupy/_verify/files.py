@@ -1,6 +1,7 @@
 """Reads the arrays of a dump by what they are, under the names that people give them."""
 
 import contextlib
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -147,4 +148,5 @@ def _reading(path: Path, how: str) -> Iterator[None]:
         raise ValueError(f"cannot read {path} {how}: it is cut short or damaged ({error})") from error
     except Exception as error:  # the readers have many kinds of their own
         reason = f"it holds Python objects, and {_NO_PICKLES}" if "pickle" in str(error) else error
+        reason = "it is quantised; dequantise it first" if re.search("float[48]", str(error)) else reason
         raise ValueError(f"cannot read {path} {how}: {reason}") from error

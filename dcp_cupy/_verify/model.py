@@ -28,11 +28,15 @@ class Rules:
     believed: int  # and that of the lengths and masks
     new_apart: bool  # whether the step's new tokens have a state of their own
     local_causal: bool = False
-    local_window: bool = False
+    local_window: str | None = None  # counted back from the last key "seen", or "held"
     sinks_in: str = "merge"  # or "shards", or "shards with keys"
     lse_factor: float = 1
+    shard_factor: float = 1  # the same, but not for the new tokens and the sinks
     lse_rounding: tuple[DType, float] | None = None  # a type, and the unit of the LSEs that it holds
+    rounds_total: bool = False  # whether the merged LSE, which normalises, is rounded too
     left_out: int | None = None
+    stays_in_total: bool = False  # whether that state's LSE still counts
+    own_shard_only: bool = False  # whether each rank keeps its own state for its heads
 
     @classmethod
     def stated(cls, dump: Dump, options: Options) -> "Rules":
@@ -90,9 +94,10 @@ def _shards(request: Request, rules: Rules, positions: Array) -> Iterator[tuple[
     firsts = np.maximum(positions + 1 - rules.window, 0)
     for rank in range(rules.ranks):
         end = believed.local_len(np.minimum(positions + 1, sharded), rank)
-        if rules.local_causal:
-            end = believed.local_len(sharded, rank) - (length - 1 - positions)
-        begin = end - rules.window if rules.local_window else believed.local_len(firsts, rank)
+        from_the_end = believed.local_len(sharded, rank) - (length - 1 - positions)
+        end, begin = from_the_end if rules.local_causal else end, believed.local_len(firsts, rank)
+        if rules.local_window:
+            begin = (end if rules.local_window == "seen" else from_the_end) - rules.window
         local = np.arange(max(begin.min(), 0), min(end.max(), dealt.local_len(sharded, rank)))
         yield dealt.position(local, rank), (local >= begin[:, None]) & (local < end[:, None])
     new = np.arange(sharded, length)
@@ -135,12 +140,23 @@ def as_sent(states: States, dump: Dump, rules: Rules) -> States:
             counted = np.where(is_empty(lses), lses, counted)
         counted[-1] = lses[-1]
         outs, lses = outs * np.exp(lses - np.where(is_empty(counted), 0, counted))[..., None], counted
-    if rules.lse_rounding:
-        dtype, unit = rules.lse_rounding
-        lses = (lses / unit).astype(np.float32).astype(dtype).astype(np.float64) * unit
     if rules.left_out is not None:
-        lses[rules.left_out] = -np.inf
+        outs = outs * (np.arange(len(outs)) != rules.left_out)[:, None, None, None]
+        lses[rules.left_out] += 0 if rules.stays_in_total else -np.inf
+    if rules.own_shard_only:
+        places = np.arange(lses.shape[2]) / lses.shape[2] if dump.places is None else dump.places
+        is_own = (places * rules.ranks + 1e-9).astype(int) == np.arange(rules.ranks)[:, None, None]
+        lses[:-1] = np.where(is_own, lses[:-1], -np.inf)
+    lses = _rounded(lses, rules)
+    lses[:-1] *= rules.shard_factor
     return States(outs, lses * rules.lse_factor)
+
+
+def _rounded(lses: Array, rules: Rules) -> Array:
+    if rules.lse_rounding is None:
+        return lses
+    dtype, unit = rules.lse_rounding
+    return (lses / unit).astype(np.float32).astype(dtype).astype(np.float64) * unit
 
 
 def merge(states: States, dump: Dump, rules: Rules) -> tuple[Array, Array]:
@@ -149,6 +165,8 @@ def merge(states: States, dump: Dump, rules: Rules) -> tuple[Array, Array]:
         sinks = np.where(is_empty(lses).all(axis=0), -np.inf, dump.sinks * rules.lse_factor)
         lses = np.concatenate([lses, sinks[None]])
     weights, lse = _softmax(lses, 0)
+    if rules.rounds_total:
+        weights, lse = weights * np.exp(np.nan_to_num(lse - _rounded(lse, rules))), _rounded(lse, rules)
     return np.einsum("sth,sthd->thd", weights[: len(outs)], outs), lse / rules.lse_factor
 
 

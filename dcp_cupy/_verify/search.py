@@ -57,7 +57,12 @@ def explain(
             tried += [(cost, guess)] * (cost < to_beat)
     good = _AS_GOOD * min((cost for cost, _ in tried), default=0)
     for _, guess in sorted(tried, key=lambda each: max(each[0], good))[:_FINALISTS]:
-        after = np.sort(target.errors(guess.dump, guess.rules), axis=None)
+        judged = (
+            target
+            if guess.may_be_one_ranks or not target.ranks
+            else target._replace(ranks=range(rules.ranks))
+        )
+        after = np.sort(judged.errors(guess.dump, guess.rules), axis=None)
         after = after[: after.size - wrong.size * _SPARED_PERCENT // 100]
         if errors.passes(after) and _squares(after[after > 1]) <= _squares(wrong) / 10:
             return guess
@@ -105,6 +110,7 @@ def _sample(dump: Dump, found: Array) -> Dump:
         None if dump.sinks is None else dump.sinks[heads],
         None if dump.slopes is None else dump.slopes[heads],
         None if dump.indices is None else dump.indices[rows],
+        places=heads / dump.q.shape[1],
     )
 
 

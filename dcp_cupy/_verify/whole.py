@@ -36,9 +36,17 @@ def read(tensors: Tensors, options: Options) -> Dump:
 
 def _inputs(tensors: Tensors, options: Options, notes: list[str]) -> tuple[Array, Array, Array, bool]:
     """q, k and v with tokens first, and whether they came with heads first."""
-    given_k = tensors.floats("k")
+    given_k, given_q = tensors.floats("k"), tensors.floats("q")
     k, v = _tokens("k", given_k), _tokens("v", tensors.floats("v")) if "v" in tensors else None
-    q = dump.queries_for(tensors.floats("q"), k)
+    if given_k.ndim == 2:
+        dim = options.head_dim or (given_q.shape[-1] if given_q.ndim > 2 and given_q.size else k.shape[2])
+        kv_heads = 1 if k.shape[2] % dim else k.shape[2] // dim
+        k = k.reshape(len(k), kv_heads, -1)
+        v = v if v is None or v[0].size % kv_heads else v.reshape(len(v), kv_heads, -1)
+        notes.append(f"k has no axis of heads, and was read as {kv_heads} of {k.shape[2]}; see head_dim")
+    if options.head_dim not in (None, k.shape[2]):
+        raise ValueError(f"head_dim is {options.head_dim}, but k has shape {list(given_k.shape)}")
+    q = dump.queries_for(given_q, k)
 
     def fits(tokens_at: int) -> bool:
         return (
@@ -60,7 +68,8 @@ def _inputs(tensors: Tensors, options: Options, notes: list[str]) -> tuple[Array
         q, k, v = (None if x is None else x.swapaxes(0, 1) for x in (q, k, v))
     elif fits(1) and given_k.ndim == 4 and len(q) > 1:
         notes.append("the shapes would also fit heads before tokens; if they are so, say heads_first")
-    v = dump.values_in_keys(tensors, k, notes) if v is None else v
+    if v is None:
+        v = dump.values_in_keys(tensors, k, tensors.floats("out").size // math.prod(q.shape[:2]), notes)
     if v.shape[:2] != k.shape[:2]:
         raise ValueError(
             f"k and v must have the same tokens and heads, got {list(k.shape)} and {list(v.shape)}"

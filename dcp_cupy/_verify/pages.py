@@ -1,0 +1,142 @@
+"""Puts requests together from the ranks' paged caches, tables and lengths."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dcp_cupy._arrays import Array
+from dcp_cupy._layout import Layout
+from dcp_cupy._verify import dump
+from dcp_cupy._verify.dump import Request
+from dcp_cupy._verify.files import Tensors
+
+
+class Shard(NamedTuple):
+    title: str
+    k: Array  # [pages, page size, KV heads, width]
+    v: Array
+    table: Array
+
+
+class MisplacedError(ValueError):
+    """A rank does not hold the tokens that the interleave deals it."""
+
+    def __init__(self, rank: int, message: str) -> None:
+        super().__init__(message)
+        self.rank = rank
+
+
+def shard_of(tensors: Tensors, notes: list[str]) -> Shard:
+    for roles in (
+        ("page_table",),
+        ("k_cache", "kv_cache", "k"),
+        ("seq_lens", "local_lens"),
+        ("q",),
+        ("out",),
+    ):
+        tensors.require(*roles)
+    role = next(role for role in ("k_cache", "kv_cache", "k") if role in tensors)
+    k, v = tensors.floats(role), tensors.floats("v" if role == "k" else "v_cache")
+    if v is None and k.ndim == 5 and 2 in k.shape[:2]:
+        k, v = k if len(k) == 2 else k.swapaxes(0, 1)
+    k, v = (x[:, :, None] if x is not None and x.ndim == 3 else x for x in (k, v))
+    if k.ndim != 4 or not k.size or (v is not None and (v.shape[:-1] != k.shape[:-1] or not v.size)):
+        got = " and ".join(str(list(x.shape)) for x in (k, v) if x is not None)
+        raise ValueError(
+            f"the cache in {tensors.title} must be [pages, page size, KV heads, width], got {got}"
+        )
+    table = np.atleast_2d(tensors.integers("page_table"))
+    return Shard(
+        tensors.title,
+        k,
+        dump.values_in_keys(tensors, k, np.atleast_1d(tensors.floats("out")).shape[-1], notes)
+        if v is None
+        else v,
+        table,
+    )
+
+
+def global_lengths(files: Sequence[Tensors], interleave: int, notes: list[str]) -> Array:
+    role = "seq_lens" if "seq_lens" in files[0] else "local_lens"
+    for each in files:
+        each.require(role)
+    given = [each.integers(role).reshape(-1) for each in files]
+    if len({len(lens) for lens in given}) > 1 or min(lens.min(initial=0) for lens in given) < 0:
+        raise ValueError(f"{role} must have a length from 0 on for each request, on every rank")
+    if role == "seq_lens":
+        if all((lens == given[0]).all() for lens in given):
+            return given[0]
+        notes.append("seq_lens differs by rank, so it was read as local lengths")
+    total = np.sum(given, axis=0)
+    due = Layout(len(files), interleave).local_len(total, np.arange(len(files))[:, None])
+    for i in np.flatnonzero((due != given).any(axis=0)):
+        found = [int(lens[i]) for lens in given]
+        problem = f"{role}, read as local lengths, gives the ranks {found} tokens of request {i}"
+        raise MisplacedError(
+            int((due[:, i] != found).argmax()), f"{problem}, but they are due {due[:, i].tolist()}"
+        )
+    return total
+
+
+def query_counts(tensors: Tensors, seq_lens: Array, rows: int) -> Array:
+    if "q_lens" in tensors:
+        q_lens = tensors.integers("q_lens").reshape(-1)
+    elif "query_start_loc" in tensors:
+        q_lens = np.diff(tensors.integers("query_start_loc").reshape(-1))
+    elif len(seq_lens) and rows % len(seq_lens) == 0:
+        q_lens = np.full(len(seq_lens), rows // len(seq_lens))
+    else:
+        raise ValueError(
+            f"the {rows} rows of q do not divide among {len(seq_lens)} requests; save q_lens too"
+        )
+    if len(q_lens) == len(seq_lens):  # requests of no tokens at the end are padding
+        q_lens[len(np.trim_zeros(seq_lens, "b")) :] = 0
+    if (
+        len(q_lens) != len(seq_lens)
+        or not 0 < q_lens.sum() <= rows
+        or ((q_lens < 0) | (q_lens > seq_lens)).any()
+    ):
+        raise ValueError(
+            f"q_lens {q_lens.tolist()} does not fit {rows} rows and the lengths {seq_lens.tolist()}"
+        )
+    return q_lens
+
+
+def requests_of(
+    shards: Sequence[Shard], seq_lens: Array, q_lens: Array, window: int | None, interleave: int
+) -> list[Request]:
+    """Puts each request together. Tokens behind the window whose pages are gone become zeros."""
+    layout, requests = Layout(len(shards), interleave), []
+    for i in np.flatnonzero(q_lens):
+        length = int(seq_lens[i])
+        first_seen = 0 if window is None else length - q_lens[i] + 1 - window
+        for rank, shard in enumerate(shards):
+            needed = -(-layout.local_len(length, rank) // shard.k.shape[1])
+            if shard.table.ndim != 2 or len(shard.table) <= i or shard.table.shape[1] < needed:
+                raise MisplacedError(
+                    rank,
+                    f"request {i} of {length} tokens needs {needed} pages, but the page table in "
+                    f"{shard.title} is {list(shard.table.shape)}; is a rank's file missing?",
+                )
+        k, v = (np.zeros((length, *x.shape[2:]), x.dtype) for x in (shards[0].k, shards[0].v))
+        for rank, shard in enumerate(shards):
+            local = np.arange(layout.local_len(length, rank))
+            positions, (column, slot) = layout.position(local, rank), np.divmod(local, shard.k.shape[1])
+            pages = shard.table[i, column]
+            held, seen = (pages >= 0) & (pages < len(shard.k)), positions >= first_seen
+            if (missing := pages[seen & ~held]).size:
+                raise MisplacedError(
+                    rank, f"{shard.title} names page {missing[0]}, but its cache has {len(shard.k)} pages"
+                )
+            for whole, part in (k, shard.k), (v, shard.v):
+                tokens = part[pages[held], slot[held]]
+                unused = ~np.isfinite(tokens).all(axis=(1, 2))
+                if (spoilt := positions[held][unused & seen[held]]).size:
+                    raise MisplacedError(
+                        rank, f"{shard.title} holds NaN or infinity where position {spoilt[0]} should be"
+                    )
+                tokens[unused] = 0
+                whole[positions[held]] = tokens
+        requests.append(dump.last_queries(k, v, int(q_lens[:i].sum()), int(q_lens[i])))
+    return requests
