@@ -122,7 +122,7 @@ def opened(path: Path, bits: DType | None) -> Iterator[Tensors]:
             with _reading(path, "as .npz"):
                 archive = np.load(file, allow_pickle=False)
             if any(name.endswith(".pkl") for name in archive.files):
-                raise ValueError(f"{path} comes from torch.save, and {_NO_PICKLES}")
+                raise ValueError(f"{path} was written by torch.save, and {_NO_PICKLES}")
             yield Tensors(path.name, archive.files, _reader(path, archive.__getitem__), bits)
     elif start.startswith(b"\x80"):
         raise ValueError(f"{path} is a pickle, and {_NO_PICKLES}")
