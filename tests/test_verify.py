@@ -60,6 +60,10 @@ def verify(tmp_path, capsys):
     return call
 
 
+def zero_filled(shard):
+    return shard | {name: np.nan_to_num(shard[name].astype("f4")) for name in ("k_cache", "v_cache")}
+
+
 def without(arrays, *names):
     return {name: array for name, array in arrays.items() if name not in names}
 
@@ -92,7 +96,7 @@ def test_flags_that_do_not_fit_a_right_engine(verify):
             "detail"
         ]
     poisoned = list(Engine(interleave=8).by_rank())
-    zeroed = [a | {f"{x}_cache": np.nan_to_num(a[f"{x}_cache"].astype("f4")) for x in "kv"} for a in poisoned]
+    zeroed = list(map(zero_filled, poisoned))
     for shards, stage in (poisoned, "cache"), (zeroed, "partials"):
         status, found = verify(shards)
         assert (status, found["stage"], found["detail"]) == (
@@ -209,7 +213,7 @@ def test_a_batch_by_rank_with_local_lengths_padding_and_freed_pages(verify):
 
 def test_no_cause_is_named_that_explains_only_part(verify):
     assert verify(Engine(fault="no causal mask").run())[1]["cause"] == "no known cause"
-    shards = list(Engine(length=66).by_rank())
+    shards = [zero_filled(each) for each in Engine(length=66).by_rank()]
     shards[1]["k_cache"][shards[1]["block_table"][0, 4], 0] = np.nan  # its newest key
     status, found = verify(shards)
     assert (status, found["stage"], found["rank"], found["cause"]) == (1, "cache", 1, "no known cause")
