@@ -84,6 +84,7 @@ def test_what_the_host_can_see_is_refused_at_once(device):
             ([4], table, put(group, [0]), "rejected must hold integers"),
             ([4], table, [4], "only 3 earlier tokens"),
             ([5], table, None, "at least 2 wide"),
+            ([5], table, [2], "at least 2 wide"),
             ([4], put(group, [[0]]), None, "page_table must hold integers"),
         ]:
             with pytest.raises((TypeError, ValueError), match=message):

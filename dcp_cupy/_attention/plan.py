@@ -30,15 +30,9 @@ def make_step(
     """
     step = Step(host_lengths("seq_lens", seq_lens), host_lengths("q_lens", q_lens))
     table = _integers(group, "page_table", page_table, ("requests", "width"))
-    _check_counts(step, len(table))
-    if rejected is not None:
-        rejected = _integers(group, "rejected", rejected, ("requests",))
-        check_array(group.xp if is_on_gpu(rejected) else np, "rejected", rejected, step.seq_lens.shape)
-        if not is_on_gpu(rejected):
-            step.seq_lens -= _checked_rejected(step, host_lengths("rejected", rejected))
-            rejected = None
-    step.is_exact, longest = rejected is None, largest(step.seq_lens)
-    _check_lengths(g, step, longest)
+    # The limits hold before `rejected`, which the host may never see.
+    longest = largest(step.seq_lens)
+    _check_lengths(g, step, len(table), longest)
     # Rank 0 holds the most, so checking its need makes every rank raise together.
     step.width = g.pages_for(longest, 0)
     if table.shape[1] < step.width:
@@ -46,6 +40,13 @@ def make_step(
             f"page_table must be at least {step.width} wide for {longest} tokens, got {table.shape[1]}"
         )
     needed = table[:, : step.width]
+    if rejected is not None:
+        rejected = _integers(group, "rejected", rejected, ("requests",))
+        check_array(group.xp if is_on_gpu(rejected) else np, "rejected", rejected, step.seq_lens.shape)
+        if not is_on_gpu(rejected):
+            step.seq_lens -= _checked_rejected(step, host_lengths("rejected", rejected))
+            rejected = None
+    step.is_exact = rejected is None
     if is_on_gpu(table):
         return step, needed, rejected
     if rejected is not None:  # which ids are in use is not known here, so bad ones must stay bad
@@ -66,7 +67,7 @@ def _integers(group: Group, name: str, values: Any, axes: tuple[str, ...]) -> Ar
 
 
 def _checked_rejected(step: Step, rejected: Array) -> Array:
-    earlier = np.maximum(step.seq_lens - step.q_lens, 0)
+    earlier = step.seq_lens - step.q_lens
     if np.count_nonzero(rejected > earlier):
         i = (rejected > earlier).argmax()
         raise ValueError(
@@ -75,17 +76,13 @@ def _checked_rejected(step: Step, rejected: Array) -> Array:
     return rejected
 
 
-def _check_counts(step: Step, table_rows: int) -> None:
+def _check_lengths(g: Geometry, step: Step, table_rows: int, longest: int) -> None:
     seq_lens, q_lens = step.seq_lens, step.q_lens
     if not len(seq_lens) == len(q_lens) == table_rows:
         raise ValueError(
             "seq_lens, q_lens and page_table must have an entry for each request, "
             f"got {len(seq_lens)}, {len(q_lens)} and {table_rows}"
         )
-
-
-def _check_lengths(g: Geometry, step: Step, longest: int) -> None:
-    seq_lens, q_lens = step.seq_lens, step.q_lens
     if len(seq_lens) > g.max_requests:
         raise ValueError(f"seq_lens has {len(seq_lens)} requests, but max_requests is {g.max_requests}")
     if step.tokens > g.max_tokens:
