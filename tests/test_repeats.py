@@ -70,6 +70,8 @@ def test_a_repeat_is_still_checked(device):
             attn.run(q, (k, v), cache, out=q)
         with pytest.raises(ValueError, match="out must not overlap the cache"):
             attn.run(q, (k, v), cache, out=cache.arrays[1].reshape(-1)[8 : 8 + q.size].reshape(q.shape))
+        with pytest.raises(TypeError, match="None for one of them"):
+            attn.run(q, (k, v), cache, return_lse=True, out=(out, None))
         with pytest.raises(TypeError, match="q must be float16"):
             attn.run(q.view("int16"), (k, v), cache, out=out)
         layer.plan([3], [3])

@@ -94,7 +94,8 @@ def _one_each(name: str, values: Any, lens: Array) -> Array:
 def _outs(
     group: Group, parts: dict[str, Array], out: Any, several: bool, spans: Spans, out_starts: Array
 ) -> list[Array]:
-    if several and out is not None and (not isinstance(out, tuple | list) or len(out) != len(parts)):
+    is_whole = isinstance(out, tuple | list) and [each is not None for each in out] == [True] * len(parts)
+    if several and out is not None and not is_whole:
         raise TypeError(f"out must be a tuple of {len(parts)} arrays, as rows is")
     needed = spans.tokens if out_starts is None else _rows_reached(spans.lens, out_starts)
     outs: dict[str, Array] = {}

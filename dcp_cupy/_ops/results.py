@@ -31,6 +31,8 @@ def result(ops: Ops, name: str, out: Array, shape: Shape, dtype: DType, inputs: 
 def pair(out: Any, what: str) -> Sequence[Array]:
     if out is not None and (not isinstance(out, tuple | list) or len(out) != 2):
         raise TypeError(f"out must be a pair {what}, got {type(out).__name__}")
+    if out and (out[0] is None or out[1] is None):
+        raise TypeError(f"out must be a pair {what}, got None for one of them")
     return out or (None, None)
 
 
