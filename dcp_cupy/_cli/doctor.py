@@ -71,6 +71,8 @@ def _cuda() -> Iterator[Finding]:
     if has_gpu and _driver_version() < 12000:
         driver, extra = driver._replace(fix="install a driver for CUDA 12 or later"), "a CUDA extra"
     yield driver
+    if driver.fix and not has_gpu:  # nothing else can be known
+        return
     for what, look in ("CuPy", _cupy), ("NVRTC", _nvrtc), ("NCCL", _nccl):
         found = _probe(what, look, f"install dcp-cupy with {extra}, and keep only one cupy package")
         yield found if has_gpu or not found.fix else Finding(what, "missing, and not needed on the CPU")

@@ -15,6 +15,11 @@ _LENGTH, _RANK = struct.Struct("!Q"), struct.Struct("!II")
 _PROOF_BYTES = 32
 _GREETING_SECONDS = 2.0  # so that a stranger who says nothing cannot keep the ranks out
 _RETRY_SECONDS = 0.02
+_LONGEST_SECONDS = 2e6  # that a socket can wait
+
+
+def _left(deadline: float) -> float:
+    return min(max(deadline - time.monotonic(), 1e-3), _LONGEST_SECONDS)
 
 
 class Venue(NamedTuple):
@@ -41,7 +46,7 @@ class Link:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def send(self, frame: bytes, deadline: float) -> None:
-        self._limit(deadline)
+        self._socket.settimeout(_left(deadline))
         self._socket.sendall(_LENGTH.pack(len(frame)) + frame)
 
     def receive(self, deadline: float, most: int = sys.maxsize) -> bytearray:
@@ -53,13 +58,10 @@ class Link:
     def close(self) -> None:
         self._socket.close()
 
-    def _limit(self, deadline: float) -> None:
-        self._socket.settimeout(max(deadline - time.monotonic(), 1e-3))
-
     def _read(self, size: int, deadline: float) -> bytearray:
         rest = memoryview(data := bytearray(size))
         while rest:
-            self._limit(deadline)
+            self._socket.settimeout(_left(deadline))
             if not (count := self._socket.recv_into(rest)):
                 raise ConnectionError("it closed its end")
             rest = rest[count:]
@@ -75,8 +77,8 @@ def listen(venue: Venue) -> socket.socket:
 
 def admit(listener: socket.socket, venue: Venue, deadline: float) -> tuple[Link, int, int]:
     """The next caller who knows the secret, with the rank and the size that it gives. Others are dropped."""
-    while (left := deadline - time.monotonic()) > 0:
-        listener.settimeout(left)
+    while time.monotonic() < deadline:
+        listener.settimeout(_left(deadline))
         link = Link(listener.accept()[0])
         with contextlib.suppress(OSError):
             hello = link.receive(time.monotonic() + _GREETING_SECONDS, _PROOF_BYTES + _RANK.size)
@@ -94,7 +96,7 @@ def call(venue: Venue, rank: int, size: int, deadline: float) -> Link:
         with contextlib.ExitStack() as on_failure:
             try:
                 if venue.host:
-                    left = max(deadline - time.monotonic(), 1e-3)
+                    left = min(_left(deadline), _GREETING_SECONDS)  # for each of the host's addresses
                     connection = on_failure.enter_context(socket.create_connection(venue[1:], left))
                 else:
                     connection = on_failure.enter_context(socket.socket(socket.AF_UNIX))

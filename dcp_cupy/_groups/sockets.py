@@ -135,7 +135,8 @@ class SocketTransport(SharingTransport):
                     self._fail(f"ranks disagree in connect: {problem}")
                 self._links[rank] = link
         except TimeoutError:
-            self._fail(f"connect cannot finish: rank {missing[0]} took over {self.watch.timeout:g} s")
+            where = f"; rank 0 listened on {listener.getsockname()[0]}" * bool(self._venue.host)
+            self._fail(f"connect cannot finish: rank {missing[0]} took over {self.watch.timeout:g} s{where}")
         finally:
             listener.close()
             if not self._venue.host and not (name := self._venue.local_name()).startswith("\0"):
