@@ -123,6 +123,12 @@ def check_array(
     if not isinstance(array, xp.ndarray):
         got = f"{type(array).__module__}.{type(array).__name__}".removeprefix("builtins.")
         raise TypeError(f"{name} must be a {xp.__name__} array, got {got}")
+    if (
+        xp is not np
+        and (gpu := array.data.device_id) != (current := xp.cuda.runtime.getDevice())
+        and array.size
+    ):
+        raise ValueError(f"{name} must be on GPU {current}, got one on GPU {gpu}")
     actual = array.shape
     if shape is not None and actual != shape and not _fits(actual, shape):
         raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(actual)}")
@@ -142,7 +148,8 @@ def _fits(actual: Shape, shape: tuple[int | str, ...]) -> bool:
 
 
 def check_writable(name: str, array: Array) -> None:
-    if isinstance(array, np.ndarray) and not array.flags.writeable:
+    on_host = isinstance(array, np.ndarray)
+    if not array.flags.writeable if on_host else hasattr(array.data.mem, "is_read_only"):
         raise ValueError(f"{name} must be writable, got a read-only array")
     strides = array.strides
     if (

@@ -120,12 +120,13 @@ def test_every_other_function_gives_what_it_gives_for_its_own_arrays(device):
 def test_what_we_write_must_be_mutable(device):
     def body(group):
         layer, x = Counting(group), put(group, [1])
-        with pytest.raises(ValueError, match="out must be writable, got an immutable"):
+        with pytest.raises(ValueError, match="out must be writable"):
             group.all_reduce(x, out=in_jax(device, np.ones(1, "f4")))
+        with pytest.raises(ValueError, match="out must be writable"):
+            group.all_reduce(x, out=dcp.from_dlpack(in_jax(device, np.ones(2, "f4")))[1:])
         with pytest.raises(ValueError, match="must be writable"):
             layer.attn.wrap_cache(*(in_jax(device, host(each)) for each in layer.cache.arrays))
-        with pytest.raises(ValueError, match="out must be writable"):
-            group.all_reduce(x, out=Foreign(np.broadcast_to(np.float32(1), (1,))))
+        assert not dcp.from_dlpack(Foreign(np.broadcast_to(np.float32(1), (1,)))).flags.writeable
         with pytest.raises(TypeError, match="x cannot be shared through DLPack"):
             group.all_reduce(Foreign(np.ones(1, ">f4")))
         with pytest.raises(TypeError):
@@ -236,6 +237,42 @@ def test_an_array_that_its_library_drops_lasts_until_our_stream_has_read_it():
         others = [in_jax("cuda", np.zeros(1000, "f4")).block_until_ready() for _ in range(20)]
         group.synchronize()
         assert others and (wide(out) == 1).all()
+
+    run(1, body, "cuda")
+
+
+@pytest.mark.gpu
+def test_closing_and_dropped_views_wait_for_the_hosts_stream():
+    import cupy
+
+    theirs = cupy.cuda.Stream(non_blocking=True)
+
+    def body(group):
+        owner = type("Owner", (), {"array": put(group, [0])})()
+        view, alive = dcp.from_pointer(address(owner.array), 1, "f4", owner=owner), weakref.ref(owner)
+        with dcp.use_stream(theirs.ptr):
+            slow_fill(view, 1)
+        del view, owner
+        group.synchronize()
+        assert alive() and not theirs.done
+        group.close()
+        assert theirs.done and not alive()
+
+    run(1, body, "cuda")
+
+
+@pytest.mark.gpu
+def test_another_gpu_is_refused(monkeypatch):
+    import cupy
+
+    def body(group):
+        x = put(group, [1])
+        elsewhere = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address(x), 4, x, device_id=1), 0)
+        with pytest.raises(ValueError, match="x must be on GPU 0, got one on GPU 1"):
+            group.all_reduce(cupy.ndarray(1, "f4", elsewhere))
+        with monkeypatch.context() as patch, pytest.raises(ValueError, match="the group is on GPU 1"):
+            patch.setattr(group, "_gpu", 1)
+            group.all_reduce(x)
 
     run(1, body, "cuda")
 

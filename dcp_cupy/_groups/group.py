@@ -38,6 +38,7 @@ class Group:
         self._calls = 0  # collective ones
         self._watch = transport.watch
         self._ops = for_device(transport.device)
+        self._gpu = self._ops.current_gpu()
         self._closed = False
         self._dependents: weakref.WeakSet[Graph] = weakref.WeakSet()
         self._forks: list[Group] = []
@@ -107,11 +108,16 @@ class Group:
 
     def close(self) -> None:
         """Releases graphs, then the communicator, then memory. Collective; closing twice is fine."""
-        if self._closed:
-            return
-        self._closed = True
-        healthy = self._watch.failure is None
-        drained = self._drain()
+        if not self._closed:
+            self._closed = True
+            with self._ops.on_gpu(self._gpu):
+                self._release()
+
+    def _release(self) -> None:
+        watch, elsewhere_done = self._watch, self._ops.borrowed_work()
+        healthy = watch.failure is None
+        poll(lambda: watch.failure is not None or elsewhere_done(), watch.timeout)
+        drained = self._drain() and elsewhere_done()
         for fork in self._forks:
             if self._watch.failure is not None:
                 fork._watch.mark_failed(self._watch.failure)
@@ -122,7 +128,7 @@ class Group:
         if drained:
             self.arena._release()
         if healthy and self._watch.failure is not None:
-            warnings.warn(f"the group did not close cleanly: {self._watch.failure}", stacklevel=2)
+            warnings.warn(f"the group did not close cleanly: {self._watch.failure}", stacklevel=3)
 
     def __enter__(self) -> Self:
         return self
@@ -152,6 +158,10 @@ class Group:
         """The start of every call."""
         if self._closed:
             raise GroupError("the group is closed")
+        if self._ops.current_gpu() != self._gpu:
+            raise ValueError(
+                f"the group is on GPU {self._gpu}, but this thread's is {self._ops.current_gpu()}"
+            )
         self._watch.check()
         if (graph := recording.get()) is not None:
             self._join(graph)

@@ -77,6 +77,8 @@ def use_stream(handle: Any) -> Iterator[None]:
         yield
         return
     streams = for_device(_usable_device("cuda")).xp.cuda.Stream
+    from dcp_cupy._ops.cuda import leases
+
     if address in _LEGACY_STREAMS:
         stream = streams.null
     elif address == _PER_THREAD_STREAM:
@@ -84,4 +86,8 @@ def use_stream(handle: Any) -> Iterator[None]:
     else:
         stream = streams.from_external(types.SimpleNamespace(__cuda_stream__=lambda: (0, address)))
     with stream:
-        yield
+        try:
+            yield
+        finally:  # the handle may be gone by the time a group closes or a cache is dropped
+            leases.end_finished()
+            leases.mark()

@@ -7,7 +7,8 @@ import numpy as np
 
 from dcp_cupy._arrays import BFLOAT16, BYTE, DType, Shape
 
-DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}  # 3 is pinned memory, and 13 managed
+MANAGED = 13
+DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", MANAGED: "cuda"}  # 3 is pinned memory
 _KINDS = {0: "int", 1: "uint", 2: "float", 5: "complex"}
 _BFLOAT, _BOOL, _FLOAT8_E4M3, _FLOAT8_E8M0, _FLOAT4_E2M1 = 4, 6, 10, 14, 17
 _READ_ONLY, _COPIED = 1, 2

@@ -15,7 +15,6 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _IMMUTABLE = "jax", "jaxlib", "tensorflow"  # their capsules may not say so
-_WRITTEN = "out", "arrays", "values", "scales"  # `out`, and what the two `wrap_cache` take
 _PLAIN, _FOREIGN, _SEQUENCE = range(3)
 _kinds: dict[type, int] = {}
 
@@ -23,7 +22,7 @@ _kinds: dict[type, int] = {}
 def from_dlpack(array: Any) -> Array:
     """Any DLPack producer's memory as a NumPy or a CuPy array, with no copy.
 
-    The current stream waits for its values. bfloat16 is kept, and fp8 and fp4 become uint8.
+    The current stream waits for its values. bfloat16 is kept, and e4m3 becomes uint8.
     """
     if not hasattr(array, "__dlpack__"):
         raise TypeError(f"array must support DLPack, got {type(array).__name__}")
@@ -77,23 +76,19 @@ def _adopt(name: str, value: Any, seen: dict[int, Any]) -> Any:
         return [_adopt(name, each, seen) for each in value]
     if id(value) not in seen:
         seen[id(value)] = _view(name, value)
-    view, writable = seen[id(value)]
-    if name in _WRITTEN and not writable:
-        raise ValueError(f"{name} must be writable, got an immutable {type(value).__name__}")
-    return view
+    return seen[id(value)]
 
 
-def _view(name: str, producer: Any) -> tuple[Array, bool]:
+def _view(name: str, producer: Any) -> Array:
     try:
         place, index = producer.__dlpack_device__()
         if place not in dlpack.DEVICES:
             raise BufferError(f"it lies on a device of DLPack's type {int(place)}")
         ops = for_device(dlpack.DEVICES[place])
-        found = dlpack.export(producer, ops.stream_for_producer(index))
+        found = dlpack.export(producer, ops.stream_for_producer(None if place == dlpack.MANAGED else index))
     except (AttributeError, BufferError, RuntimeError, TypeError) as error:
         raise TypeError(f"{name} cannot be shared through DLPack: {error}") from error
-    view = ops.view(found.address, found.shape, found.dtype, found.strides, ops.lease(found.capsule))
     writable = found.writable and type(producer).__module__.partition(".")[0] not in _IMMUTABLE
-    if isinstance(view, np.ndarray):
-        view.flags.writeable = writable
-    return view, writable
+    return ops.view(
+        found.address, found.shape, found.dtype, found.strides, ops.lease(found.capsule), writable
+    )

@@ -1,6 +1,7 @@
 """What a device provides."""
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 from dcp_cupy._arena import Request
@@ -141,20 +142,35 @@ class Ops(Protocol):
     def allocate(self, nbytes: int, pool: Any = None) -> Array:
         """Uninitialised bytes, aligned for the arena, from a host's pool if it has one."""
 
-    def view(self, address: int, shape: Shape, dtype: DType, strides: Shape | None, owner: Any) -> Array:
+    def view(
+        self,
+        address: int,
+        shape: Shape,
+        dtype: DType,
+        strides: Shape | None,
+        owner: Any,
+        writable: bool = True,
+    ) -> Array:
         """An array over someone else's memory, which keeps `owner` alive."""
 
     def holds(self, address: int) -> bool:
         """Whether the address is in this device's memory."""
 
-    def stream_for_producer(self, device: int) -> int | None:
-        """What a DLPack producer on that device is to make wait."""
+    def stream_for_producer(self, device: int | None) -> int | None:
+        """What a DLPack producer on that device, or on any, is to make wait."""
 
     def lease(self, holder: Any) -> Any:
         """An owner for a view. It keeps `holder` alive until the device's work so far is done, too."""
 
     def end_leases(self) -> None:
         """Lets go of those that the device is done with."""
+
+    def borrowed_work(self) -> Callable[[], bool]:
+        """A test of whether the work so far on the host's streams and memory is done."""
+
+    def current_gpu(self) -> int | None: ...
+
+    def on_gpu(self, index: int | None) -> AbstractContextManager[Any]: ...
 
     def layout_of(self, value: Any, addresses: list[int]) -> Hashable:
         """All that a launch knows of an array, of None or of a sequence of them, but for the addresses.

@@ -1,5 +1,6 @@
 """Local work in NumPy."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -50,17 +51,25 @@ class CpuOps:
         block = np.empty(nbytes + ALIGNMENT, np.uint8)
         return block[-block.ctypes.data % ALIGNMENT :][:nbytes]
 
-    def view(self, address: int, shape: Shape, dtype: DType, strides: Shape | None, owner: Any) -> Array:
-        return (
-            host_view(address, shape, dtype.itemsize, strides, owner).view(dtype)
-            if all(shape)
-            else np.empty(shape, dtype)
-        )
+    def view(
+        self,
+        address: int,
+        shape: Shape,
+        dtype: DType,
+        strides: Shape | None,
+        owner: Any,
+        writable: bool = True,
+    ) -> Array:
+        if not all(shape):
+            return np.empty(shape, dtype)
+        array = host_view(address, shape, dtype.itemsize, strides, owner).view(dtype)
+        array.flags.writeable = writable
+        return array
 
     def holds(self, address: int) -> bool:
         return True
 
-    def stream_for_producer(self, device: int) -> None:
+    def stream_for_producer(self, device: int | None) -> None:
         return None
 
     def lease(self, holder: Any) -> Any:
@@ -68,6 +77,15 @@ class CpuOps:
 
     def end_leases(self) -> None:
         pass
+
+    def borrowed_work(self) -> Callable[[], bool]:
+        return lambda: True
+
+    def current_gpu(self) -> None:
+        return None
+
+    def on_gpu(self, index: int | None) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
 
     def layout_of(self, value: Any, addresses: list[int]) -> NoReturn:
         raise LookupError

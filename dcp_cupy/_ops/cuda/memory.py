@@ -33,12 +33,19 @@ def allocate(nbytes: int, pool: Any = None) -> Array:
     )
 
 
-def view(address: int, shape: Shape, dtype: DType, strides: Shape | None, owner: Any) -> Array:
+class _ReadOnlyMemory(cupy.cuda.UnownedMemory):  # type: ignore[misc]
+    is_read_only = True  # CuPy's arrays have no such flag
+
+
+def view(
+    address: int, shape: Shape, dtype: DType, strides: Shape | None, owner: Any, writable: bool = True
+) -> Array:
     """See `Ops.view`."""
     if not all(shape):
         return cupy.empty(shape, dtype)
     low, high = reach(shape, strides, dtype.itemsize) if strides else (0, math.prod(shape) * dtype.itemsize)
-    memory = cupy.cuda.UnownedMemory(address + low, high - low, owner, cupy.cuda.runtime.getDevice())
+    kind = cupy.cuda.UnownedMemory if writable else _ReadOnlyMemory
+    memory = kind(address + low, high - low, owner, cupy.cuda.runtime.getDevice())
     return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, -low), strides)
 
 
@@ -58,8 +65,15 @@ def seen_from_device(pinned: Array) -> Array:
 def layout_of(value: Any, addresses: list[int]) -> Hashable:
     """See `Ops.layout_of`."""
     if type(value) is cupy.ndarray:
-        addresses.append(address := value.data.ptr)
-        return address % 16, value.shape, value.strides, value.dtype
+        addresses.append(address := (data := value.data).ptr)
+        return (
+            address % 16,
+            value.shape,
+            value.strides,
+            value.dtype,
+            data.device_id,
+            type(data.mem) is _ReadOnlyMemory,
+        )
     if type(value) is tuple or type(value) is list:
         return tuple([layout_of(each, addresses) for each in value])
     if value is None:

@@ -30,16 +30,17 @@ class CudaRecording:
                     self._stream.end_capture()
                 raise
             self._graph = self._stream.end_capture()
-        self._last_stream = cupy.cuda.get_current_stream()
-        self._graph.upload(self._last_stream)
+        self._graph.upload(cupy.cuda.get_current_stream())
+        self._ended = cupy.cuda.Event(disable_timing=True)  # a host's stream may be gone by `close`
 
     def launch(self) -> Any:
-        self._last_stream = cupy.cuda.get_current_stream()
-        self._graph.launch(self._last_stream)
+        stream = cupy.cuda.get_current_stream()
+        self._graph.launch(stream)
+        self._ended.record(stream)
         return self._result
 
     def close(self, timeout: float) -> None:
-        if not poll(lambda: self._last_stream.done, timeout):
+        if not poll(lambda: self._ended.done, timeout):
             # A replay is stuck. Freeing would wait for it, and reuse would be written over.
             _abandoned.append((self._result, self._fn, self._pool))
         del self._graph
