@@ -273,7 +273,7 @@ def test_files_that_cannot_be_used(tmp_path, capsys):
         (b"", "is empty"),
         (b"q,k,v\n1,2,3\n", "neither .npz nor .safetensors"),
         (b"\x80\x02cos\nmkdir\n(V%b\ntR." % bytes(trap), "pickles are never loaded"),
-        ((tmp_path / "torch.npz").read_bytes(), "comes from torch.save"),
+        ((tmp_path / "torch.npz").read_bytes(), "was written by torch.save"),
         ((tmp_path / "a.npz").read_bytes()[:5000], "cut short"),
         ((tmp_path / "c.safetensors").read_bytes()[:5000], "as safetensors"),
         ((tmp_path / "b.npy").read_bytes(), "one unnamed array"),
