@@ -121,9 +121,11 @@ def command(*arguments, seconds=240, cwd=ROOT, **variables):
     ) as process:  # fmt: skip
         try:
             out, err = process.communicate(timeout=seconds)
-        except subprocess.TimeoutExpired:
+        except BaseException as error:  # Ctrl-C does not reach a new session
             os.killpg(process.pid, signal.SIGTERM)
             out, err = process.communicate(timeout=20)
+            if not isinstance(error, subprocess.TimeoutExpired):
+                raise
             pytest.fail(f"no end after {seconds} s:\n{out}\n{err}")
     return subprocess.CompletedProcess(arguments, process.returncode, out, err)
 
