@@ -11,12 +11,15 @@ WITH_CUDA := $(if $(EXTRA),$(comma)$(EXTRA))
 # The tests compile every kernel, so without a CUDA extra they need NVRTC on its own.
 NVRTC := $(if $(EXTRA),,"cuda-bindings<13" "nvidia-cuda-nvrtc-cu12>=12.9")
 
-.PHONY: run test lint sanitize
+.PHONY: run test test-gpu lint sanitize
 run: $(VENV)/.run-$(EXTRA)
 	$(BIN)/mpiexec -n 4 $(BIN)/dcp-cupy check
 
 test: $(VENV)/.test-$(EXTRA)
 	$(BIN)/python -m pytest
+
+test-gpu: $(VENV)/.test-$(EXTRA)
+	$(BIN)/python -m pytest --require-gpu -m "gpu and not slow" -n 7 --dist loadfile
 
 lint: $(VENV)/.test-$(EXTRA)
 	$(BIN)/ruff check .

@@ -8,6 +8,8 @@ from dcp_cupy._cli import doctor, main
 from dcp_cupy._ops.cpu import softmax
 from tests.harness import assert_succeeded, command, mpiexec
 
+pytestmark = pytest.mark.slow
+
 
 def rows(text, device, transport):
     return [line.split()[2:] for line in text.splitlines() if line.split()[:2] == [device, transport]]

@@ -14,6 +14,8 @@ import dcp_cupy as dcp
 from dcp_cupy._watch import poll
 from tests.harness import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def launch(without_mpi4py):

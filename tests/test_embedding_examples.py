@@ -12,6 +12,7 @@ import dcp_cupy as dcp
 from tests.conftest import CUDA
 from tests.harness import ROOT, assert_succeeded, command, mpiexec
 
+pytestmark = pytest.mark.slow
 EXAMPLES = ROOT / "examples"
 
 

@@ -10,6 +10,7 @@ from safetensors.numpy import save_file
 from tests.harness import assert_succeeded, command, mpiexec, run, wide
 from tests.real_model import llama, transformers_greedy
 
+pytestmark = pytest.mark.slow
 VOCABULARY, HIDDEN, INNER, HEADS, KV_HEADS, DIM = 200, 96, 128, 6, 2, 64
 PROMPT = np.random.default_rng(1).integers(0, VOCABULARY, 70).tolist()
 ROPE = {

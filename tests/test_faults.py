@@ -9,6 +9,7 @@ import pytest
 from dcp_cupy._watch import poll
 from tests.harness import assert_succeeded, command, mpiexec
 
+pytestmark = pytest.mark.slow
 CAUSES = {"raises": "KeyError: 'the cause'", "is interrupted": "KeyboardInterrupt"}
 
 

@@ -7,6 +7,8 @@ import pytest
 
 from tests.harness import ROOT, assert_succeeded, command
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("source", ["a wheel", "a git URL"])
 def test_an_install_passes_check(device, source, tmp_path):

@@ -11,6 +11,8 @@ from tests import real_model
 from tests.harness import assert_succeeded, mpiexec
 from tests.real_model import GREEDY, PROMPTS, RECORDED_LAYERS, checkpoint, generate
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def folder():
