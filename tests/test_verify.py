@@ -211,6 +211,27 @@ def test_a_batch_by_rank_with_local_lengths_padding_and_freed_pages(verify):
     assert verify(shards, "--window", 9, "--interleave", 16)[1]["cause"] == "wrong interleave"
 
 
+@pytest.mark.parametrize("page_size", [2, 4, 16])  # 2 is the number of KV heads too
+def test_a_right_engine_that_would_be_misread_is_told_how_to_save(verify, page_size):
+    def heads_first(shards):
+        return [a | {name: a[name].swapaxes(1, 2) for name in ("k_cache", "v_cache")} for a in shards]
+
+    shards = list(Engine(length=64).by_rank(page_size))
+    local = [each | {"seq_lens": [16]} for each in shards]
+    for saved, flags, hints in [
+        (heads_first(shards), [], ["give --heads-first"]),
+        (shards, ["--heads-first"], ["leave out --heads-first"]),
+        (local, [], ["save it as local_lens"]),
+        (heads_first(local), [], ["give --heads-first", "save it as local_lens"]),
+    ]:
+        status, found = verify(saved, *flags)
+        assert status == 2 and found["error"].count("(if") == len(hints), found
+        assert all(hint in found["error"] for hint in hints)
+    assert verify(heads_first(shards), "--heads-first")[0] == 0
+    wrong = heads_first(Engine(fault="scale").by_rank(page_size))
+    assert verify(wrong, "--heads-first")[1]["cause"] == "wrong scale"
+
+
 def test_no_cause_is_named_that_explains_only_part(verify):
     assert verify(Engine(fault="no causal mask").run())[1]["cause"] == "no known cause"
     shards = [zero_filled(each) for each in Engine(length=66).by_rank()]

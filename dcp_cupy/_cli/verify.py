@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--interleave", type=positive, default=1, help="consecutive tokens on one rank (default 1)")
     add("--lse-base", choices=("e", "2"), default="e")
     add("--partials-exclude-new", action="store_true", help="the partials leave out this step's new tokens")
-    add("--heads-first", action="store_true", help="heads come before tokens, where the shapes fit both ways")
+    add("--heads-first", action="store_true", help="heads come before tokens, in the arrays or in pages")
     add("--head-dim", type=positive, help="if both q and k have their heads joined with their columns")
     add("--dtype", choices=DTYPES, help="whose tolerance applies (default: the coarsest that the values fit)")
     add("--tolerance", type=float, help="the relative error allowed, in the place of the dtype's")

@@ -27,7 +27,7 @@ class MisplacedError(ValueError):
         self.rank = rank
 
 
-def shard_of(tensors: Tensors, notes: list[str]) -> Shard:
+def shard_of(tensors: Tensors, heads_first: bool, notes: list[str]) -> Shard:
     for roles in (
         ("page_table",),
         ("k_cache", "kv_cache", "k"),
@@ -40,6 +40,7 @@ def shard_of(tensors: Tensors, notes: list[str]) -> Shard:
     k, v = tensors.floats(role), tensors.floats("v" if role == "k" else "v_cache")
     if v is None and k.ndim == 5 and 2 in k.shape[:2]:
         k, v = k if len(k) == 2 else k.swapaxes(0, 1)
+    k, v = (x.swapaxes(1, 2) if heads_first and x is not None and x.ndim == 4 else x for x in (k, v))
     k, v = (x[:, :, None] if x is not None and x.ndim == 3 else x for x in (k, v))
     if k.ndim != 4 or not k.size or (v is not None and (v.shape[:-1] != k.shape[:-1] or not v.size)):
         got = " and ".join(str(list(x.shape)) for x in (k, v) if x is not None)
@@ -57,14 +58,14 @@ def shard_of(tensors: Tensors, notes: list[str]) -> Shard:
     )
 
 
-def global_lengths(files: Sequence[Tensors], interleave: int, notes: list[str]) -> Array:
+def global_lengths(files: Sequence[Tensors], interleave: int, are_local: bool, notes: list[str]) -> Array:
     role = "seq_lens" if "seq_lens" in files[0] else "local_lens"
     for each in files:
         each.require(role)
     given = [each.integers(role).reshape(-1) for each in files]
     if len({len(lens) for lens in given}) > 1 or min(lens.min(initial=0) for lens in given) < 0:
         raise ValueError(f"{role} must have a length from 0 on for each request, on every rank")
-    if role == "seq_lens":
+    if role == "seq_lens" and not are_local:
         if all((lens == given[0]).all() for lens in given):
             return given[0]
         notes.append("seq_lens differs by rank, so it was read as local lengths")

@@ -18,8 +18,35 @@ from dcp_cupy._verify.verdict import UNKNOWN, Verdict, judge
 
 
 def judged(files: Sequence[Tensors], options: Options) -> Verdict:
-    """Caches that can be read only with another interleave than the stated one are the first wrong stage."""
     files = _by_rank(files, options)
+    try:
+        verdict = _as_stated(files, options)
+    except ValueError:
+        _refuse_if_misread(files, options)
+        raise
+    if verdict.cause == UNKNOWN:
+        _refuse_if_misread(files, options)
+    return verdict
+
+
+def _refuse_if_misread(files: Sequence[Tensors], options: Options) -> None:
+    """Another reading that matches is no proof that the engine is right: it may be the engine's mistake."""
+    axes = "page size, KV heads" if options.heads_first else "KV heads, page size"
+    change = "leave out" if options.heads_first else "give"
+    layout = f"the caches are [pages, {axes}, width] (if they should be, {change} --heads-first)"
+    lengths = "seq_lens holds local lengths (if it should, save it as local_lens)"
+    for misread in [layout], [lengths], [layout, lengths]:
+        other = dataclasses.replace(options, heads_first=options.heads_first != (layout in misread))
+        try:
+            stages = judge(_read(files, other, lengths in misread), other, explain=False).stages
+        except ValueError:
+            continue
+        if all(stage.is_right for stage in stages):
+            raise ValueError(f"the results are right only if {' and '.join(misread)}")
+
+
+def _as_stated(files: Sequence[Tensors], options: Options) -> Verdict:
+    """Caches that can be read only with another interleave than the stated one are the first wrong stage."""
     try:
         return judge(_read(files, options), options)
     except pages.MisplacedError as error:
@@ -45,8 +72,8 @@ def judged(files: Sequence[Tensors], options: Options) -> Verdict:
 
 def _by_rank(files: Sequence[Tensors], options: Options) -> list[Tensors]:
     """By their `rank` arrays, or else by the numbers in their names, or else as given."""
-    if options.heads_first or options.head_dim:
-        raise ValueError("heads_first and head_dim are for a dump of one unsharded request")
+    if options.head_dim:
+        raise ValueError("head_dim is for a dump of one unsharded request")
     if options.ranks not in (None, len(files)):
         raise ValueError(f"{options.ranks} ranks need a file each, got {len(files)}")
     named = [re.findall(r"rank[-_]?(\d+)", each.title.lower()) for each in files]
@@ -65,9 +92,9 @@ def _by_rank(files: Sequence[Tensors], options: Options) -> list[Tensors]:
     return [files[i] for i in np.argsort(ranks)]
 
 
-def _read(files: Sequence[Tensors], options: Options) -> Dump:
+def _read(files: Sequence[Tensors], options: Options, lengths_are_local: bool = False) -> Dump:
     notes: list[str] = []
-    shards = [pages.shard_of(each, notes) for each in files]
+    shards = [pages.shard_of(each, options.heads_first, notes) for each in files]
     if len({(shard.k.shape[2:], shard.v.shape[2:]) for shard in shards}) > 1:
         raise ValueError("the ranks' caches differ in their KV heads or widths")
     (_, page_size, kv_heads, _), width = shards[0].k.shape, shards[0].v.shape[3]
@@ -77,7 +104,7 @@ def _read(files: Sequence[Tensors], options: Options) -> Dump:
     if heads % kv_heads:
         raise ValueError(f"{notes[-1]}, which the {heads} query heads are no multiple of")
     outs = _by_heads(files, "out", (rows, heads, width))
-    seq_lens = pages.global_lengths(files, options.interleave, notes)
+    seq_lens = pages.global_lengths(files, options.interleave, lengths_are_local, notes)
     q_lens = pages.query_counts(files[0], seq_lens, rows)
     used = int(q_lens.sum())
 
