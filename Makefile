@@ -30,7 +30,7 @@ lint: $(VENV)/.test-$(EXTRA)
 sanitize: $(VENV)/.test-$(EXTRA)
 	for tool in memcheck racecheck; do \
 		compute-sanitizer --tool $$tool --report-api-errors no --error-exitcode 1 \
-			$(BIN)/python -m pytest --require-gpu tests/test_every_kernel.py || exit; \
+			$(BIN)/python -m pytest --require-gpu tests/ops/test_every_kernel.py || exit; \
 	done
 
 $(BIN)/python:

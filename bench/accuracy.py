@@ -1,6 +1,6 @@
 """What each cache format costs in accuracy: its attention output against that of a bfloat16 cache.
 
-It runs on either device. GQA uses activations saved by `python -m tests.real_model record FILE.npz`.
+It runs on either device. GQA uses activations saved by `python -m tests.support.real_model record FILE.npz`.
 """
 
 import argparse

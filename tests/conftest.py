@@ -10,13 +10,13 @@ from dcp_cupy._groups.devices import why_no_gpu
 # Thread ranks need a hardware queue each, and CUDA reads this once, as it starts.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-pytest.register_assert_rewrite("tests.harness", "tests.scenario")
+pytest.register_assert_rewrite("tests.support")
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 
-CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+
 COLLECTIVE_STRATEGIES = "a2a", "ag_rs", "all_reduce"
 
 
@@ -43,7 +43,7 @@ def pytest_generate_tests(metafunc):
     if "device" not in metafunc.fixturenames:
         return
     if "strategy" not in metafunc.fixturenames:
-        return metafunc.parametrize("device", ["cpu", CUDA])
+        return metafunc.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
     pairs = [("cpu", strategy) for strategy in COLLECTIVE_STRATEGIES]
     pairs += [
         pytest.param("cuda", each, marks=pytest.mark.gpu) for each in (*COLLECTIVE_STRATEGIES, "direct")

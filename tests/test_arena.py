@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dcp_cupy as dcp
-from tests.harness import host, run
+from tests.support.harness import host, run
 
 
 def address(view):

@@ -10,7 +10,7 @@ import pytest
 
 import dcp_cupy as dcp
 from dcp_cupy._cli import _parser
-from tests.harness import ROOT, assert_succeeded, command, mpiexec
+from tests.support.harness import ROOT, assert_succeeded, command, mpiexec
 
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
 

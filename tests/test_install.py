@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.harness import ROOT, assert_succeeded, command
+from tests.support.harness import ROOT, assert_succeeded, command
 
 pytestmark = pytest.mark.slow
 

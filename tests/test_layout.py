@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dcp_cupy as dcp
-from tests.harness import host, module_of
+from tests.support.harness import host, module_of
 
 
 @given(st.integers(1, 9), st.integers(1, 20), st.integers(0, 300))

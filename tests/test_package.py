@@ -2,7 +2,7 @@ import re
 import sys
 
 import dcp_cupy as dcp
-from tests.harness import ROOT, assert_succeeded, command
+from tests.support.harness import ROOT, assert_succeeded, command
 
 
 def test_neither_import_nor_cpu_threads_start_mpi_or_cuda():

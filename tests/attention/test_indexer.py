@@ -1,0 +1,194 @@
+"""`Indexer` against float64 on the keys that its cache stands for."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import dcp_cupy as dcp
+from tests.support import codecs
+from tests.support.harness import DTYPES, assert_succeeded, host, mpiexec, put, refill, run, strided
+from tests.support.selection import HEADS, TOPK, best, make_indexer
+
+STEPS = ((600, 0, 30), (1, 90, 4), (1, 1, 0))
+FORMATS = ["fp8", "mxfp4"]
+
+
+@functools.cache
+def requests_of(dtype, dim):
+    """Each one's q, weights and keys. Many keys are alike, so that scores tie."""
+    rng, requests = np.random.default_rng(0), []
+    for length in np.sum(STEPS, axis=0):
+        keys = rng.normal(size=(length // 3, dim)) * np.exp2(rng.integers(-2, 2, (length // 3, 1)))
+        arrays = (
+            rng.normal(size=(length, HEADS, dim)),
+            rng.normal(size=(length, HEADS)),
+            rng.choice(keys, length),
+        )
+        requests.append([x.astype(kind) for x, kind in zip(arrays, (dtype, "float32", dtype), strict=True)])
+    return requests
+
+
+def steps_of(requests, padding=0):
+    for q_lens, seq_lens in zip(STEPS, np.cumsum(STEPS, axis=0), strict=True):
+        parts = [
+            [x[end - n : end] for x in each] for each, end, n in zip(requests, seq_lens, q_lens, strict=True)
+        ]
+        yield (
+            seq_lens,
+            q_lens,
+            [np.concatenate([*x, x[0][:1].repeat(padding, 0)]) for x in zip(*parts, strict=True)],
+        )
+
+
+def selections(device, ranks, method="run", dtype="bfloat16", dim=128, strides="dense", **options):
+    """Every step's result, which must be the same on every rank."""
+
+    def body(group):
+        indexer, tops = make_indexer(group, dtype=dtype, head_dim=dim, **options), []
+        cache, pool = indexer.new_cache(200), dcp.PagePool(indexer, 200)
+        for seq_lens, q_lens, arrays in steps_of(requests_of(dtype, dim), padding=2):
+            for request, length in enumerate(seq_lens):
+                pool.resize(request, length)
+            indexer.plan(seq_lens, q_lens, pool.table(range(3)))
+            top = host(getattr(indexer, method)(*(strided(group.xp, x, strides) for x in arrays), cache))
+            assert (top[-2:] == -1).all()
+            tops += top[:-2].tolist()
+        return tops
+
+    first, *others = run(ranks, body, device)
+    assert all(other == first for other in others)
+    return first
+
+
+def assert_best(tops, kv_format, dtype="bfloat16", dim=128):
+    """Exact, but that float32 may swap two different scores that are all but equal."""
+    requests, tops, exact = requests_of(dtype, dim), iter(tops), []
+    keys = [codecs.index_keys(kv_format, each[2])[2] for each in requests]
+    for seq_lens, q_lens, _ in steps_of(requests):
+        for (q, weights, _), k, end, n in zip(requests, keys, seq_lens, q_lens, strict=True):
+            for position in range(end - n, end):
+                dots = (k[: position + 1, None] * q[position].astype(np.float64)).sum(axis=2)
+                scores = (np.maximum(dots, 0) * weights[position]).sum(axis=1)
+                top, expected = next(tops), best(scores, TOPK)
+                assert np.sort(scores[top]) == pytest.approx(np.sort(scores[expected]), abs=1e-3)
+                exact.append(top == expected)
+    assert np.mean(exact) > 0.995
+
+
+@pytest.mark.parametrize("kv_format", FORMATS)
+def test_every_layout_and_method_selects_the_same(device, kv_format):
+    alone = selections(device, 1, kv_format=kv_format)
+    assert_best(alone, kv_format)
+    for ranks, method, options in [
+        (2, "run", {"page_size": 5, "workspace_bytes": 900_000, "strides": "odd"}),
+        (3, "run", {"interleave": 7}),
+        (8, "run", {}),
+        (1, "prefill", {}),
+        (3, "prefill", {"interleave": 7, "workspace_bytes": 300_000, "strides": "odd"}),
+        (8, "prefill", {}),
+    ]:
+        assert selections(device, ranks, method, kv_format=kv_format, **options) == alone, (ranks, method)
+
+
+@pytest.mark.parametrize(("dtype", "dim"), [("float16", 256), ("float32", 32), ("float32", 160)])
+@pytest.mark.parametrize("kv_format", FORMATS)
+def test_other_types_and_widths(device, kv_format, dtype, dim):
+    assert_best(selections(device, 2, dtype=dtype, dim=dim, kv_format=kv_format), kv_format, dtype, dim)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("kv_format", FORMATS)
+def test_bytes_match_ml_dtypes_and_a_nan_key_comes_last(device, kv_format, dtype):
+    keys = requests_of(dtype, 128)[0][2][:48].copy()
+    keys[1], keys[2, :32] = 0, 0
+    *expected, _ = codecs.index_keys(kv_format, keys)
+    keys[0, 70] = np.nan
+
+    def body(group):
+        indexer = make_indexer(group, kv_format=kv_format, dtype=dtype, topk=47)
+        cache = indexer.wrap_cache(
+            *(put(group, np.zeros((3, 16, x.shape[1] + 1)), "uint8")[..., 1:] for x in expected)
+        )
+        indexer.plan([48], [48], [range(3)])
+        q = put(group, np.ones((48, HEADS, 128)), dtype)
+        top = host(indexer.run(q, q[..., 0], group.xp.asarray(keys), cache))
+        assert top[46].tolist() == list(range(47)) and top[47].tolist() == list(range(1, 48))
+        for stored, wanted in zip(cache.arrays, expected, strict=True):
+            np.testing.assert_array_equal(host(stored).reshape(48, -1)[1:], wanted[1:])
+
+    run(1, body, device)
+
+
+def test_a_graph_follows_the_plan(device):
+    expected = selections(device, 1)
+
+    def body(group):
+        indexer, table = make_indexer(group), np.arange(75).reshape(3, -1)
+        cache, (first, *later) = indexer.new_cache(75), steps_of(requests_of("bfloat16", 128))
+        indexer.plan(*first[:2], table)
+        tops = host(indexer.prefill(*map(group.xp.asarray, first[2]), cache)).tolist()
+        buffers = [group.xp.asarray(x[:100].copy()) for x in first[2]]
+        indexer.plan([], [], [])
+        graph = group.capture(lambda: indexer.run(*buffers, cache))
+        for seq_lens, q_lens, arrays in later:
+            refill([x[: sum(q_lens)] for x in buffers], arrays)
+            indexer.plan(seq_lens, q_lens, table)
+            tops += host(graph.replay())[: sum(q_lens)].tolist()
+        assert tops == expected
+
+    run(2, body, device)
+
+
+def test_prefill_gathers_once_into_scratch_of_the_size_of_its_chunk(device):
+    def body(group):
+        indexer = make_indexer(group, max_context=2**20, workspace_bytes=400_000)
+        cache, reads, read = indexer.new_cache(20), [], indexer._pager.read
+        indexer._pager.read = lambda *arguments: reads.append(1) or read(*arguments)
+        indexer.plan([600], [600], [range(20)])
+        with group.arena.scratch(((group.arena.capacity - 400_000,), "uint8")):
+            group.arena.lock()
+            indexer.prefill(*map(group.xp.asarray, (x[:600] for x in requests_of("bfloat16", 128)[0])), cache)
+        assert len(reads) == 1
+
+    run(2, body, device)
+
+
+def test_bad_input(device):
+    def body(group):
+        for options, message in [
+            ({"head_dim": 48}, "multiple of 32"),
+            ({"topk": 5000}, "topk must be from 1 to 4096"),
+            ({"kv_format": "fp8_ds_mla"}, "kv_format must be one of"),
+        ]:
+            with pytest.raises(ValueError, match=message):
+                make_indexer(group, **options)
+        indexer = make_indexer(group)
+        cache, (q, weights, keys) = (
+            indexer.new_cache(1),
+            (group.xp.asarray(x[:2]) for x in requests_of("bfloat16", 128)[0]),
+        )
+        with pytest.raises(ValueError, match="plan must be called"):
+            indexer.run(q, weights, keys, cache)
+        indexer.plan([2], [2], [[0]])
+        for arguments, message in [
+            ((q[:, :3], weights, keys, cache), "q must have shape"),
+            ((q, weights[:1], keys, cache), "weights must have shape"),
+            ((q, weights, keys[:, :64], cache), "keys must have shape"),
+            ((q[:1], weights[:1], None, cache), "the plan has 2 tokens"),
+            ((q, weights, keys, make_indexer(group, kv_format="mxfp4").new_cache(1)), "cache was made for"),
+        ]:
+            with pytest.raises(ValueError, match=message):
+                indexer.run(*arguments)
+        assert not any(host(x).any() for x in cache.arrays)
+        indexer.plan([], [], [])
+        for method in (indexer.run, indexer.prefill):
+            assert method(q[:0], weights[:0], keys[:0], cache).shape == (0, TOPK)
+
+    run(2, body, device)
+
+
+def test_the_example(device):
+    result = mpiexec(2, "examples/sparse_mla.py", "--device", device)
+    assert_succeeded(result)
+    assert float(result.stdout.split()[-1]) < 1e-2

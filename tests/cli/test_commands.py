@@ -1,0 +1,130 @@
+import os
+import re
+import sys
+
+import pytest
+
+from dcp_cupy._cli import doctor, main
+from dcp_cupy._ops.cpu import softmax
+from tests.support.harness import assert_succeeded, command, mpiexec
+
+pytestmark = pytest.mark.slow
+
+
+def rows(text, device, transport):
+    return [line.split()[2:] for line in text.splitlines() if line.split()[:2] == [device, transport]]
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 8])
+def test_check_under_mpiexec(device, ranks):
+    result = mpiexec(ranks, "-m", "dcp_cupy", "check", "--device", device)
+    assert_succeeded(result)
+    table = rows(result.stdout, device, "mpi" if device == "cpu" else "nccl")
+    assert [row[-1] for row in table] == ["ok"] * (9 if device == "cpu" else 12), result.stdout
+    print(result.stdout)
+
+
+def test_check_on_threads(device, capsys):
+    assert main(["check", "--ranks", "3", "--device", device, "--dtype", "float16"]) == 0
+    strategies = [row[0] for row in rows(capsys.readouterr().out, device, "threads")]
+    assert strategies == ["direct"] * (device == "cuda") + ["a2a", "ag_rs", "all_reduce"]
+
+
+def test_check_notices_a_wrong_lse(monkeypatch, capsys):
+    real = softmax.Softmax.lse
+    monkeypatch.setattr(softmax.Softmax, "lse", lambda self: 1.01 * real(self))
+    assert main(["check", "--ranks", "2", "--device", "cpu", "--dtype", "float32"]) == 1
+    assert [row[-1] for row in rows(capsys.readouterr().out, "cpu", "threads")] == ["MISMATCH"] * 3
+
+
+def test_an_error_is_one_line(capsys):
+    assert main(["check", "--ranks", "99"]) == 2
+    assert capsys.readouterr().err == "dcp-cupy: error: size must be from 1 to 64, got 99\n"
+
+
+def test_bench(device):
+    options = "--max-context", 1500, "--samples", 3, "--layers", 1, "--batch", 2
+    result = mpiexec(2, "-m", "dcp_cupy", "bench", "--device", device, *options)
+    assert_succeeded(result)
+    table = [
+        line.replace("/", "").split()
+        for line in result.stdout.splitlines()
+        if line.split()[:1] in (["1024"], ["1500"])
+    ]
+    assert [len(row) for row in table] == [9 if device == "cpu" else 11] * 2
+    assert all(
+        0 < float(p50) <= float(p99) for row in table for p50, p99 in zip(row[1::2], row[2::2], strict=True)
+    )
+    assert "Sharding" in result.stdout
+
+
+def test_doctor_reports_every_rank(device):
+    result = mpiexec(2, "-m", "dcp_cupy", "doctor")
+    assert_succeeded(result)
+    print(result.stdout)
+    for line in ("rank ", "  driver", "  CuPy", "  NVRTC", "  NCCL", "  MPI", "  GPUs", "  peer access"):
+        assert result.stdout.count(f"\n{line}") + result.stdout.startswith(line) == 2, result.stdout
+    assert device == "cpu" or result.stdout.count(", sm_") >= 2
+
+
+def test_doctor_says_how_to_fix_mpi(without_mpi4py, tmp_path):
+    def report(**variables):
+        result = command(sys.executable, "-m", "dcp_cupy", "doctor", **variables)
+        assert result.returncode == 1, result.stdout + result.stderr
+        return result.stdout
+
+    assert "FIX: install an MPI" in report(**without_mpi4py)
+    ours = (
+        "MPICH"
+        if re.search("MPI +MPICH", command(sys.executable, "-m", "dcp_cupy", "doctor").stdout)
+        else "Open MPI"
+    )
+    (tmp_path / "mpiexec").write_text(f"#!/bin/sh\necho {'Open MPI' if ours == 'MPICH' else 'HYDRA'}\n")
+    (tmp_path / "mpiexec").chmod(0o755)
+    found = report(PATH=f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    assert f"FIX: it is another MPI's; use the mpiexec of {ours}" in found
+
+
+def test_doctor_says_how_to_fix_a_gpu_without_cupy(monkeypatch):
+    monkeypatch.setattr(doctor, "why_no_gpu", lambda: None)
+    monkeypatch.setattr(doctor, "_driver_version", lambda: 12080)
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    findings = {finding.what: finding for finding in doctor._cuda()}
+    assert (
+        findings["driver"] == ("driver", "for CUDA 12.8", None) and '"cuda12" extra' in findings["CuPy"].fix
+    )
+
+
+def test_warmup_needs_no_gpu_and_says_if_it_cannot_write(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("DCP_CUPY_CACHE_DIR", str(tmp_path / "cache"))
+    for is_first in (True, False):
+        assert main(["warmup", "--arch", "75", "--dtype", "float32", "--head-dim", "8"]) == 0
+        count, made = re.search(r"(\d+) kernel files .* (\d+) were new", capsys.readouterr().out).groups()
+        assert int(count) == len(list((tmp_path / "cache").iterdir())) > 0 and made == (
+            count if is_first else "0"
+        )
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("DCP_CUPY_CACHE_DIR", str(tmp_path / "file"))
+    assert main(["warmup", "--arch", "90"]) == 2 and "cannot be written" in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_after_warmup_a_layer_compiles_nothing(tmp_path):
+    program = """
+from dcp_cupy._ops.cuda import compiler
+from tests.support.selection import HEADS, make_indexer
+from tests.support.scenario import *
+compiler.compile_uncached = None
+def body(group):
+    play(Scenario(mla=(512, 64), kv_heads=1, heads_per_kv=128, kv_format="fp8", topk=4), group, lock=False)
+    play(Scenario(dim=128, method="prefill"), group, lock=False)
+    make_indexer(group, topk=4)
+dcp.run_local(2, body, device="cuda")
+"""
+    mla = "--mla", "--kv-format", "fp8", "--sparse", "--index-dim", 128
+    for arguments in (
+        ("-m", "dcp_cupy", "warmup", "--ranks", 2),
+        ("-m", "dcp_cupy", "warmup", "--ranks", 2, *mla),
+        ("-c", program),
+    ):
+        assert_succeeded(command(sys.executable, *arguments, DCP_CUPY_CACHE_DIR=str(tmp_path)))

@@ -1,0 +1,25 @@
+"""Real processes: MPI on the CPU; NCCL and CUDA IPC on the GPU."""
+
+import sys
+
+import pytest
+
+from tests.support.harness import assert_succeeded, command, mpiexec
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks"), [("everything", 2), ("everything", 4), ("split", 4), ("embedded", 2)]
+)
+def test_program(device, name, ranks):
+    result = mpiexec(ranks, "-m", "tests.support.mpi_program", name, device)
+    assert_succeeded(result)
+    assert result.stdout.split() == ["done"] * ranks
+    assert (
+        result.stderr.count("UserWarning") == result.stderr.count("share one GPU") <= 1 + (name == "embedded")
+    )
+
+
+def test_a_launcher_from_another_mpi_is_noticed():
+    program = "import os, dcp_cupy, mpi4py.MPI; os.environ['OMPI_COMM_WORLD_SIZE'] = '4'; "
+    program += "dcp_cupy.init(device='cpu')"
+    assert "started 4 ranks, but MPI sees 1" in command(sys.executable, "-c", program).stderr

@@ -1,0 +1,204 @@
+"""The compiler, its cache and the launcher's checks. None of this needs a GPU."""
+
+import dataclasses
+import itertools
+import os
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import dcp_cupy as dcp
+from dcp_cupy._arrays import BFLOAT16, BYTE, DATA_TYPES, FLOAT16, FLOAT32, SUM_TYPES
+from dcp_cupy._ops.cuda import abi, compiler, programs
+from tests.support.harness import assert_succeeded, geometry_of, mpiexec
+
+SMALL = programs.pull(BYTE)
+SHARED_BYTES = {80: 166912, 87: 166912, 90: 232448, 100: 232448, 101: 232448, 103: 232448, 110: 232448}
+
+
+def card_of(arch):
+    return programs.Card(arch, 100, SHARED_BYTES.get(arch, 101376))
+
+
+def loops(arch, spec, **options):
+    """The portable loop, and the fast ones for pages that do and do not suit the tensor copy engine."""
+    fast = [
+        programs.fast_loop(card_of(arch), geometry_of(spec, page_size=size, **options)) for size in (16, 5)
+    ]
+    portable = programs.portable_loop(card_of(arch), geometry_of(spec, **options))
+    return list(dict.fromkeys(loop.program for loop in (portable, *fast) if loop))
+
+
+def every_program(arch, dtype):
+    makers = programs.send, programs.rows, programs.pull, programs.tokens, programs.topk
+    found = [programs.schedule(), programs.amend(), programs.localise(), *(make(dtype) for make in makers)]
+    found += [programs.combine(dtype, False), programs.combine(dtype, True)]
+    found += loops(arch, dcp.GQA(1, 1, 128, dtype=dtype, softcap=1)) + loops(
+        arch, dcp.MLA(128, scale=1, dtype=dtype)
+    )
+    found += loops(arch, dcp.MLA(1, scale=1, latent_dim=384, dtype=dtype))[1:]
+    found += loops(arch, dcp.MLA(1, scale=1, dtype=dtype, kv_format="fp8"))[1:]
+    found += loops(arch, dcp.GQA(1, 1, 64, dtype=dtype, kv_format="fp8"), max_topk=1)[1:]
+    found += [programs.send(dtype, "nvfp4_ds_mla"), programs.dequantise(dtype, "fp8_ds_mla")]
+    return [*found, programs.indexer(card_of(arch), geometry_of(dcp.GQA(1, 1, 64, dtype=dtype)))]
+
+
+def test_the_list_here_has_every_kernel_file():
+    files = {path.relative_to(compiler.KERNELS).as_posix() for path in compiler.KERNELS.rglob("*.cu")}
+    assert {program.path for program in every_program(90, FLOAT16)} == files
+
+
+def test_every_kernel_compiles_for_every_architecture():
+    archs = [arch for arch in compiler.architectures() if arch >= 70]
+    # Every type on the oldest architecture and on Hopper; elsewhere the 16-bit types take turns.
+    targets = {
+        *itertools.product((archs[0], 90), DATA_TYPES),
+        *zip(archs, itertools.cycle((BFLOAT16, FLOAT16))),
+    }
+    jobs = [(program, arch) for arch, dtype in targets for program in every_program(arch, dtype)]
+    jobs += [(programs.pull(dtype), 90) for dtype in SUM_TYPES]
+    for arch, (qk_dim, v_dim) in itertools.product((86, 90), [(8, 256), (72, 72), (192, 128), (256, 256)]):
+        jobs += [(program, arch) for program in loops(arch, dcp.GQA(1, 1, qk_dim, v_dim=v_dim))[1:]]
+    for kv_format in ("fp8", "fp8_ds_mla", "nvfp4_ds_mla"):
+        found = [programs.send(FLOAT16, kv_format), programs.dequantise(FLOAT16, kv_format)]
+        found += loops(90, dcp.MLA(1, scale=1, dtype=FLOAT16, kv_format=kv_format), max_topk=1)
+        jobs += [(program, 90) for program in found]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for (program, _), cubin in zip(jobs, pool.map(lambda job: compiler.cubin(*job), jobs), strict=True):
+            kernels = abi.signatures(program)
+            assert kernels and all(name.encode() in cubin for name in kernels)
+
+
+def test_the_launcher_lays_out_structs_as_the_compiler_does(monkeypatch):
+    read = compiler.read_source
+    checks = ['#include "common/args.cuh"']
+    for name in (
+        "Divisor",
+        "Boxes",
+        "Mailbox",
+        "Parcels",
+        "Plan",
+        "Cutting",
+        "Rows",
+        "Picking",
+        "Scoring",
+        "Cache",
+        "States",
+        "Targets",
+        "Sources",
+    ):
+        layout = abi.record_layout(name, FLOAT16)
+        checks.append(f"static_assert(sizeof({name}) == {layout.size});")
+        for field, offset in zip(layout.names, layout.offsets, strict=True):
+            checks.append(
+                f"static_assert((unsigned long long)__INTADDR__(&(({name}*)0)->{field}) == {offset});"
+            )
+    monkeypatch.setattr(
+        compiler, "read_source", lambda path: "\n".join(checks) if path == "check.cu" else read(path)
+    )
+    assert compiler.compile_uncached(compiler.Program("check.cu", FLOAT16), 90)[0]
+
+
+@pytest.fixture
+def compilations(monkeypatch, tmp_path):
+    """An empty cache, and the list of what then gets compiled."""
+    monkeypatch.setenv("DCP_CUPY_CACHE_DIR", str(tmp_path / "cache"))
+    calls, real = [], compiler.compile_uncached
+    monkeypatch.setattr(compiler, "compile_uncached", lambda *job: calls.append(job) or real(*job))
+    return calls
+
+
+def test_the_cache_is_keyed_on_options_and_headers(compilations, monkeypatch):
+    assert compiler.cubin(SMALL, 90) == compiler.cubin(SMALL, 90) and len(compilations) == 1
+    compiler.cubin(SMALL, 80)
+    compiler.cubin(dataclasses.replace(SMALL, defines=(("UNUSED", 1),)), 90)
+    read = compiler.read_source
+    monkeypatch.setattr(compiler, "read_source", lambda path: read(path) + "\n" * (path == "common/elem.cuh"))
+    compiler.cubin(SMALL, 90)
+    assert len(compilations) == 4
+
+
+def test_the_cache_is_keyed_on_the_compiler(compilations, monkeypatch):
+    compiler.cubin(SMALL, 90)
+    real = compiler._nvrtc
+    monkeypatch.setattr(
+        compiler, "_nvrtc", lambda name, *rest: [99, 0] if name == "nvrtcVersion" else real(name, *rest)
+    )
+    compiler.cubin(SMALL, 90)
+    assert len(compilations) == 2
+
+
+def test_eight_ranks_fill_one_cache_at_once(compilations):
+    program = "from dcp_cupy._ops.cuda import compiler, programs; import numpy, mpi4py.MPI as M; "
+    program += (
+        "M.COMM_WORLD.Barrier(); assert compiler.cubin(programs.pull(numpy.dtype('u1')), 90)[1:4] == b'ELF'"
+    )
+    assert_succeeded(mpiexec(8, "-c", program))
+    assert len(list(compiler.cache_folder().iterdir())) == 1
+    assert compiler.cubin(SMALL, 90) and not compilations
+
+
+def test_a_home_that_cannot_be_written_is_done_without(monkeypatch):
+    for name in ("DCP_CUPY_CACHE_DIR", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", "/proc/self")  # not even root may write there
+    assert compiler.cubin(SMALL, 90).startswith(b"\x7fELF")
+
+
+def test_a_damaged_entry_is_made_again(compilations):
+    binary = compiler.cubin(SMALL, 90)
+    [entry] = compiler.cache_folder().iterdir()
+    entry.write_bytes(entry.read_bytes()[:-100])
+    assert compiler.cubin(SMALL, 90) == compiler.cubin(SMALL, 90) == binary and len(compilations) == 2
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(compilations):
+    compiler.cache_folder().write_text("a file in the folder's place")
+    assert compiler.cubin(SMALL, 90).startswith(b"\x7fELF")
+
+
+def device_array(array):
+    described = {name: getattr(array, name) for name in ("ndim", "shape", "strides", "dtype", "flags")}
+    return types.SimpleNamespace(data=types.SimpleNamespace(ptr=4096), **described)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        (
+            "partial",
+            device_array(np.zeros((1, 1, 1), np.float16)),
+            "expected float32 with 3 axes, got float16",
+        ),
+        ("partial", device_array(np.zeros((1, 1), np.float32)), "expected float32 with 3 axes"),
+        ("partial", np.zeros((1, 1, 1), np.float32), ""),
+        ("ranks", 1.0, "integer"),
+        ("ranks", 2**31, ""),
+        ("log2_base", "e", "float"),
+    ],
+)
+def test_the_launcher_names_a_wrong_argument(name, value, message):
+    signature = abi.signatures(programs.rows(FLOAT32))["rescale"]
+    arguments = dict.fromkeys(signature.names, 1) | dict.fromkeys(["partial", "lses", "sinks", "out", "lse"])
+    signature.pack_into(bytearray(signature.size), list(arguments.values()))
+    with pytest.raises(TypeError, match=f"kernel rescale: bad {name}: .*{message}"):
+        signature.pack_into(bytearray(signature.size), list((arguments | {name: value}).values()))
+
+
+def test_the_launcher_checks_structs_and_counts():
+    signature = abi.signatures(programs.rows(FLOAT32))["copy"]
+    for arguments, message in [
+        ([None, None], "expected 4 arguments, got 2"),
+        ([None, 0, None, abi.Record("Scoring", scale=1)], "expected a Parcels, got Scoring"),
+        ([None, 0, None, abi.Record("Parcels", dim=1)], "has the fields"),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            signature.pack_into(bytearray(signature.size), arguments)
+
+
+def test_the_launcher_wants_a_pointer_contiguous():
+    signature = abi.Signature("kernel", ["const float* x"], FLOAT32)
+    with pytest.raises(TypeError, match="bad x: expected a contiguous float32"):
+        signature.pack_into(bytearray(8), [device_array(np.zeros(4, np.float32)[::2])])
