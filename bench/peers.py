@@ -21,7 +21,7 @@ from vllm.vllm_flash_attn.flash_attn_interface import flash_attn_varlen_func
 from bench import tools
 from bench.shapes import MLA_SCALE, Shape
 from bench.timing import Call, Timed
-from dcp_cupy._formats import LATENT_DIM, ROPE_DIM
+from dcp_cupy._constants import LATENT_DIM, ROPE_DIM
 
 Attend = Callable[[Any, Sequence[Any]], tuple[Any, Any]]  # (q, a cache's arrays) -> (out, lse)
 COMBINES = {"a2a": vllm_dcp.dcp_a2a_lse_reduce, "ag_rs": vllm_dcp.cp_lse_ag_out_rs}

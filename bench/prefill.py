@@ -6,7 +6,7 @@ from bench import command, timing, tools
 from bench.shapes import mla
 from bench.wire import free_wire_group
 from bench.workload import Workload
-from dcp_cupy._formats import LATENT_DIM, ROPE_DIM
+from dcp_cupy._constants import LATENT_DIM, ROPE_DIM
 
 CHUNKS = 64, 128, 256, 512, 1024, 2048
 

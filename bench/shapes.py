@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from dcp_cupy._formats import LATENT_DIM, ROPE_DIM, ROW_BYTES
+from dcp_cupy._constants import LATENT_DIM, ROPE_DIM
+from dcp_cupy._formats import find_format
 
 MLA_SCALE = 192**-0.5
 
@@ -52,7 +53,7 @@ class Shape(NamedTuple):
 
     @property
     def kv_bytes(self) -> int:
-        row_bytes = ROW_BYTES.get(self.kv_format, self.qk_dim * (1 if self.kv_format else 2))
+        row_bytes = find_format("MLA", self.kv_format).row_bytes or self.qk_dim * (1 if self.kv_format else 2)
         return sum(self.contexts) * self.kv_heads * row_bytes * (1 if self.mla else 2)
 
     @property

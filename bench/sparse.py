@@ -11,7 +11,8 @@ from bench import command, timing, tools
 from bench.shapes import MLA_SCALE, SHAPES
 from bench.wire import free_wire_group
 from bench.workload import Workload
-from dcp_cupy._formats import LATENT_DIM, ROPE_DIM, ROW_BYTES
+from dcp_cupy._constants import LATENT_DIM, ROPE_DIM
+from dcp_cupy._formats import FP8_DS_MLA
 
 SPARSE_SHAPES = (16, 2048), (64, 2048), (64, 256)  # requests, and keys for each
 DENSE_SHAPES = (
@@ -34,7 +35,7 @@ def filled_cache(attn: dcp.Attention, table: Any) -> dcp.Cache:
 
 
 def sparse_row(requests: int, k: int, peers: Any, bandwidth: float, flop_rate: float) -> dict[str, Any]:
-    rng, nbytes = np.random.default_rng(0), requests * k * ROW_BYTES["fp8_ds_mla"]
+    rng, nbytes = np.random.default_rng(0), requests * k * FP8_DS_MLA.row_bytes
     table = rng.permutation(requests * CONTEXT // PAGE).astype(np.int32).reshape(requests, -1)
     # Each layer reads other keys, so that together they are several times the size of L2.
     layers = max(8, -(-300_000_000 // nbytes))

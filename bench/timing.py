@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import cupy
 
 from bench import tools
-from dcp_cupy._watch import poll
+from dcp_cupy._error_state import poll
 
 Call = Callable[[], Any]
 ROUNDS = 9

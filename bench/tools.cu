@@ -1,4 +1,4 @@
-// Ordinary kernels that stand around what is measured. None is launched chained.
+// Ordinary kernels that stand around what is measured. None uses PDL.
 
 // gridDim.y copies of `bytes` bytes, one after the other.
 extern "C" __global__ void spread(const char* from, char* to, long long bytes) {

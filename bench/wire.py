@@ -6,9 +6,9 @@ import cupy
 
 import dcp_cupy as dcp
 from bench import tools
+from dcp_cupy._error_state import ErrorState
 from dcp_cupy._groups.peers import CudaTransport
 from dcp_cupy._ops import for_device
-from dcp_cupy._watch import Watch
 
 
 class FreeWire(CudaTransport):
@@ -31,16 +31,16 @@ class FreeWire(CudaTransport):
     def share(self, what: str, value: Any) -> list[Any]:
         return [value] * self.size
 
-    def fork(self, watch: Watch) -> "FreeWire":
-        return FreeWire(self.rank, self.size, watch)
+    def fork(self, errors: ErrorState) -> "FreeWire":
+        return FreeWire(self.rank, self.size, errors)
 
-    def _map_inboxes(self, inbox: Any) -> list[int]:
-        return [slot.data.ptr for slot in inbox]
+    def _map_peers(self, recv: Any) -> list[int]:
+        return [slot.data.ptr for slot in recv]
 
 
 def free_wire_group(size: int) -> dcp.Group:
     """The last rank, which owns the newest token of a context that divides evenly."""
-    return dcp.Group(FreeWire(size - 1, size, for_device("cuda").new_watch(20.0)))
+    return dcp.Group(FreeWire(size - 1, size, for_device("cuda").new_error_state(20.0)))
 
 
 def looped_back(out: Any, lse: Any, size: int, strategy: str) -> Any:

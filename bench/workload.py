@@ -12,7 +12,7 @@ from bench import tools
 from bench.shapes import MLA_SCALE, Shape
 from bench.timing import Call, drain, require_accuracy
 from bench.wire import free_wire_group, looped_back
-from dcp_cupy._formats import LATENT_DIM
+from dcp_cupy._constants import LATENT_DIM
 
 
 class Workload:

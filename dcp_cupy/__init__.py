@@ -8,7 +8,7 @@ from dcp_cupy._arena import Arena
 from dcp_cupy._attention.cache import Cache
 from dcp_cupy._attention.indexer import Indexer
 from dcp_cupy._attention.layer import Attention
-from dcp_cupy._attention.pages import PagePool
+from dcp_cupy._attention.page_pool import PagePool
 from dcp_cupy._attention.spec import GQA, MLA
 from dcp_cupy._errors import ArenaError, GroupError
 from dcp_cupy._exchange.combine import combine, merge_states

@@ -49,7 +49,7 @@ class Spans:
         return Spans(self.layout, self.starts + before, upto - before)
 
     def slot_offsets(self, rows: Sequence[tuple[Shape, DType]]) -> list[int]:
-        """Where each kind of row starts in a mailbox slot, and last the size of the slot."""
+        """Where each kind of row starts in a buffer slot, and last the size of the slot."""
         offsets = [0]
         for shape, dtype in rows:
             offsets.append(round_up(offsets[-1] + max(self.totals) * math.prod(shape) * dtype.itemsize, 16))

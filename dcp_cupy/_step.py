@@ -7,6 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from dcp_cupy._arrays import INT32_MAX, Array, DType, round_up
+from dcp_cupy._constants import NO_WINDOW
+from dcp_cupy._formats import PLAIN, Format
 from dcp_cupy._layout import Layout, local_lens
 
 
@@ -15,7 +17,7 @@ class Scoring:
     """How a dot product becomes a score, and which keys a query sees."""
 
     scale: float
-    window: int = INT32_MAX
+    window: int = NO_WINDOW
     softcap: float | None = None
     slopes: tuple[float, ...] | None = None  # ALiBi, for each head of the geometry
 
@@ -39,7 +41,7 @@ class Geometry:
     max_tokens: int
     max_requests: int
     max_context: int
-    kv_format: str | None = None
+    format: Format = PLAIN
     max_topk: int = 0  # the most keys that sparse attention may name for a query
     chunk_rows: int = INT32_MAX  # the most query rows that attend at once
     split_bytes: int | None = None  # the most scratch that splitting the keys may take

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from dcp_cupy._groups.devices import why_no_gpu
+from dcp_cupy._ops.devices import why_no_gpu
 
 # Thread ranks need a hardware queue each, and CUDA reads this once, as it starts.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")

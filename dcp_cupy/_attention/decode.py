@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from dcp_cupy._arena import Request, footprint
 from dcp_cupy._arrays import INT32, Array
 from dcp_cupy._attention import workspace
-from dcp_cupy._exchange.finish import Job, finish, scratch_bytes
 from dcp_cupy._exchange.heads import scratch_for_gather, send_heads
-from dcp_cupy._exchange.reserve import finish_bytes, load_kernels
+from dcp_cupy._exchange.merge import Job, merge_ranks, scratch_bytes
+from dcp_cupy._exchange.reserve import load_kernels, merge_bytes
 from dcp_cupy._exchange.strategy import resolve
 from dcp_cupy._groups.group import Group
 from dcp_cupy._ops.interface import Picks, Result, Store
@@ -55,7 +55,7 @@ class Decoder:
                     f"workspace_bytes must be at least {least} for this layer, got {workspace_bytes}"
                 )
             g = self._geometry = dataclasses.replace(g, chunk_rows=rows, split_bytes=split_bytes)
-        self.attender = group._ops.attender(g, group._watch)
+        self.attender = group._ops.attender(g, group._errors)
         needed = self._bytes_for(min(g.max_tokens, g.chunk_rows)) + footprint(self.attender.split_scratch)
         group.arena.reserve(workspace_bytes or needed)
         self._needs: dict[tuple[int, int, bool], tuple[tuple[Request, ...], int]] = {}
@@ -94,7 +94,7 @@ class Decoder:
             if group.size == 1 and self._can_hold_splits(result):
                 out = result.out
             partials = self.attender.attend(by_rank, pages, (out, *scratch), first, batch, picks)
-            finish(group, self._strategy, partials, scatter, result)
+            merge_ranks(group, self._strategy, partials, scatter, result)
 
     def _needs_of(self, rows: int, heads: int, scatter: bool) -> tuple[tuple[Request, ...], int]:
         """A chunk's own scratch, and its bytes together with those of the merge."""
@@ -125,7 +125,7 @@ class Decoder:
     def _bytes_for(self, rows: int) -> int:
         """All the scratch for this many rows, but for the splits."""
         local = max(footprint(self._scratch(rows, heads)) for heads in self.head_counts)
-        return local + finish_bytes(self._group, self._strategy, self._job(rows, True))
+        return local + merge_bytes(self._group, self._strategy, self._job(rows, True))
 
     def _job(self, rows: int, scatter: bool) -> Job:
         g = self._geometry

@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 
 from dcp_cupy._arena import Request, footprint
-from dcp_cupy._arrays import BYTE, FLOAT32, INT32, Array, ceil_div, check_array, data_type, integer, one_of
+from dcp_cupy._arrays import BYTE, FLOAT32, INT32, Array, ceil_div, check_array, data_type, integer
 from dcp_cupy._attention import workspace
 from dcp_cupy._attention.cache import Cache
-from dcp_cupy._attention.paged import PagedLayer, checked_geometry
+from dcp_cupy._attention.paged_layer import PagedLayer, checked_geometry
+from dcp_cupy._constants import MAX_TOPK
 from dcp_cupy._exchange.arguments import device_floats, refuse_capture
 from dcp_cupy._exchange.kv import gather_spans, scratch_for_spans
 from dcp_cupy._exchange.reserve import load_kernels
-from dcp_cupy._exchange.topk import MAX_TOPK, scratch_for_select, select
-from dcp_cupy._formats import INDEX_BLOCK, INDEX_FORMATS, UNSCALED, index_bytes
+from dcp_cupy._exchange.topk import scratch_for_select, select
+from dcp_cupy._formats import INDEX_BLOCK, UNSCALED, find_format, index_bytes
 from dcp_cupy._groups.group import Group
 from dcp_cupy._layout import Layout
 from dcp_cupy._ops.foreign import takes_foreign
@@ -65,23 +66,23 @@ class Indexer(PagedLayer):
             integer("head_dim", head_dim, most=MAX_HEAD_DIM),
             data_type("dtype", dtype),
         )
-        self.kv_format = one_of("kv_format", kv_format, INDEX_FORMATS)
+        self.kv_format, stored_as = kv_format, find_format("Indexer", kv_format)
         if self.head_dim % INDEX_BLOCK:
             raise ValueError(f"head_dim must be a multiple of {INDEX_BLOCK}, got {head_dim}")
         self._budget = workspace.checked(workspace_bytes) or workspace.DEFAULT_BYTES
         g = checked_geometry(
             group, page_size=page_size, interleave=interleave, max_tokens=max_tokens,
             max_requests=max_requests, max_context=max_context, q_heads=self.heads, heads_per_kv=self.heads,
-            qk_dim=self.head_dim, v_dim=0, dtype=self.dtype, scoring=Scoring(1), kv_format=kv_format,
+            qk_dim=self.head_dim, v_dim=0, dtype=self.dtype, scoring=Scoring(1), format=stored_as,
         )  # fmt: skip
-        self._widths = index_bytes(kv_format, self.head_dim)
+        self._widths = index_bytes(stored_as, self.head_dim)
         slots = {"values": self._widths[:1], "scales": self._widths[1:]}
         super().__init__(group, g, ("Indexer", self.head_dim, kv_format), slots, BYTE)
         options = {name: getattr(self, name) for name in ("heads", "head_dim", "topk", "dtype", "kv_format")}
         self._agree_on(**options, workspace_bytes=self._budget)
 
         load_kernels(group, g.dtype)
-        self._pager: Scorer = group._ops.scorer(g, group._watch)
+        self._pager: Scorer = group._ops.scorer(g, group._errors)
         self._gathered: Scorer | None = None  # for `prefill`
         self._columns = g.layout.local_len(g.max_context, 0)
         self._chunk_rows = self._most_rows(g.max_tokens, self._columns, g.layout, self._budget)
@@ -141,7 +142,7 @@ class Indexer(PagedLayer):
         group.arena._make_room(footprint(held) + max(for_gather, for_rows), self._budget)
         if self._gathered is None:
             whole = dataclasses.replace(self._geometry, layout=_ONE_RANK, rank=0, page_size=1, paged=False)
-            self._gathered = group._ops.scorer(whole, group._watch)
+            self._gathered = group._ops.scorer(whole, group._errors)
 
         if keys is not None:
             self._pager.store(pages, keys)

@@ -15,7 +15,7 @@ from dcp_cupy._groups.group import Group
 
 def check_scales(spec: Spec, k_scale: Any, v_scale: Any) -> Scales:
     given = {name: x for name, x in {"k_scale": k_scale, "v_scale": v_scale}.items() if x is not None}
-    if given and spec.kv_format != "fp8":
+    if given and not spec._format.has_cache_scales:
         raise ValueError(f'{next(iter(given))} is only for kv_format="fp8", not for {spec.kv_format!r}')
     scales = {name: _scale(name, value) for name, value in given.items()}
     if not isinstance(spec, MLA):

@@ -8,10 +8,10 @@ import numpy as np
 from dcp_cupy._arrays import BYTE, FLOAT32, Array, integer
 from dcp_cupy._attention import workspace
 from dcp_cupy._attention.cache import Cache
-from dcp_cupy._attention.context import Gatherer
 from dcp_cupy._attention.decode import Call, Decoder
+from dcp_cupy._attention.gatherer import Gatherer
 from dcp_cupy._attention.inputs import check_indices, check_queries, check_scales, check_tokens, check_up_proj
-from dcp_cupy._attention.paged import MAX_CONTEXT, PagedLayer, checked_geometry
+from dcp_cupy._attention.paged_layer import MAX_CONTEXT, PagedLayer, checked_geometry
 from dcp_cupy._attention.prefill import Prefiller, expanded, own_heads
 from dcp_cupy._attention.repeats import Repeats
 from dcp_cupy._attention.spec import GQA, MLA, with_head_axis
@@ -69,9 +69,8 @@ class Attention(PagedLayer):
             raise TypeError(f"spec must be a GQA or an MLA, got {type(spec).__name__}")
         g = checked_geometry(
             group, page_size=page_size, interleave=interleave, max_tokens=max_tokens,
-            max_requests=max_requests, max_context=max_context, q_heads=spec.q_heads, dtype=spec.dtype,
-            max_topk=integer("max_topk", max_topk, 0, MAX_CONTEXT), kv_format=spec.kv_format,
-            **spec._geometry(),
+            max_requests=max_requests, max_context=max_context,
+            max_topk=integer("max_topk", max_topk, 0, MAX_CONTEXT), **spec._geometry(),
         )  # fmt: skip
         check_strategy(group, strategy)
         workspace_bytes = workspace.checked(workspace_bytes)

@@ -15,6 +15,7 @@ from dcp_cupy._arrays import (
     host_lengths,
     is_on_gpu,
 )
+from dcp_cupy._constants import NO_WINDOW
 from dcp_cupy._exchange.arguments import device_integers
 from dcp_cupy._groups.group import Group
 from dcp_cupy._layout import local_lens
@@ -100,7 +101,7 @@ def _check_lengths(g: Geometry, step: Step, table_rows: int, longest: int) -> No
 def _pages_in_use(g: Geometry, step: Step) -> tuple[Array, Array, Array]:
     """The requests that use pages, and their columns [first, end): all but those behind every window."""
     first_key, end_key = 0, local_lens(g.layout, step.seq_lens, g.rank)
-    if g.scoring.window == INT32_MAX:
+    if g.scoring.window == NO_WINDOW:
         (rows,) = end_key.nonzero()
     else:  # without a query there is no window to be in
         first_key = local_lens(g.layout, step.context(g.scoring)[0], g.rank)

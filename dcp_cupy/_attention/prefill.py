@@ -9,9 +9,9 @@ import numpy as np
 from dcp_cupy._arena import Request, footprint
 from dcp_cupy._arrays import FLOAT32, Array
 from dcp_cupy._attention import workspace
-from dcp_cupy._attention.context import Gatherer
+from dcp_cupy._attention.gatherer import Gatherer
 from dcp_cupy._errors import ArenaError, memory_for
-from dcp_cupy._formats import UNSCALED, Scales
+from dcp_cupy._formats import PLAIN, UNSCALED, Scales
 from dcp_cupy._groups.group import Group
 from dcp_cupy._layout import Layout
 from dcp_cupy._ops.interface import Result, Store
@@ -39,7 +39,7 @@ def own_heads(g: Geometry, heads: int) -> Geometry:
         paged=False,
         q_heads=heads,
         first_head=first,
-        kv_format=None,
+        format=PLAIN,
         max_topk=0,
         scoring=scoring,
     )
@@ -75,7 +75,7 @@ class Prefiller:
                 f"one query needs {needed} bytes of scratch, but workspace_bytes leaves it {row_bytes}"
             )
         self._geometry = dataclasses.replace(g, chunk_rows=rows, split_bytes=workspace.split_share(budget))
-        self._attender = group._ops.attender(self._geometry, group._watch)
+        self._attender = group._ops.attender(self._geometry, group._errors)
         self._cut_for: Step | None = None
 
     def __call__(

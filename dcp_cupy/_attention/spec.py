@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from dcp_cupy._arrays import INT32_MAX, Array, DType, Shape, data_type, integer, is_on_gpu, one_of, real
-from dcp_cupy._formats import KV_FORMATS, LATENT_DIM, ROPE_DIM, ROW_BYTES
+from dcp_cupy._arrays import Array, DType, Shape, data_type, integer, is_on_gpu, real
+from dcp_cupy._constants import LATENT_DIM, NO_WINDOW, ROPE_DIM
+from dcp_cupy._formats import Format, find_format
 from dcp_cupy._ops.foreign import takes_foreign
 from dcp_cupy._step import Scoring
 
@@ -66,20 +67,21 @@ class GQA:
             softcap=None if softcap is None else real("softcap", softcap, positive=True),
             alibi_slopes=None if alibi_slopes is None else _slopes(alibi_slopes, q_heads),
             v_dim=head_dim if v_dim is None else integer("v_dim", v_dim),
-            kv_format=None if kv_format is None else one_of("kv_format", kv_format, ("fp8",)),
+            kv_format=find_format("GQA", kv_format).name,
         )
         if self.q_heads % self.kv_heads:
             raise ValueError(f"q_heads must be a multiple of kv_heads, got {q_heads} and {kv_heads}")
 
+    @property
+    def _format(self) -> Format:
+        return find_format("GQA", self.kv_format)
+
     def _geometry(self) -> dict[str, Any]:
-        scoring = Scoring(self.scale, self.window or INT32_MAX, self.softcap, self.alibi_slopes)
-        heads_per_kv = self.q_heads // self.kv_heads
-        return {
-            "heads_per_kv": heads_per_kv,
-            "qk_dim": self.head_dim,
-            "v_dim": self.v_dim,
-            "scoring": scoring,
-        }
+        scoring = Scoring(self.scale, self.window or NO_WINDOW, self.softcap, self.alibi_slopes)
+        return dict(
+            q_heads=self.q_heads, heads_per_kv=self.q_heads // self.kv_heads, qk_dim=self.head_dim,
+            v_dim=self.v_dim, dtype=self.dtype, format=self._format, scoring=scoring,
+        )  # fmt: skip
 
     def _token_shapes(self) -> dict[str, Shape]:
         return {"k": (self.kv_heads, self.head_dim), "v": (self.kv_heads, self.v_dim)}
@@ -136,32 +138,34 @@ class MLA:
             latent_dim=integer("latent_dim", latent_dim),
             rope_dim=integer("rope_dim", rope_dim, 0),
             dtype=data_type("dtype", dtype),
-            kv_format=None if kv_format is None else one_of("kv_format", kv_format, KV_FORMATS[1:]),
+            kv_format=find_format("MLA", kv_format).name,
         )
-        if kv_format in ROW_BYTES and (latent_dim, rope_dim) != (LATENT_DIM, ROPE_DIM):
+        if self._format.row_bytes and (latent_dim, rope_dim) != (LATENT_DIM, ROPE_DIM):
             raise ValueError(
                 f"{kv_format} needs a latent_dim of {LATENT_DIM} and a rope_dim of {ROPE_DIM}, "
                 f"got {latent_dim} and {rope_dim}"
             )
 
+    @property
+    def _format(self) -> Format:
+        return find_format("MLA", self.kv_format)
+
     def _geometry(self) -> dict[str, Any]:
-        widths = {"qk_dim": self.latent_dim + self.rope_dim, "v_dim": self.latent_dim}
-        return {
-            "heads_per_kv": self.q_heads,
-            **widths,
-            "scoring": Scoring(self.scale),
-            "values_in_keys": True,
-        }
+        return dict(
+            q_heads=self.q_heads, heads_per_kv=self.q_heads, qk_dim=self.latent_dim + self.rope_dim,
+            v_dim=self.latent_dim, dtype=self.dtype, format=self._format, scoring=Scoring(self.scale),
+            values_in_keys=True,
+        )  # fmt: skip
 
     def _token_shapes(self) -> dict[str, Shape]:
         return {"latent": (self.latent_dim,), "rope": (self.rope_dim,)}
 
     def _slot_shapes(self) -> dict[str, Shape]:
-        return {"rows": (ROW_BYTES.get(self.kv_format, self.latent_dim + self.rope_dim),)}
+        return {"rows": (self._format.row_bytes or self.latent_dim + self.rope_dim,)}
 
     def _views(self, arrays: Sequence[Array]) -> tuple[Array, Array, Sequence[Array]]:
         rows = arrays[0][:, :, None]
-        if self.kv_format in ROW_BYTES:
+        if self._format.row_bytes:
             return rows, rows, (rows, rows[..., :0])
         latent, rope = rows[..., : self.latent_dim], rows[..., self.latent_dim :]
         return rows, latent, (latent, rope)

@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import dcp_cupy as dcp
+from dcp_cupy._error_state import ErrorState
 from dcp_cupy._groups.bootstrap import foreign_launcher
-from dcp_cupy._groups.devices import why_no_gpu
 from dcp_cupy._ops.cuda import compiler
-from dcp_cupy._watch import Watch
+from dcp_cupy._ops.devices import why_no_gpu
 
 _MPI_FAMILIES = {
     "Open MPI": ("open mpi", "openrte", "open-mpi", "prrte"),
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
         from dcp_cupy._groups.mpi import MpiTransport
 
         hook_into_exit(with_mpi=True)
-        world = MpiTransport.over_copy_of(mpi.COMM_WORLD, Watch(args.timeout))
+        world = MpiTransport.over_copy_of(mpi.COMM_WORLD, ErrorState(args.timeout))
         everyone = world.share("doctor", everyone[0])
         world.close()
     lines, problems = [], 0

@@ -1,6 +1,7 @@
 """Compile the kernels of a kind of layer into the disk cache, so that a deployment starts at once."""
 
 import argparse
+import dataclasses
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,11 +12,12 @@ from dcp_cupy._arrays import BYTE, FLOAT32
 from dcp_cupy._attention.prefill import expanded, own_heads
 from dcp_cupy._attention.spec import Spec
 from dcp_cupy._cli.common import DTYPES, positive
-from dcp_cupy._formats import INDEX_FORMATS, KV_FORMATS
-from dcp_cupy._groups.devices import choose_device, why_no_gpu
-from dcp_cupy._ops.cuda import compiler, programs
+from dcp_cupy._formats import find_format, names_for
+from dcp_cupy._ops.cuda import compiler, dispatch, kernels
 from dcp_cupy._ops.cuda.compiler import Program
-from dcp_cupy._step import Geometry, Scoring
+from dcp_cupy._ops.cuda.tilings import Device
+from dcp_cupy._ops.devices import choose_device, why_no_gpu
+from dcp_cupy._step import Geometry
 
 _SHARED_KIB = {
     70: 96,
@@ -30,7 +32,7 @@ _SHARED_KIB = {
     120: 99,
     121: 99,
 }
-_PROCESSORS = 132  # kernels depend only on whether the number is even
+_SMS = 132  # kernels depend only on whether the number is even
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,28 +52,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--latent-dim", type=positive, default=512, help="default 512")
     add("--rope-dim", type=int, default=64, help="default 64")
     add("--dtype", choices=DTYPES, default="bfloat16")
-    add("--kv-format", choices=KV_FORMATS[1:])
+    add("--kv-format", choices=names_for("MLA"))
     add("--page-size", type=positive, default=16, help="default 16")
     add("--biased", action="store_true", help="the layer has a softcap or ALiBi")
     add("--sparse", action="store_true", help="the layer takes indices")
     add("--index-dim", type=positive, help="also an Indexer with heads of this size")
-    add("--index-format", choices=INDEX_FORMATS, default="fp8")
+    add("--index-format", choices=names_for("Indexer"), default="fp8")
 
 
 def run(args: argparse.Namespace) -> int:
-    card, start = _card(args.arch), time.monotonic()
+    device, start = _device(args.arch), time.monotonic()
     if problem := compiler.why_not_writable():
         raise RuntimeError(f"{problem}; set DCP_CUPY_CACHE_DIR")
-    wanted = list(dict.fromkeys(_programs(card, args)))
-    known = sum(compiler.entry_of(program, card.arch).exists() for program in wanted)
+    wanted = list(dict.fromkeys(_programs(device, args)))
+    known = sum(compiler.entry_of(program, device.arch).exists() for program in wanted)
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        list(pool.map(lambda program: compiler.cubin(program, card.arch), wanted))
-    if not all(compiler.entry_of(program, card.arch).exists() for program in wanted):
+        list(pool.map(lambda program: compiler.cubin(program, device.arch), wanted))
+    if not all(compiler.entry_of(program, device.arch).exists() for program in wanted):
         raise RuntimeError(f"some kernels could not be written to {compiler.cache_folder()}")
     print(
         "{} kernel files for sm_{} and NVRTC {}.{} are in {}; {} were new, in {:.0f} s".format(
             len(wanted),
-            card.arch,
+            device.arch,
             *compiler.version(),
             compiler.cache_folder(),
             len(wanted) - known,
@@ -81,19 +83,19 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _card(arch: int | None) -> programs.Card:
+def _device(arch: int | None) -> Device:
     if arch is None:
         if reason := why_no_gpu():
             raise RuntimeError(f"{reason}; name the GPU to compile for with --arch")
         choose_device("cuda", needs_nccl=False)
-        from dcp_cupy._ops.cuda.launcher import card
+        from dcp_cupy._ops.cuda.launcher import device
 
-        return card()
+        return device()
     try:
         compiler.version()
     except Exception as error:
         raise RuntimeError(f'NVRTC is missing ({error}); install the "cuda12" or "cuda13" extra') from error
-    return programs.Card(arch, _PROCESSORS, 1024 * _SHARED_KIB[arch])
+    return Device(arch, _SMS, 1024 * _SHARED_KIB[arch])
 
 
 def _spec(args: argparse.Namespace) -> Spec:
@@ -110,29 +112,22 @@ def _spec(args: argparse.Namespace) -> Spec:
     )
 
 
-def _programs(card: programs.Card, args: argparse.Namespace) -> list[Program]:
+def _programs(device: Device, args: argparse.Namespace) -> list[Program]:
     spec = _spec(args)
     common: dict[str, Any] = dict.fromkeys(("max_tokens", "max_requests", "max_context"), 1)
-    common |= {"layout": dcp.Layout(args.ranks), "rank": 0, "page_size": args.page_size, "dtype": spec.dtype}
-    g = Geometry(
-        q_heads=spec.q_heads, kv_format=spec.kv_format, max_topk=args.sparse, **spec._geometry(), **common
-    )
+    common |= {"layout": dcp.Layout(args.ranks), "rank": 0, "page_size": args.page_size}
+    g = Geometry(max_topk=args.sparse, **spec._geometry(), **common)
     for_prefill = own_heads(g, g.q_heads)
     if args.mla:
         for_prefill = expanded(for_prefill, args.head_dim or 192, args.v_dim or 128)
-    found = programs.for_attention(card, g) + programs.for_attention(card, for_prefill)
-    for dtype in (spec.dtype, FLOAT32):  # peer memory is tested in float32
-        found += [*programs.for_exchanges(dtype), programs.pull(dtype), programs.tokens(dtype)]
-    found += [programs.pull(BYTE), programs.tokens(BYTE)]
+    found = dispatch.for_attention(device, g) + dispatch.for_attention(device, for_prefill)
+    found += kernels.for_exchanges(g.dtype) + kernels.for_exchanges(FLOAT32)  # which tests peer memory
+    found += [each.program(t) for each in (kernels.PULL, kernels.TOKENS) for t in (g.dtype, FLOAT32, BYTE)]
     if spec.kv_format:
-        found.append(programs.dequantise(spec.dtype, spec.kv_format))
+        found.append(kernels.DEQUANTISE.program(g.dtype, g.format))
     if args.sparse or args.index_dim:
-        found += [programs.topk(FLOAT32), programs.topk(spec.dtype), programs.localise()]
+        found += [kernels.TOPK.program(FLOAT32), kernels.TOPK.program(g.dtype), kernels.LOCALISE.program()]
     if args.index_dim:
-        sizes = {"q_heads": 1, "heads_per_kv": 1, "qk_dim": args.index_dim, "v_dim": 0}
-        found.append(
-            programs.indexer(
-                card, Geometry(scoring=Scoring(1), kv_format=args.index_format, **sizes | common)
-            )
-        )
+        keys = dataclasses.replace(g, qk_dim=args.index_dim, format=find_format("Indexer", args.index_format))
+        found.append(dispatch.for_indexer(device, keys))
     return found

@@ -5,7 +5,7 @@ from typing import Any
 
 from dcp_cupy._arrays import DATA_TYPES, FLOAT32, Array, check_array, one_of
 from dcp_cupy._exchange.arguments import merged_result, row_lengths
-from dcp_cupy._exchange.finish import finish
+from dcp_cupy._exchange.merge import merge_ranks
 from dcp_cupy._exchange.strategy import check_strategy
 from dcp_cupy._groups.group import Group, check_group
 from dcp_cupy._ops import for_array
@@ -75,7 +75,7 @@ def combine(
     }
     group._begin("combine", {"partial": partial}, **options)
     if tokens:
-        finish(group, strategy, Partials(partial, lse, log2_base, local_lens), bool(scatter), result)
+        merge_ranks(group, strategy, Partials(partial, lse, log2_base, local_lens), bool(scatter), result)
     return (result.out, result.lse) if return_lse else result.out
 
 
@@ -110,5 +110,5 @@ def merge_states(
         inputs.update({names[0]: partial, names[1]: lse})
     o, merged_lse = state_result(ops, out, partials[0].shape, partials[0].dtype, True, inputs)
     if o.size:
-        ops.merge(partials, lses, rebase, log2_base, o, merged_lse)
+        ops.merge_states(partials, lses, rebase, log2_base, o, merged_lse)
     return o, merged_lse

@@ -112,7 +112,7 @@ def send_heads(
     elif strategy == "direct":
         ops.warm_up(by_rank.dtype)
         with transport.together("a direct gather", *by_rank.shape, by_rank.dtype.char):
-            ops.send(parts, by_rank, transport.peer_mailbox(), store)
+            ops.send(parts, by_rank, transport.peer_buffer(), store)
     else:
         ops.send(parts, own, None, store)
         _tape.call(transport.all_gather, own, by_rank)

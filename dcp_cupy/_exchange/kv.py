@@ -117,11 +117,11 @@ def _rows_reached(lens: Array, out_starts: Array) -> int:
 
 
 def scratch_for_spans(spans: Spans, rows: Sequence[tuple[Shape, DType]]) -> tuple[Request, Request]:
-    return _mailbox_scratch(spans.layout.size, spans.slot_offsets(rows)[-1])
+    return _buffer_scratch(spans.layout.size, spans.slot_offsets(rows)[-1])
 
 
-def _mailbox_scratch(size: int, slot: int) -> tuple[Request, Request]:
-    """An outbox, and an inbox unless there is only one rank."""
+def _buffer_scratch(size: int, slot: int) -> tuple[Request, Request]:
+    """An send, and an recv unless there is only one rank."""
     return ((1, slot), BYTE), ((size if size > 1 else 0, slot), BYTE)
 
 
@@ -135,17 +135,17 @@ def gather_spans(
     """`source` fills dense arrays with this rank's rows for each of `outs`, or is a whole slot already."""
     rows = [(out.shape[1:], out.dtype) for out in outs]
     offsets, count = spans.slot_offsets(rows), spans.totals[group.rank]
-    with group.arena.scratch(*_mailbox_scratch(group.size, offsets[-1])) as (outbox, inbox):
+    with group.arena.scratch(*_buffer_scratch(group.size, offsets[-1])) as (send, recv):
         if callable(source):
             packed = [
-                outbox[0, offset : offset + count * math.prod(shape) * dtype.itemsize]
+                send[0, offset : offset + count * math.prod(shape) * dtype.itemsize]
                 .view(dtype)
                 .reshape(count, *shape)
                 for offset, (shape, dtype) in zip(offsets, rows, strict=False)
             ]
             source(packed)
         else:
-            outbox = source.reshape(1, -1).view(BYTE)
+            send = source.reshape(1, -1).view(BYTE)
         if group.size > 1:
-            group._transport.all_gather(outbox, inbox)
-        group._ops.deinterleave(inbox if group.size > 1 else outbox, offsets, spans, outs, out_starts)
+            group._transport.all_gather(send, recv)
+        group._ops.deinterleave(recv if group.size > 1 else send, offsets, spans, outs, out_starts)

@@ -4,8 +4,8 @@ from typing import Any
 
 from dcp_cupy._arena import footprint
 from dcp_cupy._arrays import DType, data_type, integer
-from dcp_cupy._exchange.finish import Job, scratch_bytes
 from dcp_cupy._exchange.heads import scratch_for_gather
+from dcp_cupy._exchange.merge import Job, scratch_bytes
 from dcp_cupy._exchange.strategy import STRATEGIES
 from dcp_cupy._groups.group import Group, check_group
 
@@ -20,7 +20,7 @@ def reserve(group: Group, *, max_tokens: int, heads: int, q_dim: int, v_dim: int
     q_dim, v_dim, dtype = integer("q_dim", q_dim), integer("v_dim", v_dim), data_type("dtype", dtype)
     load_kernels(group, dtype)
     needs = [
-        finish_bytes(group, strategy, Job(group.size, max_tokens, heads, v_dim, dtype, True, False))
+        merge_bytes(group, strategy, Job(group.size, max_tokens, heads, v_dim, dtype, True, False))
         for strategy in STRATEGIES
         if strategy != "direct"  # needs no scratch, and "auto" sets it up where it can be had
     ]
@@ -37,7 +37,7 @@ def load_kernels(group: Group, dtype: DType) -> None:
         group._transport.prepare(dtype)
 
 
-def finish_bytes(group: Group, strategy: str, job: Job) -> int:
+def merge_bytes(group: Group, strategy: str, job: Job) -> int:
     """The scratch for `job`, whether or not a call scatters."""
     choices = (False, True) if job.heads % job.ranks == 0 else (False,)
     return max(scratch_bytes(group, strategy, job._replace(scatter=scatter)) for scatter in choices)

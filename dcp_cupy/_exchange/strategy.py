@@ -3,8 +3,8 @@
 from typing import Any
 
 from dcp_cupy._arrays import one_of
-from dcp_cupy._groups.devices import log
 from dcp_cupy._groups.group import Group
+from dcp_cupy._ops.devices import log
 
 STRATEGIES = ("auto", "direct", "a2a", "ag_rs", "all_reduce")
 # Past this many bytes sent by a rank, the link's bandwidth sets the time and not the launches.
@@ -13,7 +13,7 @@ LARGE_BYTES = 16 << 20
 
 def available(group: Group) -> list[str]:
     """The named strategies that work in this group. Collective."""
-    has_peers = group.device == "cuda" and (group.size == 1 or group._transport.peer_mailbox() is not None)
+    has_peers = group.device == "cuda" and (group.size == 1 or group._transport.peer_buffer() is not None)
     return [name for name in STRATEGIES if name != "auto" and (has_peers or name != "direct")]
 
 
@@ -32,7 +32,7 @@ def resolve(group: Group, strategy: str, nbytes: int, scatter: bool = True) -> s
     transport = group._transport
     if strategy == "auto" and nbytes * (1 if scatter else group.size) > LARGE_BYTES:
         return _chose(group, "a2a" if scatter else "all_reduce", "the exchange is over 16 MiB a rank")
-    if transport.peer_mailbox() is None:
+    if transport.peer_buffer() is None:
         if strategy == "direct":
             raise ValueError(f'strategy "direct" is not available: {transport.no_peers_because}')
         return _chose(group, "a2a", transport.no_peers_because)

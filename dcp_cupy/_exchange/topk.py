@@ -6,13 +6,12 @@ import numpy as np
 
 from dcp_cupy._arena import Request
 from dcp_cupy._arrays import DATA_TYPES, INT32, INT32_MAX, Array, check_array, integer
+from dcp_cupy._constants import MAX_TOPK
 from dcp_cupy._exchange.arguments import device_integers, row_lengths
 from dcp_cupy._groups.group import Group, check_group
 from dcp_cupy._layout import Layout
 from dcp_cupy._ops.foreign import takes_foreign
 from dcp_cupy._ops.results import pair, result
-
-MAX_TOPK = 4096  # as in kernels/select/topk.cu
 
 
 @takes_foreign
@@ -44,17 +43,17 @@ def global_topk(
 
 
 def scratch_for_select(ranks: int, rows: int, k: int) -> tuple[Request, Request]:
-    """This rank's nominees, and every rank's unless there is only one."""
+    """This rank's candidates, and every rank's unless there is only one."""
     return ((1, rows, k), np.uint64), ((ranks if ranks > 1 else 0, rows, k), np.uint64)
 
 
 def select(group: Group, layout: Layout, scores: Array, lengths: Array, out: Array) -> None:
     """With a layout of one rank, this rank has all the scores and nothing is exchanged."""
     with group.arena.scratch(*scratch_for_select(layout.size, *out.shape)) as (own, everyone):
-        group._ops.nominate(scores, lengths, layout, group.rank % layout.size, own[0], group._watch)
+        group._ops.local_topk(scores, lengths, layout, group.rank % layout.size, own[0], group._errors)
         if layout.size > 1:
             group._transport.all_gather(own, everyone)
-        group._ops.elect(everyone if layout.size > 1 else own, out)
+        group._ops.global_topk(everyone if layout.size > 1 else own, out)
 
 
 @takes_foreign
@@ -70,5 +69,5 @@ def local_indices(top: Any, group: Group, *, interleave: int = 1, out: Any = Non
     given = pair(out, "(indices, counts)")
     mine = result(group._ops, "out[0]", given[0], top.shape, INT32, {"top": top})
     counts = result(group._ops, "out[1]", given[1], top.shape[:1], INT32, {"top": top, "out[0]": mine})
-    group._ops.localise(top, layout, group.rank, mine, counts, group._watch)
+    group._ops.localise(top, layout, group.rank, mine, counts, group._errors)
     return mine, counts

@@ -26,7 +26,7 @@ def agree(transport: Transport, what: str, facts: Facts, refusal: Exception | No
         if len(set(digests)) > 1:
             everyone = transport.share(what, facts)
             rank = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
-            transport.watch.fail(
+            transport.errors.fail(
                 f"ranks disagree in {what}: {_differences(everyone[0], everyone[rank], rank)}"
             )
     if refusal:

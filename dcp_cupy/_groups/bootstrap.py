@@ -4,16 +4,17 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from dcp_cupy._arrays import integer, one_of, real
+from dcp_cupy._constants import MAX_RANKS
+from dcp_cupy._error_state import ErrorState
 from dcp_cupy._errors import GroupError
 from dcp_cupy._groups.agreement import agree
-from dcp_cupy._groups.devices import announce, choose_device
 from dcp_cupy._groups.exit import hook_into_exit, keep
 from dcp_cupy._groups.group import Group, check_pool
 from dcp_cupy._groups.placement import place_on_gpu, share_cores
 from dcp_cupy._groups.sockets import SocketTransport, read_id
-from dcp_cupy._groups.transport import MAX_RANKS, Transport
+from dcp_cupy._groups.transport import Transport
 from dcp_cupy._ops import for_device
-from dcp_cupy._watch import Watch
+from dcp_cupy._ops.devices import announce, choose_device
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -59,13 +60,13 @@ def init(
     one_of("device", device, ("auto", "cuda", "cpu"))
     timeout = real("timeout", timeout, positive=True)
 
-    world = MpiTransport.over_copy_of(comm, Watch(timeout))
+    world = MpiTransport.over_copy_of(comm, ErrorState(timeout))
     try:
         chosen = _settle(world, device, size, bool(check), memory_pool, may_move=True)
         own = world.comm.Split(world.rank // size, world.rank)
     finally:
         world.close()
-    host = MpiTransport(MPI.Intracomm(own), for_device(chosen).new_watch(timeout))
+    host = MpiTransport(MPI.Intracomm(own), for_device(chosen).new_error_state(timeout))
     return _group(host, chosen, check, memory_pool)
 
 
@@ -83,14 +84,14 @@ def connect(
 
     Every rank gives the same `unique_id()`. The options are as for `init`.
     """
-    venue, size = read_id(unique_id), integer("size", size, most=MAX_RANKS)
+    rendezvous, size = read_id(unique_id), integer("size", size, most=MAX_RANKS)
     rank, timeout = integer("rank", rank, 0, size - 1), real("timeout", timeout, positive=True)
     one_of("device", device, ("auto", "cuda", "cpu"))
     hook_into_exit(with_mpi=False)
-    host = SocketTransport.at(venue, rank, size, Watch(timeout))
+    host = SocketTransport.at(rendezvous, rank, size, ErrorState(timeout))
     try:
         chosen = _settle(host, device, size, bool(check), memory_pool, may_move=False)
-        host.watch = for_device(chosen).new_watch(timeout)
+        host.errors = for_device(chosen).new_error_state(timeout)
         return _group(host, chosen, check, memory_pool)
     except BaseException:
         host.close()

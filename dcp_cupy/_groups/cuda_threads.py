@@ -8,11 +8,11 @@ import cupy
 
 from dcp_cupy import _tape
 from dcp_cupy._arrays import FLOAT32, Array, DType
+from dcp_cupy._error_state import ErrorState
 from dcp_cupy._errors import GroupError
 from dcp_cupy._groups.peers import CudaTransport
 from dcp_cupy._groups.threads import ThreadTransport
 from dcp_cupy._ops.cuda import exchange
-from dcp_cupy._watch import Watch
 
 # Streams are kept: each has its own hardware queue and its own free list in CuPy's memory pool.
 _spare_streams: dict[int, list[Any]] = {}
@@ -43,19 +43,19 @@ def rank_streams(count: int) -> Iterator[list[Any]]:
 class CudaThreadTransport(ThreadTransport, CudaTransport):
     ranks_share_process = True
 
-    def __init__(self, rank: int, size: int, watch: Watch) -> None:
-        super().__init__(rank, size, watch)
-        self._inboxes: list[Array] = []
+    def __init__(self, rank: int, size: int, errors: ErrorState) -> None:
+        super().__init__(rank, size, errors)
+        self._recv_buffers: list[Array] = []
         self._events = [cupy.cuda.Event(disable_timing=True) for _ in range(2)]
         self._knocks = cupy.zeros((size + 1, 1, 1, 4), FLOAT32)
 
-    def _map_inboxes(self, inbox: Array) -> list[int]:
-        self._inboxes = self.share("peer set-up", inbox)
-        return [each.data.ptr + self.rank * inbox.shape[1] for each in self._inboxes]
+    def _map_peers(self, recv: Array) -> list[int]:
+        self._recv_buffers = self.share("peer set-up", recv)
+        return [each.data.ptr + self.rank * recv.shape[1] for each in self._recv_buffers]
 
     def prepare(self, dtype: DType) -> None:
         exchange.warm_up_pulls(dtype)
-        self.peer_mailbox()
+        self.peer_buffer()
 
     @contextlib.contextmanager
     def together(self, what: str, *sizes: object) -> Iterator[None]:
@@ -79,9 +79,9 @@ class CudaThreadTransport(ThreadTransport, CudaTransport):
         """Swaps values, and holds this rank's stream until every rank's has got this far."""
         if self._ops.capturing():
             # Events cannot order separate graphs, so the ranks knock at each other on the device.
-            if (mailbox := self.peer_mailbox()) is None:
+            if (buffer := self.peer_buffer()) is None:
                 raise ValueError(f"thread ranks cannot be captured: {self.no_peers_because}")
-            self._ops.send([self._knocks[-1]], self._knocks[:-1], mailbox, None)
+            self._ops.send([self._knocks[-1]], self._knocks[:-1], buffer, None)
             return self.share(f"{what}, captured", value)
         stream = cupy.cuda.get_current_stream()
         event.record(stream)
@@ -91,7 +91,7 @@ class CudaThreadTransport(ThreadTransport, CudaTransport):
         return list(values)
 
     def _pull(self, what: str, x: Array, out: Array, scatters: bool, sums: bool) -> None:
-        self.peer_mailbox()  # now, in case the next call is captured
+        self.peer_buffer()  # now, in case the next call is captured
         offset = self.rank * (x.nbytes // self.size) if scatters else 0
         addresses = [address + offset for address in self._fence(what, x.data.ptr, self._events[0])]
         (exchange.pull_sum if sums else exchange.pull_concatenation)(addresses, out)
@@ -99,4 +99,4 @@ class CudaThreadTransport(ThreadTransport, CudaTransport):
 
     def close(self) -> None:
         super().close()
-        self._inboxes = []
+        self._recv_buffers = []

@@ -7,8 +7,8 @@ import sys
 import time
 from typing import Any
 
+from dcp_cupy._error_state import ErrorState
 from dcp_cupy._groups.group import Group
-from dcp_cupy._watch import Watch
 
 _FORWARDING_SECONDS = 0.2  # for the launcher to pass on the traceback; an abort drops what it has not
 _FAREWELL_SECONDS = 10  # for the other ranks to come to their own end, after a failure that was handled
@@ -38,9 +38,9 @@ def _at_exit() -> None:
         mpi.COMM_WORLD.Abort(_statuses[0])
     for group in reversed(_groups):
         if _statuses or (_uses_mpi and mpi.Is_finalized()):
-            group._watch.mark_failed("the process is ending")  # so wait for nobody
+            group._errors.mark_failed("the process is ending")  # so wait for nobody
         group.close()
-    if has_peers and Watch.any_timed_out:
+    if has_peers and ErrorState.any_timed_out:
         # MPI's own exit waits for every rank, and one of them may never come. The alarm then ends this
         # process, and so the job.
         _flush()

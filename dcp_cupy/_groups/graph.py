@@ -42,8 +42,8 @@ class Graph:
         """Frees the graph and what it allocated. Closing twice is fine."""
         recorded, self._recording = self._recording, None
         if recorded is not None:
-            watch = self._transport.watch
-            recorded.close(watch.timeout if watch.failure is None else 0)
+            errors = self._transport.errors
+            recorded.close(errors.timeout if errors.failure is None else 0)
         self._guards.clear()
 
     def __enter__(self) -> Self:

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from dcp_cupy._arena import Arena
 from dcp_cupy._arrays import SUM_TYPES, Array, Shape, check_array
+from dcp_cupy._error_state import poll
 from dcp_cupy._errors import GroupError
 from dcp_cupy._groups.agreement import Facts, agree
 from dcp_cupy._groups.graph import Graph, recording
@@ -16,7 +17,6 @@ from dcp_cupy._groups.transport import Transport
 from dcp_cupy._ops import for_device
 from dcp_cupy._ops.foreign import takes_foreign
 from dcp_cupy._ops.results import result
-from dcp_cupy._watch import poll
 
 _NONE: Mapping[str, Array] = {}
 _GIVE_UP_SECONDS = 2.0  # for kernels that have been told to stop waiting
@@ -36,7 +36,7 @@ class Group:
     def __init__(self, transport: Transport, check: bool = False, memory_pool: Any = None) -> None:
         self._transport, self._check, self._memory_pool = transport, bool(check), memory_pool
         self._calls = 0  # collective ones
-        self._watch = transport.watch
+        self._errors = transport.errors
         self._ops = for_device(transport.device)
         self._gpu = self._ops.current_gpu()
         self._closed = False
@@ -84,7 +84,7 @@ class Group:
         """
         self._drain()
         self._ready()
-        self._watch.check_values()
+        self._errors.check_values()
 
     def capture(self, fn: Callable[[], Any]) -> Graph:
         """Runs `fn()` once to warm up, and then records it. On the CPU, a replay calls `fn`."""
@@ -102,7 +102,7 @@ class Group:
         """
         self._ready()
         self._forks = [fork for fork in self._forks if not fork._closed]
-        transport = self._transport.fork(self._ops.new_watch(self._watch.timeout))
+        transport = self._transport.fork(self._ops.new_error_state(self._errors.timeout))
         self._forks.append(Group(transport, self._check, self._memory_pool))
         return self._forks[-1]
 
@@ -114,44 +114,44 @@ class Group:
                 self._release()
 
     def _release(self) -> None:
-        watch, elsewhere_done = self._watch, self._ops.borrowed_work()
-        healthy = watch.failure is None
-        poll(lambda: watch.failure is not None or elsewhere_done(), watch.timeout)
+        errors, elsewhere_done = self._errors, self._ops.borrowed_work()
+        healthy = errors.failure is None
+        poll(lambda: errors.failure is not None or elsewhere_done(), errors.timeout)
         drained = self._drain() and elsewhere_done()
         for fork in self._forks:
-            if self._watch.failure is not None:
-                fork._watch.mark_failed(self._watch.failure)
+            if self._errors.failure is not None:
+                fork._errors.mark_failed(self._errors.failure)
             fork.close()
         for graph in list(self._dependents):
             graph.close()
         self._transport.close()
         if drained:
             self.arena._release()
-        if healthy and self._watch.failure is not None:
-            warnings.warn(f"the group did not close cleanly: {self._watch.failure}", stacklevel=3)
+        if healthy and self._errors.failure is not None:
+            warnings.warn(f"the group did not close cleanly: {self._errors.failure}", stacklevel=3)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is not None and kind is not SystemExit:
-            self._watch.mark_failed(
+            self._errors.mark_failed(
                 f"rank {self.rank} left the group with {kind.__name__}"
             )  # so wait for nobody
         self.close()
 
     def _drain(self) -> bool:
         """Waits for the stream, marks the group as failed if need be, and returns whether it is idle."""
-        watch, idle = self._watch, self._ops.idle
-        poll(lambda: watch.failure is not None or idle(), watch.timeout)
+        errors, idle = self._errors, self._ops.idle
+        poll(lambda: errors.failure is not None or idle(), errors.timeout)
         late = not idle()
         if late:
-            watch.stop_kernels()
+            errors.stop_kernels()
         drained = poll(idle, _GIVE_UP_SECONDS)
         self._ops.end_leases()
-        watch.look()
+        errors.look()
         if late:
-            watch.mark_stuck()
+            errors.mark_stuck()
         return drained
 
     def _ready(self) -> None:
@@ -162,7 +162,7 @@ class Group:
             raise ValueError(
                 f"the group is on GPU {self._gpu}, but this thread's is {self._ops.current_gpu()}"
             )
-        self._watch.check()
+        self._errors.check()
         if (graph := recording.get()) is not None:
             self._join(graph)
 
@@ -174,7 +174,7 @@ class Group:
             self._agree(operation, shapes | options)
 
     def _count(self, operation: str) -> None:
-        self._watch.operation = operation
+        self._errors.operation = operation
         self._calls += 1
 
     def _agree(self, what: str, facts: Facts, refusal: Exception | None = None) -> None:

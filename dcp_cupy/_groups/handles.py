@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from dcp_cupy._arrays import BYTE, Array, integer, one_of
-from dcp_cupy._groups.devices import choose_device, why_no_gpu
 from dcp_cupy._ops import for_device
+from dcp_cupy._ops.devices import choose_device, why_no_gpu
 
 _MOST = 2**63 - 1
 _HELD_AS_BYTES = "float8_e4m3fn", "float8_e8m0fnu"

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from dcp_cupy._arrays import integer, real
-from dcp_cupy._groups.devices import SHARED_GPU_WARNING, announce, choose_device
+from dcp_cupy._constants import MAX_RANKS
+from dcp_cupy._error_state import poll
 from dcp_cupy._groups.group import Group, check_pool
 from dcp_cupy._groups.threads import CpuThreadTransport, Crew, Meeting, ThreadTransport
-from dcp_cupy._groups.transport import MAX_RANKS
 from dcp_cupy._ops import for_device
-from dcp_cupy._watch import poll
+from dcp_cupy._ops.devices import SHARED_GPU_WARNING, announce, choose_device
 
 T = TypeVar("T")
 _Place = tuple[type[ThreadTransport], contextlib.AbstractContextManager[Any]]
@@ -48,7 +48,7 @@ def run_local(
 
     meeting = Meeting(Crew(size))
     results: list[Any] = [None] * size
-    errors: list[BaseException] = []
+    raised: list[BaseException] = []
 
     def run_rank(
         rank: int, kind: type[ThreadTransport], place: contextlib.AbstractContextManager[Any]
@@ -57,14 +57,14 @@ def run_local(
             try:
                 stack.enter_context(place)
                 group = Group(
-                    kind.at(meeting, rank, for_device(chosen).new_watch(timeout)), check, memory_pool
+                    kind.at(meeting, rank, for_device(chosen).new_error_state(timeout)), check, memory_pool
                 )
                 stack.callback(group.close)
                 results[rank] = fn(group)
-                if not group._closed and not group._watch.reported:
+                if not group._closed and not group._errors.reported:
                     group.synchronize()
             except BaseException as error:
-                errors.append(error)
+                raised.append(error)
                 meeting.crew.abort(f"rank {rank} raised {error!r}")
             meeting.crew.finish(rank)
 
@@ -75,17 +75,17 @@ def run_local(
         ]
         for thread in threads:
             thread.start()
-        _join(threads, meeting.crew, errors, timeout)
-    if errors:
-        raise errors[0]
+        _join(threads, meeting.crew, raised, timeout)
+    if raised:
+        raise raised[0]
     return results
 
 
-def _join(threads: list[threading.Thread], crew: Crew, errors: list[BaseException], timeout: float) -> None:
+def _join(threads: list[threading.Thread], crew: Crew, raised: list[BaseException], timeout: float) -> None:
     """Waits for the ranks: for as long as they take, but after an error only for `timeout`."""
     try:
         for thread in threads:
-            while thread.is_alive() and not errors:
+            while thread.is_alive() and not raised:
                 thread.join(0.1)
     except BaseException:
         crew.abort("run_local was interrupted")

@@ -9,8 +9,8 @@ import numpy as np
 from mpi4py import MPI
 
 from dcp_cupy._arrays import BYTE, FLOAT32, Array
+from dcp_cupy._error_state import ErrorState
 from dcp_cupy._groups.transport import Transport, mismatch
-from dcp_cupy._watch import Watch
 
 # MPI cannot cancel a collective, so the buffers of one that we gave up on must stay.
 _abandoned: list[object] = []
@@ -21,14 +21,14 @@ def _bytes(array: Array) -> Array:
     return array.reshape(-1).view(BYTE)
 
 
-def _wait(watch: Watch, what: str, request: MPI.Request, *buffers: object) -> None:
+def _wait(errors: ErrorState, what: str, request: MPI.Request, *buffers: object) -> None:
     try:
-        watch.wait(request.Test, what)
+        errors.wait(request.Test, what)
     except BaseException as error:
         _abandoned.append((request, buffers))
         if isinstance(error, MPI.Exception):
-            watch.fail(f"{what} failed: {error}")
-        watch.mark_failed(f"{what} was interrupted")
+            errors.fail(f"{what} failed: {error}")
+        errors.mark_failed(f"{what} was interrupted")
         raise
 
 
@@ -38,18 +38,18 @@ class MpiTransport(Transport):
     name = "mpi"
     device = "cpu"
 
-    def __init__(self, comm: MPI.Intracomm, watch: Watch) -> None:
-        super().__init__(comm.rank, comm.size, watch)
+    def __init__(self, comm: MPI.Intracomm, errors: ErrorState) -> None:
+        super().__init__(comm.rank, comm.size, errors)
         self.comm = comm
 
     @classmethod
-    def over_copy_of(cls, comm: MPI.Intracomm, watch: Watch) -> "MpiTransport":
+    def over_copy_of(cls, comm: MPI.Intracomm, errors: ErrorState) -> "MpiTransport":
         copy, request = comm.Idup()
-        _wait(watch, "forming the group", request, copy)
-        return cls(copy, watch)
+        _wait(errors, "forming the group", request, copy)
+        return cls(copy, errors)
 
     def _run(self, what: str, start: Any, x: Array, out: Array) -> None:
-        _wait(self.watch, what, start(x, out), x, out)
+        _wait(self.errors, what, start(x, out), x, out)
 
     def _meet(self, operation: str, x: Array) -> str:
         """Makes sure that every rank is in the same collective: MPI would mix up their bytes."""
@@ -85,7 +85,7 @@ class MpiTransport(Transport):
         headers = self._gather(what, _HEADER.pack(zlib.crc32(what.encode()), len(mine), mine))
         doings, sizes, starts = zip(*_HEADER.iter_unpack(headers), strict=True)
         if len(set(doings)) > 1 and (problem := mismatch(self.share("comparing calls", what))):
-            self.watch.fail(problem)
+            self.errors.fail(problem)
         if (size := max(sizes)) > len(starts[0]):
             whole = self._gather(what, mine.ljust(size))
             starts = tuple(whole[at : at + size] for at in range(0, len(whole), size))
@@ -96,9 +96,9 @@ class MpiTransport(Transport):
         self._run(what, self.comm.Iallgather, mine, everyone)
         return everyone
 
-    def fork(self, watch: Watch) -> "MpiTransport":
-        return self.over_copy_of(self.comm, watch)
+    def fork(self, errors: ErrorState) -> "MpiTransport":
+        return self.over_copy_of(self.comm, errors)
 
     def close(self) -> None:
-        if self.watch.failure is None and not MPI.Is_finalized():
+        if self.errors.failure is None and not MPI.Is_finalized():
             self.comm.Free()

@@ -11,11 +11,11 @@ import cupy
 from cupy.cuda import nccl, runtime
 
 from dcp_cupy._arrays import FLOAT32, Array
+from dcp_cupy._error_state import ErrorState
 from dcp_cupy._errors import GroupError
 from dcp_cupy._groups.peers import CudaTransport, NoPeerMemoryError
 from dcp_cupy._groups.transport import Transport
 from dcp_cupy._groups.watchdog import Watchdog
-from dcp_cupy._watch import Watch
 
 _CLOSE_SECONDS = 10.0  # every rank is closing by then, so only a live graph can hold NCCL up longer
 
@@ -45,7 +45,7 @@ class NcclTransport(CudaTransport):
     name = "nccl"
 
     def __init__(self, host: Transport) -> None:
-        super().__init__(host.rank, host.size, host.watch)
+        super().__init__(host.rank, host.size, host.errors)
         self._host = host
         self._comm: Any = None
         self._mapped: list[int] = []
@@ -62,7 +62,7 @@ class NcclTransport(CudaTransport):
             offer = GroupError(f"rank 0 could not make the NCCL id: {error}")
         unique_id = self.share("sharing the NCCL id", offer)[0]
         if isinstance(unique_id, GroupError):
-            self.watch.fail(str(unique_id))
+            self.errors.fail(str(unique_id))
 
         def connect() -> None:
             self._comm = nccl.NcclCommunicator(self.size, unique_id, self.rank)
@@ -72,16 +72,16 @@ class NcclTransport(CudaTransport):
             self.reduce_scatter(x, out[:1])
             self.all_reduce(x, out)
             self.all_to_all(x, out)
-            self.watch.wait(self._ops.idle, "starting NCCL")
+            self.errors.wait(self._ops.idle, "starting NCCL")
 
         try:
-            connected = _finishes(connect, self.watch.timeout)
+            connected = _finishes(connect, self.errors.timeout)
         except nccl.NcclError as error:
-            self.watch.fail(f"starting NCCL failed: {error} (NCCL_DEBUG=WARN shows why)")
+            self.errors.fail(f"starting NCCL failed: {error} (NCCL_DEBUG=WARN shows why)")
         if not connected:
-            self.watch.mark_stuck("starting NCCL")
-            self.watch.check()
-        self._watchdog = Watchdog(self.watch, self._abort)
+            self.errors.mark_stuck("starting NCCL")
+            self.errors.check()
+        self._watchdog = Watchdog(self.errors, self._abort)
 
     def _type(self, array: Array) -> int:
         if array.dtype not in self._types:
@@ -93,11 +93,11 @@ class NcclTransport(CudaTransport):
         stream = cupy.cuda.get_current_stream()
         with self._calling:
             if self._comm is None:
-                self.watch.fail("NCCL has been shut down")
+                self.errors.fail("NCCL has been shut down")
             try:
                 collective(self._comm, *arguments, stream.ptr)
             except nccl.NcclError as error:
-                self.watch.fail(f"NCCL failed in {self.watch.operation}: {error}")
+                self.errors.fail(f"NCCL failed in {self.errors.operation}: {error}")
         if self._watchdog:
             self._watchdog.mark(stream)
 
@@ -148,23 +148,23 @@ class NcclTransport(CudaTransport):
     def share(self, what: str, value: Any) -> list[Any]:
         return self._host.share(what, value)
 
-    def fork(self, watch: Watch) -> "NcclTransport":
-        return NcclTransport(self._host.fork(watch))
+    def fork(self, errors: ErrorState) -> "NcclTransport":
+        return NcclTransport(self._host.fork(errors))
 
-    def _map_inboxes(self, inbox: Array) -> list[int]:
+    def _map_peers(self, recv: Array) -> list[int]:
         if len(set(self.share("peer set-up", socket.gethostname()))) > 1:
             raise NoPeerMemoryError("the ranks are on several nodes")
-        handles = self._on_every_rank("export its inbox", lambda: runtime.ipcGetMemHandle(inbox.data.ptr))
-        inboxes = []
+        handles = self._on_every_rank("export its buffer", lambda: runtime.ipcGetMemHandle(recv.data.ptr))
+        recv_buffers = []
 
         def open_handles() -> None:
             for rank, handle in enumerate(handles):
                 if rank != self.rank:
                     self._mapped.append(runtime.ipcOpenMemHandle(handle))
-                inboxes.append(inbox.data.ptr if rank == self.rank else self._mapped[-1])
+                recv_buffers.append(recv.data.ptr if rank == self.rank else self._mapped[-1])
 
         self._on_every_rank("map its peers' memory", open_handles)
-        return [address + self.rank * inbox.shape[1] for address in inboxes]
+        return [address + self.rank * recv.shape[1] for address in recv_buffers]
 
     def _on_every_rank(self, what: str, attempt: Callable[[], Any]) -> list[Any]:
         try:
@@ -180,7 +180,7 @@ class NcclTransport(CudaTransport):
     def close(self) -> None:
         if self._watchdog:
             self._watchdog.stop()
-        if self.watch.failure is None:
+        if self.errors.failure is None:
             while self._mapped:
                 runtime.ipcCloseMemHandle(self._mapped.pop())
             # Importers let go before an owner frees.
@@ -188,9 +188,9 @@ class NcclTransport(CudaTransport):
                 self.share("close", None)
         comm, self._comm = self._comm, None
         if comm is not None:
-            end = comm.destroy if self.watch.failure is None else comm.abort
-            if not _finishes(end, min(self.watch.timeout, _CLOSE_SECONDS)):
-                self.watch.mark_failed("NCCL did not shut down")
+            end = comm.destroy if self.errors.failure is None else comm.abort
+            if not _finishes(end, min(self.errors.timeout, _CLOSE_SECONDS)):
+                self.errors.mark_failed("NCCL did not shut down")
                 warnings.warn(
                     "NCCL did not shut down and is leaked; drop your own graphs first", stacklevel=2
                 )

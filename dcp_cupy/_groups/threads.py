@@ -3,9 +3,9 @@
 import threading
 from typing import Any, Self
 
+from dcp_cupy._error_state import ErrorState
 from dcp_cupy._groups.pulling import PullingTransport, SharingTransport
 from dcp_cupy._groups.transport import mismatch
-from dcp_cupy._watch import Watch
 
 
 class Crew:
@@ -16,7 +16,7 @@ class Crew:
         self.changed = threading.Condition()
         self.failure: str | None = None
         self.finished: set[int] = set()
-        self.watches: list[Watch] = []
+        self.error_states: list[ErrorState] = []
 
     def fail(self, reason: str) -> None:
         with self.changed:
@@ -26,8 +26,8 @@ class Crew:
     def abort(self, reason: str) -> None:
         """Also stops ranks that wait on the device, or that have no meeting ahead."""
         self.fail(reason)
-        for watch in self.watches:
-            watch.mark_failed(reason)
+        for errors in self.error_states:
+            errors.mark_failed(reason)
 
     def finish(self, rank: int) -> None:
         with self.changed:
@@ -42,7 +42,7 @@ class Meeting:
         self.crew = crew
         self._present: dict[int, tuple[str, Any]] = {}
 
-    def swap(self, rank: int, what: str, value: Any, watch: Watch) -> list[Any]:
+    def swap(self, rank: int, what: str, value: Any, errors: ErrorState) -> list[Any]:
         crew = self.crew
         with crew.changed:
             present = self._present
@@ -52,7 +52,7 @@ class Meeting:
                 crew.changed.notify_all()
             crew.changed.wait_for(
                 lambda: len(present) == crew.size or crew.failure or crew.finished - present.keys(),
-                watch.timeout,
+                errors.timeout,
             )
             if len(present) < crew.size:
                 missing = sorted(set(range(crew.size)) - present.keys())
@@ -60,13 +60,13 @@ class Meeting:
                 cause = (
                     f"rank {gone[0]} has returned"
                     if gone
-                    else f"rank {missing[0]} took over {watch.timeout:g} s"
+                    else f"rank {missing[0]} took over {errors.timeout:g} s"
                 )
                 crew.fail(f"{what} cannot finish: {cause}")
             elif problem := mismatch([present[other][0] for other in range(crew.size)]):
                 crew.fail(problem)
             if crew.failure:
-                watch.fail(crew.failure)
+                errors.fail(crew.failure)
         return [present[other][1] for other in range(crew.size)]
 
 
@@ -77,17 +77,17 @@ class ThreadTransport(PullingTransport):
     _meeting: Meeting
 
     @classmethod
-    def at(cls, meeting: Meeting, rank: int, watch: Watch) -> Self:
-        transport = cls(rank, meeting.crew.size, watch)
+    def at(cls, meeting: Meeting, rank: int, errors: ErrorState) -> Self:
+        transport = cls(rank, meeting.crew.size, errors)
         transport._meeting = meeting
-        meeting.crew.watches.append(watch)
+        meeting.crew.error_states.append(errors)
         return transport
 
     def share(self, what: str, value: Any) -> list[Any]:
-        return self._meeting.swap(self.rank, what, value, self.watch)
+        return self._meeting.swap(self.rank, what, value, self.errors)
 
-    def fork(self, watch: Watch) -> Self:
-        return self.at(self.share("fork", Meeting(self._meeting.crew))[0], self.rank, watch)
+    def fork(self, errors: ErrorState) -> Self:
+        return self.at(self.share("fork", Meeting(self._meeting.crew))[0], self.rank, errors)
 
 
 class CpuThreadTransport(ThreadTransport, SharingTransport):

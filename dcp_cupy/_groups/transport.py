@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from dcp_cupy._arrays import Array, DType
-from dcp_cupy._mailbox import Mailbox
-from dcp_cupy._watch import Watch
+from dcp_cupy._error_state import ErrorState
+from dcp_cupy._messages import SymmetricBuffer
 
-MAX_RANKS = 64
 _AT_ONCE = contextlib.nullcontext()
 
 
@@ -27,8 +26,8 @@ class Transport(abc.ABC):
     reduces_in_place = True  # whether `all_reduce` may have `x` itself as `out`
     no_peers_because = "the CPU has no peer memory"
 
-    def __init__(self, rank: int, size: int, watch: Watch) -> None:
-        self.rank, self.size, self.watch = rank, size, watch
+    def __init__(self, rank: int, size: int, errors: ErrorState) -> None:
+        self.rank, self.size, self.errors = rank, size, errors
 
     @abc.abstractmethod
     def all_gather(self, x: Array, out: Array) -> None: ...
@@ -47,15 +46,15 @@ class Transport(abc.ABC):
         """Every rank's host value, by rank. `what` names the step in errors."""
 
     @abc.abstractmethod
-    def fork(self, watch: Watch) -> "Transport":
+    def fork(self, errors: ErrorState) -> "Transport":
         """Another transport over the same ranks, whose calls are independent of this one's."""
 
     def _label(self, operation: str, x: Array) -> str:
         """Names a collective for `share`, with its size: ranks that disagreed would read out of bounds."""
-        return f"{operation} of {x.size} {x.dtype.type.__name__} in {self.watch.operation}"
+        return f"{operation} of {x.size} {x.dtype.type.__name__} in {self.errors.operation}"
 
-    def peer_mailbox(self) -> Mailbox | None:
-        """The mailbox in peer memory, or on every rank None. The first call is collective."""
+    def peer_buffer(self) -> SymmetricBuffer | None:
+        """The buffer in peer memory, or on every rank None. The first call is collective."""
         return None
 
     def prepare(self, dtype: DType) -> None:  # noqa: B027 - most transports need nothing

@@ -13,7 +13,7 @@ from typing import Any
 import cupy
 from cuda.bindings import driver
 
-from dcp_cupy._watch import Watch
+from dcp_cupy._error_state import ErrorState
 
 _TICK_SECONDS = 0.5
 _GRACE_SECONDS = 1.0  # lets waits that know more, such as a kernel's for one rank, speak first
@@ -22,8 +22,8 @@ _GRACE_SECONDS = 1.0  # lets waits that know more, such as a kernel's for one ra
 class Watchdog:
     """Calls `release`, on a thread of its own, once marked work has outlasted the timeout."""
 
-    def __init__(self, watch: Watch, release: Callable[[], None]) -> None:
-        self._watch, self._release = watch, release
+    def __init__(self, errors: ErrorState, release: Callable[[], None]) -> None:
+        self._errors, self._release = errors, release
         self._latest: dict[int, Any] = {}  # for each stream, an event after its last work since the last tick
         self._lock, self._stopped = threading.Lock(), threading.Event()
         device = cupy.cuda.runtime.getDevice()
@@ -58,8 +58,8 @@ class Watchdog:
             with self._lock:
                 pending.extend(self._latest.values())
                 self._latest = {}
-            if time.monotonic() - progress > self._watch.timeout + _GRACE_SECONDS:
-                self._watch.mark_stuck()
+            if time.monotonic() - progress > self._errors.timeout + _GRACE_SECONDS:
+                self._errors.mark_stuck()
                 self._release()
                 return
 

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, Protocol
 
 from dcp_cupy._arena import Request
 from dcp_cupy._arrays import Array, DType, Shape
-from dcp_cupy._formats import Scales
+from dcp_cupy._error_state import ErrorState
+from dcp_cupy._formats import Format, Scales
 from dcp_cupy._layout import Layout
-from dcp_cupy._mailbox import Mailbox
+from dcp_cupy._messages import SymmetricBuffer
 from dcp_cupy._spans import Spans
 from dcp_cupy._step import Geometry, Step
-from dcp_cupy._watch import Watch
 
 LOG2_E = 1.4426950408889634
 
@@ -137,7 +137,7 @@ class Ops(Protocol):
     device: str
     xp: Any
 
-    def new_watch(self, timeout: float) -> Watch: ...
+    def new_error_state(self, timeout: float) -> ErrorState: ...
 
     def allocate(self, nbytes: int, pool: Any = None) -> Array:
         """Uninitialised bytes, aligned for the arena, from a host's pool if it has one."""
@@ -199,10 +199,12 @@ class Ops(Protocol):
     def copy(self, source: Array, target: Array) -> None:
         """Copies between two layouts of [n, T, heads, D]. If `target` has more tokens, they become zeros."""
 
-    def send(self, parts: Sequence[Array], out: Array, mailbox: Mailbox | None, store: Store | None) -> None:
+    def send(
+        self, parts: Sequence[Array], out: Array, buffer: SymmetricBuffer | None, store: Store | None
+    ) -> None:
         """Joins one or two `parts` of [T, heads, D] into `out`, and does `store`.
 
-        `out` is [1, T, heads, D], or with a peer mailbox [W, T, heads, D], filled from every rank.
+        `out` is [1, T, heads, D], or with a peer buffer [W, T, heads, D], filled from every rank.
         """
 
     def store(self, store: Store) -> None: ...
@@ -210,13 +212,13 @@ class Ops(Protocol):
     def reduce(self, partials: Partials, result: Result) -> None:
         """Makes a plain state, with LSE -inf where it is empty. `result.out` may be None."""
 
-    def post(self, partials: Partials, cut: Cut, mailbox: Mailbox) -> None:
-        """Reduces into the mailbox's outbox, whose slots hold `message_bytes`."""
+    def pack(self, partials: Partials, cut: Cut, buffer: SymmetricBuffer) -> None:
+        """Reduces into the buffer's send, whose slots hold `message_bytes`."""
 
-    def collect(self, partials: Partials, cut: Cut, mailbox: Mailbox, result: Result) -> None:
-        """Merges what the ranks posted into the cut's rows of `result`."""
+    def unpack(self, partials: Partials, cut: Cut, buffer: SymmetricBuffer, result: Result) -> None:
+        """Merges what the ranks packed into the cut's rows of `result`."""
 
-    def post_and_collect(self, partials: Partials, cut: Cut, mailbox: Any, result: Result) -> None:
+    def exchange_direct(self, partials: Partials, cut: Cut, buffer: Any, result: Result) -> None:
         """Both in one launch, over peer memory."""
 
     def rescale(
@@ -232,32 +234,32 @@ class Ops(Protocol):
         """Merges the state `part` into the dense float32 state `running`, and writes that to `result`."""
 
     def deinterleave(
-        self, inbox: Array, offsets: Sequence[int], spans: Spans, outs: Sequence[Array], out_starts: Array
+        self, recv: Array, offsets: Sequence[int], spans: Spans, outs: Sequence[Array], out_starts: Array
     ) -> None:
         """Puts every rank's rows in position order. Those for `outs[i]` start at `offsets[i]` of a slot."""
 
     def dequantise(
-        self, kv_format: str, stored: Sequence[Array], scales: Scales, outs: Sequence[Array]
+        self, cache_format: Format, stored: Sequence[Array], scales: Scales, outs: Sequence[Array]
     ) -> None:
         """Decodes the two stored parts of gathered tokens."""
 
-    def nominate(
-        self, scores: Array, lengths: Array, layout: Layout, rank: int, nominees: Array, watch: Watch
+    def local_topk(
+        self, scores: Array, lengths: Array, layout: Layout, rank: int, candidates: Array, errors: ErrorState
     ) -> None:
-        """Fills the dense uint64 [T, k] with this rank's best of each row, in a form that `elect` takes."""
+        """Fills the dense uint64 [T, k] with this rank's best of each row, as `global_topk` takes them."""
 
-    def elect(self, nominees: Array, out: Array) -> None:
+    def global_topk(self, candidates: Array, out: Array) -> None:
         """The positions of the best k of the dense [ranks, T, k]."""
 
     def localise(
-        self, positions: Array, layout: Layout, rank: int, out: Array, counts: Array, watch: Watch
+        self, positions: Array, layout: Layout, rank: int, out: Array, counts: Array, errors: ErrorState
     ) -> None:
         """As `local_indices`."""
 
     def multiply(self, a: Array, b: Array, out: Array) -> None:
         """The product of two contiguous matrices, summed in float32."""
 
-    def merge(
+    def merge_states(
         self,
         outs: Sequence[Array],
         lses: Sequence[Array],
@@ -268,6 +270,6 @@ class Ops(Protocol):
     ) -> None:
         """Merges callers' states. `rebase` takes each LSE to the base of the result."""
 
-    def attender(self, geometry: Geometry, watch: Watch) -> Attender: ...
+    def attender(self, geometry: Geometry, errors: ErrorState) -> Attender: ...
 
-    def scorer(self, geometry: Geometry, watch: Watch) -> Scorer: ...
+    def scorer(self, geometry: Geometry, errors: ErrorState) -> Scorer: ...

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from dcp_cupy._arrays import Array
-from dcp_cupy._verify import errors, model
+from dcp_cupy._verify import distances, model
 from dcp_cupy._verify.causes import Guess
+from dcp_cupy._verify.distances import Limits
 from dcp_cupy._verify.dump import Dump
-from dcp_cupy._verify.errors import Limits
 from dcp_cupy._verify.model import Rules, States
 
 _TOKENS, _HEADS, _COLUMNS = 4, 4, 64  # of the sample
@@ -34,9 +34,9 @@ class Target(NamedTuple):
         else:
             states = model.attend(dump, rules)
         if not self.ranks:
-            return errors.of_result(dump, *model.merge(states, dump, rules), self.limits)
+            return distances.of_result(dump, *model.merge(states, dump, rules), self.limits)
         sent = model.as_sent(states, dump, rules)
-        return np.max([errors.of_shard(dump, sent, rank, self.limits) for rank in self.ranks], axis=0)
+        return np.max([distances.of_shard(dump, sent, rank, self.limits) for rank in self.ranks], axis=0)
 
 
 def explain(
@@ -64,7 +64,7 @@ def explain(
         )
         after = np.sort(judged.errors(guess.dump, guess.rules), axis=None)
         after = after[: after.size - wrong.size * _SPARED_PERCENT // 100]
-        if errors.passes(after) and _squares(after[after > 1]) <= _squares(wrong) / 10:
+        if distances.passes(after) and _squares(after[after > 1]) <= _squares(wrong) / 10:
             return guess
     return None
 

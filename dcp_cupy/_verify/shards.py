@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dcp_cupy._arrays import Array, Shape
-from dcp_cupy._verify import dump, pages
+from dcp_cupy._verify import dump, rank_caches
 from dcp_cupy._verify.dump import Dump, Options, fitted
 from dcp_cupy._verify.files import Tensors
 from dcp_cupy._verify.model import INTERLEAVES
@@ -49,10 +49,10 @@ def _as_stated(files: Sequence[Tensors], options: Options) -> Verdict:
     """Caches that can be read only with another interleave than the stated one are the first wrong stage."""
     try:
         return judge(_read(files, options), options)
-    except pages.MisplacedError as error:
+    except rank_caches.MisplacedError as error:
         readable = {}
         for other in INTERLEAVES:
-            with contextlib.suppress(pages.MisplacedError):
+            with contextlib.suppress(rank_caches.MisplacedError):
                 changed = dataclasses.replace(options, interleave=other)
                 readable[other] = judge(_read(files, changed), changed, explain=False)
         if not readable:
@@ -94,7 +94,7 @@ def _by_rank(files: Sequence[Tensors], options: Options) -> list[Tensors]:
 
 def _read(files: Sequence[Tensors], options: Options, lengths_are_local: bool = False) -> Dump:
     notes: list[str] = []
-    shards = [pages.shard_of(each, options.heads_first, notes) for each in files]
+    shards = [rank_caches.shard_of(each, options.heads_first, notes) for each in files]
     if len({(shard.k.shape[2:], shard.v.shape[2:]) for shard in shards}) > 1:
         raise ValueError("the ranks' caches differ in their KV heads or widths")
     (_, page_size, kv_heads, _), width = shards[0].k.shape, shards[0].v.shape[3]
@@ -104,8 +104,8 @@ def _read(files: Sequence[Tensors], options: Options, lengths_are_local: bool = 
     if heads % kv_heads:
         raise ValueError(f"{notes[-1]}, which the {heads} query heads are no multiple of")
     outs = _by_heads(files, "out", (rows, heads, width))
-    seq_lens = pages.global_lengths(files, options.interleave, lengths_are_local, notes)
-    q_lens = pages.query_counts(files[0], seq_lens, rows)
+    seq_lens = rank_caches.global_lengths(files, options.interleave, lengths_are_local, notes)
+    q_lens = rank_caches.query_counts(files[0], seq_lens, rows)
     used = int(q_lens.sum())
 
     partials, lses = (
@@ -121,7 +121,7 @@ def _read(files: Sequence[Tensors], options: Options, lengths_are_local: bool = 
     ):
         lses, lse = np.array(lse), []
     sinks, slopes = (_by_heads(files, role, (1, heads)) for role in ("sinks", "alibi_slopes"))
-    redeal = functools.partial(pages.requests_of, shards, seq_lens, q_lens, options.window)
+    redeal = functools.partial(rank_caches.requests_of, shards, seq_lens, q_lens, options.window)
     found = Dump(
         q[:used],
         redeal(options.interleave),
@@ -148,7 +148,7 @@ def _oddest(copies: Sequence[Array]) -> Array:
     return min(copies, key=lambda copy: sum(copy.tobytes() == other.tobytes() for other in copies))
 
 
-def _queries(files: Sequence[Tensors], shard: pages.Shard, notes: list[str]) -> Array:
+def _queries(files: Sequence[Tensors], shard: rank_caches.Shard, notes: list[str]) -> Array:
     """With all heads. Ranks have them all if they have the same, or as many as their results show."""
     queries = [dump.queries_for(each.floats("q"), shard.k) for each in files]
     if len({q.shape for q in queries}) > 1:

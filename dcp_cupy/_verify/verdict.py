@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dcp_cupy._arrays import Array
-from dcp_cupy._verify import causes, errors, model, search
+from dcp_cupy._verify import causes, distances, model, search
+from dcp_cupy._verify.distances import Limits
 from dcp_cupy._verify.dump import Dump, Options
-from dcp_cupy._verify.errors import Limits
 from dcp_cupy._verify.model import Rules, States
 
 UNKNOWN = "no known cause"
@@ -24,12 +24,12 @@ class Stage(NamedTuple):
 
     @property
     def is_right(self) -> bool:
-        return errors.passes(self.errors)
+        return distances.passes(self.errors)
 
     def summary(self) -> dict[str, Any]:
         token, head = map(int, np.unravel_index(self.errors.argmax(), self.errors.shape))
         sizes = {
-            "error": errors.rms(self.errors) * self.limit,
+            "error": distances.rms(self.errors) * self.limit,
             "worst": float(self.errors.max()) * self.limit,
         }
         return {
@@ -97,7 +97,7 @@ def judge(dump: Dump, options: Options, *, explain: bool = True) -> Verdict:
     bad_copies = [
         rank
         for rank, out in enumerate(dump.copies)
-        if not errors.passes(errors.of_output(out, expected[0], limits))
+        if not distances.passes(distances.of_output(out, expected[0], limits))
     ]
     dump = dump.but(out=dump.copies[bad_copies[0]]) if bad_copies else dump
     verdict = Verdict(dump, list(_stages(dump, rules, right, expected, limits)), list(dump.notes))
@@ -138,13 +138,13 @@ def _stages(
     dump: Dump, rules: Rules, right: States, expected: tuple[Array, Array], limits: Limits
 ) -> Iterator[Stage]:
     for rank in range(rules.ranks if dump.partials is not None else 0):
-        yield Stage("partials", rank, errors.of_partial(dump, right, rank, limits), limits.out)
+        yield Stage("partials", rank, distances.of_partial(dump, right, rank, limits), limits.out)
     for rank in range(rules.ranks if dump.lses is not None else 0):
-        yield Stage("lses", rank, errors.of_lse(dump.lses[rank], right.lses[rank], limits), limits.lse)
+        yield Stage("lses", rank, distances.of_lse(dump.lses[rank], right.lses[rank], limits), limits.lse)
     if dump.partials is not None and dump.lses is not None:
         merged = model.merge(model.engines_states(dump, right), dump, rules)
-        yield Stage("merge", None, errors.of_result(dump, *merged, limits), limits.out)
-    yield Stage("out", None, errors.of_result(dump, *expected, limits), limits.out)
+        yield Stage("merge", None, distances.of_result(dump, *merged, limits), limits.out)
+    yield Stage("out", None, distances.of_result(dump, *expected, limits), limits.out)
 
 
 def _owner_of_wrong_heads(dump: Dump, stage: Stage) -> int | None:
@@ -152,4 +152,4 @@ def _owner_of_wrong_heads(dump: Dump, stage: Stage) -> int | None:
     if not dump.ranks or stage.errors.shape[1] % dump.ranks:
         return None
     by_rank = np.split(stage.errors, dump.ranks, axis=1)
-    return next((rank for rank, own in enumerate(by_rank) if not errors.passes(own)), None)
+    return next((rank for rank, own in enumerate(by_rank) if not distances.passes(own)), None)

@@ -22,8 +22,8 @@ __device__ inline void copy_panels(const KeyTile& own, int panel, const char* fr
     for (int i = 0; i < ceil_div(BYTES, 128); ++i) {
       const int at = 128 * i + lane % 8 * 16;
       const bool wanted = source && at < BYTES;
-      copy_async(own.at(0, row, lane % 8) + (panel + i) * Panel::BYTES,
-                 wanted ? source + first + at : any_address, wanted, l2_policy(true));
+      cp_async(own.at(0, row, lane % 8) + (panel + i) * Panel::BYTES,
+               wanted ? source + first + at : any_address, wanted, l2_policy(true));
     }
   }
 }
@@ -34,7 +34,7 @@ __device__ inline void start_rows(const KeyTile& own, const char* from, const ch
 }
 
 __device__ inline void finish_rows(const KeyTile&) {}
-#else
+#elif FORMAT == FP8 || FORMAT == FP8_DS_MLA
 // Rows are widened in place. Row i's latent lands in panel i, where rows 4 to 7 will be, and its scales in
 // the first row of the first panel. Copies to scattered vectors would be four times slower.
 __device__ inline unsigned stored_latent(const KeyTile& own, int row) {
@@ -47,10 +47,10 @@ __device__ inline void start_rows(const KeyTile& own, const char* from, const ch
 #pragma unroll
   for (int row = 0; row < 8; ++row) {
     const char* source = (const char*)__shfl_sync(WHOLE_WARP, (long long)readable, row);
-    copy_async(stored_latent(own, row) + 16 * lane, source + 16 * lane, existing >> row & 1, l2_policy(true));
+    cp_async(stored_latent(own, row) + 16 * lane, source + 16 * lane, existing >> row & 1, l2_policy(true));
   }
   if (FORMAT == FP8_DS_MLA && lane < 8)
-    copy_async(own.base + 16 * lane, readable + V_DIM, from, l2_policy(true));
+    cp_async(own.base + 16 * lane, readable + V_DIM, from, l2_policy(true));
   if (FORMAT == FP8) copy_panels<QK_DIM - V_DIM>(own, LATENT_PANELS, from, V_DIM, any_address);
   if (FORMAT == FP8_DS_MLA) copy_panels<128>(own, LATENT_PANELS, from, V_DIM + 16, any_address);
 }
@@ -103,4 +103,6 @@ __device__ inline void finish_rows(const KeyTile& own) {
     store_shared(at, pack(x));
   }
 }
+#else
+#error "this kernel does not take this cache format"
 #endif

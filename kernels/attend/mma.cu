@@ -2,9 +2,9 @@
 //
 // Defines: QK_DIM and V_DIM (multiples of 8), BIASED, FORMAT (PLAIN or FP8), SPARSE, WARPS, STAGES.
 //
-// A block streams tiles of 16 * WARPS keys through shared memory, each once for all the rows of its unit.
-// A warp holds 16 rows. When a unit has too few rows for all warps, the warps divide each tile's keys
-// instead, each with a softmax of its own, and merge at the end of the piece.
+// A block streams tiles of 16 * WARPS keys through shared memory, each once for all the rows of its work
+// tile. A warp holds 16 rows. When a work tile has too few rows for all warps, the warps divide each tile's
+// keys instead, each with a softmax of its own, and merge at the end of the split.
 #include "attend/mma_products.cuh"
 #include "kv/paged.cuh"
 
@@ -20,17 +20,17 @@ struct Stage {
   ValueTile v;
   static constexpr int BYTES = SHARED_BYTES / STAGES;
   static_assert(BYTES >= KeyTile::BYTES + ValueTile::BYTES && BYTES >= QueryTile::BYTES,
-                "as programs.py reserves");
+                "as tilings.py reserves");
 
   __device__ Stage(const char* shared, int index)
       : k{shared_address(shared) + index * BYTES}, v{k.base + k.BYTES} {}
 };
 
-// What the warps leave for each other at the end of a piece, in the place of the stages: a panel with the
+// What the warps leave for each other at the end of a split, in the place of the stages: a panel with the
 // LSE, then the output. All panels are equally tall, so a warp writes only to rows that it copied to.
 struct Handover {
   char* shared;
-  static_assert(OutputTile::PANEL_BYTES + OutputTile::BYTES <= SHARED_BYTES, "as programs.py reserves");
+  static_assert(OutputTile::PANEL_BYTES + OutputTile::BYTES <= SHARED_BYTES, "as tilings.py reserves");
 
   __device__ OutputTile out() const { return {shared_address(shared) + OutputTile::PANEL_BYTES}; }
   __device__ float& lse(int row) const {
@@ -47,11 +47,11 @@ struct WarpRows : FragmentRows {
   __device__ void attend(const Stage& stage, int at, int key, const Plan& plan, const Scoring& scoring) {
     float scores[2 * N][4] = {};
     unsigned weights[N][4];
-    products.dot(stage.k, at, scores);
+    products.qk(stage.k, at, scores);
     rescale(products.out, weigh(scores, key, plan, scoring));
     pack_weights<Products::Operand>(scores, weights);
 #pragma unroll
-    for (int n = 0; n < N; ++n) products.mix(stage.v, at + 16 * n, weights[n]);
+    for (int n = 0; n < N; ++n) products.pv(stage.v, at + 16 * n, weights[n]);
   }
 
   __device__ void hand_over(const Handover& to, const Scoring& scoring) {
@@ -71,12 +71,12 @@ struct WarpRows : FragmentRows {
   }
 };
 
-// Merges the warps that held the same rows, which lie `apart` rows apart, and writes the piece's result.
-__device__ void write_results(const Handover& from, int apart, const Plan& plan, const Piece& piece,
+// Merges the warps that held the same rows, which lie `apart` rows apart, and writes the split's result.
+__device__ void write_results(const Handover& from, int apart, const Plan& plan, const KvSplit& split,
                               const Results& results) {
-  for (int i = threadIdx.x; i < piece.rows * (V_DIM / VEC); i += THREADS) {
+  for (int i = threadIdx.x; i < split.rows * (V_DIM / VEC); i += THREADS) {
     const int row = i / (V_DIM / VEC), vector = i % (V_DIM / VEC);
-    Blend blend;
+    Merger merger;
     in_batches<WARPS>(TILE_KEYS >> __ffs(apart) - 1, [&](auto batch) {
       State states[decltype(batch)::size];
 #pragma unroll
@@ -85,11 +85,11 @@ __device__ void write_results(const Handover& from, int apart, const Plan& plan,
         states[j] = {load_shared(from.out().at(first, row, vector)),
                      j * apart < TILE_KEYS ? from.lse(first + row) : NEGATIVE_INFINITY};
       }
-      blend.add(states);
+      merger.add(states);
     });
-    const State state = blend.result();
-    reinterpret_cast<uint4*>(results.out_row(plan, piece, row))[vector] = state.out;
-    if (vector == 0) results.lse_of(plan, piece, row) = state.lse;
+    const State state = merger.result();
+    reinterpret_cast<uint4*>(results.out_row(plan, split, row))[vector] = state.out;
+    if (vector == 0) results.lse_of(plan, split, row) = state.lse;
   }
 }
 
@@ -101,14 +101,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const Queries queries{q, heads_per_rank};
   const Results results{out, lse, extra_out, extra_lse, V_DIM};
 
-  for_each_piece(plan, rows, [&](const Piece& piece, bool is_first) {
+  for_each_split(plan, rows, [&](const KvSplit& split, bool is_first) {
     // Lanes 0 to 15 look up the K rows that the warp copies, lanes 16 to 31 the V rows.
-    const PagedRows paged{plan, cache, piece};
+    const PagedRows paged{plan, cache, split};
     const View<Stored, 4> part = lane < 16 ? cache.k : cache.v;
     const int tile_row = 16 * warp + lane % 16;
-    const auto key_in = [&](int tile) { return piece.begin + tile * TILE_KEYS + tile_row; };
-    const int tiles = ceil_div(piece.end - piece.begin, TILE_KEYS);
-    const unsigned long long policy = l2_policy(piece.reads_keys_alone(plan));
+    const auto key_in = [&](int tile) { return split.begin + tile * TILE_KEYS + tile_row; };
+    const int tiles = ceil_div(split.end - split.begin, TILE_KEYS);
+    const unsigned long long policy = l2_policy(split.reads_keys_alone(plan));
     const auto start_tile = [&](int tile, int2 found) {
       if (tile < tiles) {
         const Stage stage(shared, tile % STAGES);
@@ -116,7 +116,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         stage.k.fill(16 * warp, row, 0, q.data, policy);
         stage.v.fill(16 * warp, row, 16, q.data, policy);
       }
-      commit_copies();
+      cp_async_commit();
     };
 
     int2 pages[STAGES];
@@ -124,18 +124,18 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     for (int tile = 0; tile < STAGES; ++tile) pages[tile] = paged.find(key_in(tile));
 
     int row_warps = 1;
-    while (16 * row_warps < piece.rows) row_warps *= 2;
+    while (16 * row_warps < split.rows) row_warps *= 2;
     const int first_row = warp % row_warps * 16, first_key = warp / row_warps * row_warps * 16;
-    const char* query = tile_row < piece.rows ? queries.row(plan, piece, tile_row) : nullptr;
-    WarpRows mine{{plan, scoring, piece, first_row}};
+    const char* query = tile_row < split.rows ? queries.row(plan, split, tile_row) : nullptr;
+    WarpRows mine{{plan, scoring, split, first_row}};
 
     if (is_first) {
-      // The kernel before may still be storing this step's tokens. L2 is coherent, so fetching into it
+      // The previous kernel may still be storing this step's tokens. L2 is coherent, so fetching into it
       // is safe where reading would not be.
 #pragma unroll
       for (int tile = 0; tile < STAGES; ++tile)
         prefetch_row(paged.row(part, pages[tile]), (lane < 16 ? QK_DIM : V_DIM) / Products::PACKED);
-      follow_prior_kernel();
+      pdl_wait_and_launch_dependents();
     } else {
       __syncthreads();  // the handover has been read
     }
@@ -145,13 +145,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (warp < row_warps) query_tile.fill(16 * warp, query, 0, q.data);
 #pragma unroll
     for (int tile = 0; tile < STAGES - 1; ++tile) start_tile(tile, pages[tile]);
-    wait_for_copies<STAGES - 2>();
+    cp_async_wait<STAGES - 2>();
     __syncthreads();
     mine.products.load_queries(query_tile, first_row);
 
     int2 page = pages[STAGES - 1];
     for (int tile = 0; tile < tiles; ++tile) {
-      wait_for_copies<STAGES - 2>();
+      cp_async_wait<STAGES - 2>();
       // With 16 rows or fewer a warp reads only what it copied, so the warps need not keep in step.
       if (row_warps > 1 || tile == 0) __syncthreads();
       __syncwarp();
@@ -159,8 +159,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       page = paged.find(key_in(tile + STAGES));
 
       const Stage stage(shared, tile % STAGES);
-      const int tile_key = piece.begin + tile * TILE_KEYS;
-      const int stop = first_row < piece.rows ? min(first_key + 16 * row_warps, piece.end - tile_key) : 0;
+      const int tile_key = split.begin + tile * TILE_KEYS;
+      const int stop = first_row < split.rows ? min(first_key + 16 * row_warps, split.end - tile_key) : 0;
       if (row_warps == 1) {
         if (first_key < stop) mine.attend<1>(stage, first_key, tile_key + first_key, plan, scoring);
       } else {
@@ -173,7 +173,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     __syncwarp();
     mine.hand_over({shared}, scoring);
     __syncthreads();
-    write_results({shared}, 16 * row_warps, plan, piece, results);
+    write_results({shared}, 16 * row_warps, plan, split, results);
   });
-  wait_for_prior_kernel();
+  pdl_wait();
 }

@@ -28,17 +28,17 @@ struct Products {
   template <class TileType>
   __device__ void load_queries(const TileType& tile, int first) {
 #pragma unroll
-    for (int step = 0; step < QK_STEPS; ++step) load_matrices(q[step], value_matrices(tile, first, step));
+    for (int step = 0; step < QK_STEPS; ++step) ldmatrix(q[step], value_matrices(tile, first, step));
   }
 
   template <int N, class TileType>
-  __device__ void dot(const TileType& keys, int first, float (&dots)[N][4]) const {
+  __device__ void qk(const TileType& keys, int first, float (&dots)[N][4]) const {
 #pragma unroll
     for (int step = 0; step < QK_STEPS; ++step) {
 #pragma unroll
       for (int n = 0; n < N; n += 2) {
         unsigned k[4];
-        load_matrices(k, key_matrices(keys, first + 8 * n, step));
+        ldmatrix(k, key_matrices(keys, first + 8 * n, step));
         mma_16x8x16<Elem>(dots[n], q[step], k[0], k[1]);
         mma_16x8x16<Elem>(dots[n + 1], q[step], k[2], k[3]);
       }
@@ -46,11 +46,11 @@ struct Products {
   }
 
   template <class TileType>
-  __device__ void mix(const TileType& values, int first, const unsigned (&weights)[4]) {
+  __device__ void pv(const TileType& values, int first, const unsigned (&weights)[4]) {
 #pragma unroll
     for (int step = 0; step < V_STEPS; ++step) {
       unsigned v[4];
-      load_matrices_transposed(v, value_matrices(values, first, step));
+      ldmatrix_trans(v, value_matrices(values, first, step));
       mma_16x8x16<Elem>(out[2 * step], weights, v[0], v[1]);
       mma_16x8x16<Elem>(out[2 * step + 1], weights, v[2], v[3]);
     }
@@ -60,7 +60,7 @@ struct Products {
   __device__ float2 pair(int n, int half) const { return {out[n][2 * half], out[n][2 * half + 1]}; }
   __device__ static int column(int n) { return 8 * n + threadIdx.x % 4 * 2; }
 };
-#else
+#elif FORMAT == FP8
 // e4m3 becomes float16 in one instruction, so that is what the tensor cores get. A lane loads four
 // neighbouring bytes of a key where they expect two pairs 8 apart, so queries are reordered to match. Of
 // values it loads two neighbouring columns, so even and odd columns go through separate products.
@@ -97,13 +97,13 @@ struct Products {
   }
 
   template <int N, class TileType>
-  __device__ void dot(const TileType& keys, int first, float (&dots)[N][4]) const {
+  __device__ void qk(const TileType& keys, int first, float (&dots)[N][4]) const {
 #pragma unroll
     for (int step = 0; step < QK_STEPS / 2; ++step) {
 #pragma unroll
       for (int n = 0; n < N; n += 2) {
         unsigned k[4];
-        load_matrices(k, key_matrices(keys, first + 8 * n, step));
+        ldmatrix(k, key_matrices(keys, first + 8 * n, step));
 #pragma unroll
         for (int i = 0; i < 4; ++i)
           mma_16x8x16<Half>(dots[n + i / 2], q[2 * step + i % 2], e4m3_pair_to_halves(k[i]),
@@ -115,11 +115,11 @@ struct Products {
   }
 
   template <class TileType>
-  __device__ void mix(const TileType& values, int first, const unsigned (&weights)[4]) {
+  __device__ void pv(const TileType& values, int first, const unsigned (&weights)[4]) {
 #pragma unroll
     for (int step = 0; step < V_STEPS / 2; ++step) {
       unsigned v[4];
-      load_matrices_transposed(v, value_matrices(values, first, step));
+      ldmatrix_trans(v, value_matrices(values, first, step));
 #pragma unroll
       for (int i = 0; i < 4; ++i) v[i] = __byte_perm(v[i], 0, 0x3120);
 #pragma unroll
@@ -134,4 +134,6 @@ struct Products {
   }
   __device__ static int column(int n) { return n / 2 * 16 + threadIdx.x % 4 * 4 + n % 2 * 2; }
 };
+#else
+#error "this kernel does not take this cache format"
 #endif

@@ -1,4 +1,4 @@
-// The end of a piece, for loops in which one warp has a row's whole softmax.
+// The end of a split, for loops in which one warp has a row's whole softmax.
 #pragma once
 
 #include "common/fragments.cuh"
@@ -12,11 +12,11 @@ __device__ inline float2 normalisers(FragmentRows& rows, const Scoring& scoring)
 
 // After that, writes the LSE of those rows, which start at `first_row`.
 __device__ inline void write_lse(const FragmentRows& rows, int first_row, const Plan& plan,
-                                 const Piece& piece, const Results& results) {
+                                 const KvSplit& split, const Results& results) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = first_row + 8 * half + threadIdx.x % 32 / 4;
-    if (threadIdx.x % 4 == 0 && row < piece.rows) results.lse_of(plan, piece, row) = rows.lse(half);
+    if (threadIdx.x % 4 == 0 && row < split.rows) results.lse_of(plan, split, row) = rows.lse(half);
   }
 }
 
@@ -28,9 +28,9 @@ __device__ inline void store_result(uint4* to, uint4 v) { SPARSE ? __stcs(to, v)
 template <int VECTORS, int N, class TileType>
 __device__ inline void write_output(const float (&out)[N][4], float2 normaliser, const TileType& staged,
                                     int staged_row, int first_row, int column, const Plan& plan,
-                                    const Piece& piece, const Results& results) {
+                                    const KvSplit& split, const Results& results) {
   const int lane = threadIdx.x % 32;
-  if (first_row >= piece.rows) return;
+  if (first_row >= split.rows) return;
 #pragma unroll
   for (int n = 0; n < VECTORS; n += 2) {
     unsigned words[4];
@@ -40,13 +40,13 @@ __device__ inline void write_output(const float (&out)[N][4], float2 normaliser,
       const float pair[2] = {out[n + i / 2][i % 2 * 2] * factor, out[n + i / 2][i % 2 * 2 + 1] * factor};
       words[i] = pack_word(pair);
     }
-    store_matrices(staged.at(staged_row, lane % 16, n + lane / 16), words);
+    stmatrix(staged.at(staged_row, lane % 16, n + lane / 16), words);
   }
   __syncwarp();
 #pragma unroll
   for (int row = lane / 8; row < 16; row += 4) {
-    if (first_row + row >= piece.rows) break;
-    uint4* to = reinterpret_cast<uint4*>(results.out_row(plan, piece, first_row + row) + column) + lane % 8;
+    if (first_row + row >= split.rows) break;
+    uint4* to = reinterpret_cast<uint4*>(results.out_row(plan, split, first_row + row) + column) + lane % 8;
 #pragma unroll
     for (int vector = 0; vector < VECTORS; vector += 8)
       if (vector + lane % 8 < VECTORS)

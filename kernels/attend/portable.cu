@@ -1,5 +1,5 @@
 // Attention in plain float arithmetic, for whatever no fast loop takes: any type, width, alignment and
-// size of unit, from sm_70 on.
+// size of work tile, from sm_70 on.
 //
 // Defines: QK_DIM, V_DIM, BIASED, FORMAT, SPARSE.
 //
@@ -39,20 +39,20 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   const int lane = threadIdx.x % 32, warp_row = threadIdx.x / 32 * WARP_ROWS;
   const Queries queries{q, heads_per_rank};
   const Results results{out, lse, extra_out, extra_lse, V_DIM};
-  follow_prior_kernel();
+  pdl_wait_and_launch_dependents();
 
-  for_each_piece(plan, rows, [&](const Piece& piece, bool) {
-    const PagedRows paged{plan, cache, piece};
-    for (int pass = 0; pass < piece.rows; pass += SIDE) {
-      const char* query = pass + lane < piece.rows ? queries.row(plan, piece, pass + lane) : nullptr;
-      const bool busy = pass + warp_row < piece.rows;
+  for_each_split(plan, rows, [&](const KvSplit& split, bool) {
+    const PagedRows paged{plan, cache, split};
+    for (int pass = 0; pass < split.rows; pass += SIDE) {
+      const char* query = pass + lane < split.rows ? queries.row(plan, split, pass + lane) : nullptr;
+      const bool busy = pass + warp_row < split.rows;
       Softmax softmax[WARP_ROWS];
       RowScores rules[WARP_ROWS];
       float total[WARP_ROWS][LANE_COLUMNS] = {};
 #pragma unroll
-      for (int i = 0; i < WARP_ROWS; ++i) rules[i] = RowScores(plan, scoring, piece, pass + warp_row + i);
+      for (int i = 0; i < WARP_ROWS; ++i) rules[i] = RowScores(plan, scoring, split, pass + warp_row + i);
 
-      for (int key = piece.begin + lane; key - lane < piece.end; key += SIDE) {
+      for (int key = split.begin + lane; key - lane < split.end; key += SIDE) {
         const int2 found = paged.find(key);
         float scores[WARP_ROWS] = {};
         for (int column = 0; column < QK_DIM; column += COLUMNS) {
@@ -104,9 +104,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
       for (int i = 0; i < WARP_ROWS; ++i) {
         const int row = pass + warp_row + i;
         softmax[i].sum = sum_over_lanes(softmax[i].sum, 1, 32);
-        if (row >= piece.rows) continue;
-        if (lane == 0) results.lse_of(plan, piece, row) = softmax[i].lse();
-        Elem* to = results.out_row(plan, piece, row);
+        if (row >= split.rows) continue;
+        if (lane == 0) results.lse_of(plan, split, row) = softmax[i].lse();
+        Elem* to = results.out_row(plan, split, row);
 #pragma unroll
         for (int j = 0; j < LANE_COLUMNS; ++j)
           if (32 * j + lane < V_DIM)

@@ -10,6 +10,10 @@
 #include "kv/paged.cuh"
 #include "kv/tile.cuh"
 
+#if FORMAT != PLAIN
+#error "this kernel does not take this cache format"
+#endif
+
 constexpr int SIDE = 64;                 // query rows, and keys in a tile
 constexpr int OWN_PANELS = V_DIM / 128;  // of output columns, for each warpgroup
 using RowTile = Tile<SIDE, QK_DIM>;
@@ -17,11 +21,11 @@ using RowTile = Tile<SIDE, QK_DIM>;
 struct Shared {
   char q[RowTile::BYTES];
   char keys[2][RowTile::BYTES];
-  // From each thread of the first warpgroup to its twin in the second.
+  // From each thread of the first warpgroup to the same thread of the second.
   uint4 weights[SIDE / 16][WARPGROUP];
   float2 factors[WARPGROUP];
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES, "as programs.py reserves");
+static_assert(sizeof(Shared) <= SHARED_BYTES, "as tilings.py reserves");
 
 using Output = float[8 * OWN_PANELS][4];
 
@@ -71,13 +75,13 @@ extern "C" __global__ void __launch_bounds__(2 * WARPGROUP)
   const Queries queries{q, heads_per_rank};
   const Results results{out, lse, extra_out, extra_lse, V_DIM};
 
-  for_each_piece(plan, rows, [&](const Piece& piece, bool is_first) {
+  for_each_split(plan, rows, [&](const KvSplit& split, bool is_first) {
     // In the second warpgroup, lanes 0 to 15 look up the tile to copy and lanes 16 to 31 the one after,
     // which is fetched into L2: two buffers alone would keep too little in flight.
-    const PagedRows paged{plan, cache, piece};
-    const auto key_in = [&](int tile) { return piece.begin + (tile + lane / 16) * SIDE + own_row; };
+    const PagedRows paged{plan, cache, split};
+    const auto key_in = [&](int tile) { return split.begin + (tile + lane / 16) * SIDE + own_row; };
     const auto buffer = [&](int tile) { return RowTile{shared_address(shared.keys[tile % 2])}; };
-    const int tiles = ceil_div(piece.end - piece.begin, SIDE);
+    const int tiles = ceil_div(split.end - split.begin, SIDE);
     int2 found = paged.find(key_in(0));
     const auto start_tile = [&](int tile) {
       const char* row = paged.row(cache.k, found);
@@ -86,14 +90,14 @@ extern "C" __global__ void __launch_bounds__(2 * WARPGROUP)
       if (lane >= 16) prefetch_row(row, QK_DIM);
     };
 
-    FragmentRows mine(plan, scoring, piece, first_row);
+    FragmentRows mine(plan, scoring, split, first_row);
     if (is_first) {
-      // As in mma.cu: only L2 may be touched before the kernel ahead has stored this step's tokens.
+      // As in mma.cu: only L2 may be touched before the previous kernel has stored this step's tokens.
       if (group == 1) prefetch_row(paged.row(cache.k, found), QK_DIM);
-      follow_prior_kernel();
+      pdl_wait_and_launch_dependents();
     }
     if (group == 0) {
-      const char* query = own_row < piece.rows ? queries.row(plan, piece, own_row) : nullptr;
+      const char* query = own_row < split.rows ? queries.row(plan, split, own_row) : nullptr;
       RowTile{shared_address(shared.q)}.fill(first_row, query, 0, q.data);
     } else {
       start_tile(0);
@@ -101,13 +105,13 @@ extern "C" __global__ void __launch_bounds__(2 * WARPGROUP)
 
     Output total = {};
     for (int tile = 0;; ++tile) {
-      commit_copies();
-      wait_for_copies<0>();
-      publish_shared();
+      cp_async_commit();
+      cp_async_wait<0>();
+      fence_proxy_async();
       __syncthreads();  // this tile has landed, and the last one is done with
       if (tile == tiles) break;
       if (group == 0) {
-        score_tile(shared, buffer(tile), piece.begin + tile * SIDE, mine, plan, scoring);
+        score_tile(shared, buffer(tile), split.begin + tile * SIDE, mine, plan, scoring);
       } else {
         start_tile(tile + 1);
       }
@@ -117,13 +121,13 @@ extern "C" __global__ void __launch_bounds__(2 * WARPGROUP)
 
     if (group == 0) {
       shared.factors[threadIdx.x] = normalisers(mine, scoring);
-      write_lse(mine, first_row, plan, piece, results);
+      write_lse(mine, first_row, plan, split, results);
     }
     __syncthreads();
     const RowTile staged{shared_address(shared.q) + group * OWN_PANELS * RowTile::PANEL_BYTES};
     write_output<V_DIM / 2 / VEC>(total, shared.factors[threadIdx.x % WARPGROUP], staged, first_row,
-                                  first_row, group * V_DIM / 2, plan, piece, results);
+                                  first_row, group * V_DIM / 2, plan, split, results);
     __syncthreads();
   });
-  wait_for_prior_kernel();
+  pdl_wait();
 }

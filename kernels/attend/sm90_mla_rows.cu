@@ -6,19 +6,19 @@
 
 struct RowTiles {
   const Plan& plan;
-  const Piece& piece;
+  const KvSplit& split;
   int count;
 
-  __device__ int key(int tile) const { return piece.begin + tile * SIDE; }
+  __device__ int key(int tile) const { return split.begin + tile * SIDE; }
 
-  // Rows outside the piece are never read.
+  // Rows outside the split are never read.
   template <int>
-  __device__ void clear_strangers(const KeyTile&, int, int) const {}
+  __device__ void zero_rows_outside_split(const KeyTile&, int, int) const {}
 };
 
-// Each mixer warp has 8 rows of every tile.
-struct RowFeeder {
-  static constexpr int WRITING_WARPS = 2 * WARPGROUP / 32;
+// Each PV warp has 8 rows of every tile.
+struct RowProducer {
+  static constexpr int PRODUCER_WARPS = 2 * WARPGROUP / 32;
   Shared& shared;
   RowTiles tiles;
   const Cache& cache;
@@ -27,10 +27,10 @@ struct RowFeeder {
 
   __device__ void start(bool) {
     find(0);
-    follow_prior_kernel();
+    pdl_wait_and_launch_dependents();
 #pragma unroll 1
     for (int tile = 0; tile < STAGES; ++tile) {
-      if (tile == STAGES - 1) meet_cluster();  // the queries have left the ring
+      if (tile == STAGES - 1) cluster_sync();  // the queries have left the pipeline
       copy(tile);
       if (tile) land<1>(tile - 1);
     }
@@ -42,37 +42,37 @@ struct RowFeeder {
 
   __device__ static int own_first() { return (thread_index() - WARPGROUP) / 32 * 8; }
   __device__ KeyTile own_rows(int tile) const { return {shared.tile(use + tile).at(own_first(), 0, 0)}; }
-  __device__ PagedRows paged() const { return {tiles.plan, cache, tiles.piece}; }
+  __device__ PagedRows paged() const { return {tiles.plan, cache, tiles.split}; }
   __device__ void find(int tile) { found = paged().find(tiles.key(tile) + own_first() + thread_index() % 8); }
 
   __device__ void copy(int tile) {
     if (tile < tiles.count) {
       const char* from = paged().row(cache.k, found);
       find(tile + 1);
-      shared.ring.claim(use + tile);
+      shared.pipeline.producer_acquire(use + tile);
       start_rows(own_rows(tile), from, cache.k.data);
     }
-    commit_copies();
+    cp_async_commit();
   }
 
-  // Waits for a tile, with the copies of LATER tiles behind it, and hands it to the scorer.
+  // Waits for a tile, with the copies of LATER tiles behind it, and hands it to the QK warpgroup.
   template <int LATER>
   __device__ void land(int tile) {
     if (tile >= tiles.count) return;
-    wait_for_copies<LATER>();
+    cp_async_wait<LATER>();
     finish_rows(own_rows(tile));
-    publish_shared();
+    fence_proxy_async();
     __syncwarp();
-    shared.ring.filled[(use + tile) % STAGES].arrive(thread_index() % 32 == 0);
+    shared.pipeline.full[(use + tile) % STAGES].arrive(thread_index() % 32 == 0);
   }
 };
 
 extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1)
     attend(View<Elem, 4> q, int heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring scoring, Elem* out,
            float* lse, Elem* extra_out, float* extra_lse) {
-  attend_mla<RowFeeder>({q, heads_per_rank}, rows, plan, scoring, {out, lse, extra_out, extra_lse, V_DIM},
-                        [&](Shared& shared, const Piece& piece, unsigned use) {
-                          return RowFeeder{
-                              shared, {plan, piece, ceil_div(piece.end - piece.begin, SIDE)}, cache, use};
-                        });
+  attend_mla<RowProducer>({q, heads_per_rank}, rows, plan, scoring, {out, lse, extra_out, extra_lse, V_DIM},
+                          [&](Shared& shared, const KvSplit& split, unsigned use) {
+                            return RowProducer{
+                                shared, {plan, split, ceil_div(split.end - split.begin, SIDE)}, cache, use};
+                          });
 }

@@ -2,6 +2,8 @@
 //
 // The launcher (dcp_cupy/_ops/cuda/abi.py) reads this file to pack and check them, so keep to one
 // `type name;` or `type name[N];` a line. An argument given as None arrives as all zero bits.
+//
+// Constants in capitals that no source defines come as -D options, from dcp_cupy/_constants.py.
 #pragma once
 
 #include "common/elem.cuh"
@@ -40,63 +42,63 @@ __device__ inline int operator/(unsigned n, const Divisor& d) {
 }
 __device__ inline int operator%(unsigned n, const Divisor& d) { return n - n / d * d.value; }
 
-// Where messages go to and come from. Message p is for rank p; slot p of the inbox is from rank p.
-struct Mailbox {
-  unsigned long long peers[32];  // peer memory only: this rank's slot in each rank's inbox
-  unsigned char* outbox;         // otherwise: a send buffer with one slot per message
-  unsigned char* inbox;
-  unsigned* control;  // peer memory only: a failure mark, then each channel's round count
+// A buffer that every rank has alike. Message p goes to rank p, and slot p of `recv` comes from rank p.
+struct SymmetricBuffer {
+  unsigned long long peers[MAX_PEERS];  // with peer memory: this rank's slot in each rank's `recv`
+  unsigned char* send;                  // otherwise: a slot for each message, which a collective delivers
+  unsigned char* recv;
+  unsigned* control;  // with peer memory: a failure mark, then each channel's round count
   int* status;
   long long slot_bytes;
-  long long patience_ns;
+  long long timeout_ns;
   int ranks;
   int rank;
-  int greedy;  // whether kernels may fill the GPU while one of them waits for a peer
+  int owns_gpu;  // whether kernels may fill the GPU while one of them waits for a peer
 };
 
-// A [tokens, heads, dim] message, cut into parcels of 16-byte vectors. A block takes a parcel at a time.
-struct Parcels {
+// A [tokens, heads, dim] message, cut into chunks of 16-byte vectors. A block takes a chunk at a time.
+struct Chunks {
   int first_token;
   int tokens;
   Divisor heads;
   int dim;
   Divisor row_vectors;
   int messages;      // one per rank, or 1 if every rank gets the same
-  int count;         // parcels per message
-  int log2_vectors;  // per parcel: at most the block size
-  int log2_run;      // vectors that lie together; a parcel with several runs gets them dealt in turn
+  int count;         // chunks per message
+  int log2_vectors;  // per chunk: at most the block size
+  int log2_run;      // vectors that lie together; a chunk with several runs gets them dealt in turn
   int log2_lanes;    // of a warp, that share the splits of one vector
 };
 
 // One step's work. The arrays stay where they are, so a captured graph sees every later plan.
 struct Plan {
-  int* tokens;  // the step's query tokens (later rows are padding), then for each chunk whether it has splits
-  int* shares;  // [row chunks, blocks] of Share
-  int* units;   // see Unit
+  int* tokens;  // the step's query tokens (later rows are padding), then whether each row chunk has splits
+  int* ranges;  // [row chunks, CTAs] of CtaRange
+  int* work_tiles;   // see WorkTile
   const int* table;  // page ids, request after request; null if keys lie one after the other, a page each
   int* slots;        // [tokens] of Token
-  int* splits;       // [tokens, heads / unit_heads] of (row of the second split, split count)
+  int* splits;       // [tokens, heads / work_heads] of (row of the second split, split count)
   int* status;
   int ranks;
   int rank;
   int interleave;
   Divisor page_size;
   int heads;
-  Divisor unit_heads;  // query heads in a unit
-  int unit_rows;       // the most rows in a unit
+  Divisor work_heads;  // query heads in a work tile
+  int work_rows;       // the most query rows in a work tile
 };
 
-// How plan/schedule.cu is to cut steps for an attention kernel.
-struct Cutting {
-  int blocks;
+// What plan/schedule.cu needs to know of the attention kernel that it schedules.
+struct ScheduleParams {
+  int ctas;
   int lines;
   int chunk_rows;
-  int most_runs;  // in a chunk
-  int grain;      // keys are cut at multiples of this
-  int free_rows;  // up to this many rows, a key costs what reading it costs
-  int charge;     // what it costs to start and finish a piece
-  int least_share;
-  int most_picks;  // 0 unless the attention is sparse
+  int most_runs;    // in a row chunk
+  int grain;        // keys are cut at multiples of this, and costs are counted in these
+  int free_rows;    // up to this many rows, a key costs what reading it costs
+  int charge;       // what it costs to start and finish a split
+  int least_range;  // the least cost that is worth a CTA
+  int most_picks;   // 0 unless the attention is sparse
   int window;
   int first_head;  // head h reads KV head (first_head + h) / heads_per_kv
   int heads_per_kv;
@@ -144,13 +146,13 @@ struct Cache {
   int v_dim;
 };
 
-// The driver's description of an array, for Hopper's tensor copy engine.
+// The driver's description of an array, for TMA.
 struct alignas(64) TensorMap {
   unsigned long long words[16];
 };
 
-// A cache as that engine reads it. See kv/boxes.cuh.
-struct Boxes {
+// A cache as TMA reads it. See kv/tma.cuh.
+struct TmaMaps {
   TensorMap k;
   TensorMap v;
   int rows;
@@ -159,25 +161,25 @@ struct Boxes {
 
 // Attention states to merge, each with the factor that takes its LSE to the base of the result.
 struct States {
-  View<Elem, 3> out[32];
-  View<float, 2> lse[32];
-  float rebase[32];
+  View<Elem, 3> out[MAX_STATES];
+  View<float, 2> lse[MAX_STATES];
+  float rebase[MAX_STATES];
   int count;
 };
 
 // Arrays that gathered rows go to. A row is `runs` runs of contiguous bytes.
 struct Targets {
-  unsigned long long address[4];
-  long long row_stride[4];
-  long long run_stride[4];
-  long long offset[4];  // of the array's rows in a mailbox slot
-  int runs[4];
-  int run_bytes[4];
-  int unit[4];  // the largest power of two, up to 16, that every address is a multiple of
+  unsigned long long address[MAX_TARGETS];
+  long long row_stride[MAX_TARGETS];
+  long long run_stride[MAX_TARGETS];
+  long long offset[MAX_TARGETS];  // of the array's rows in a rank's slot
+  int runs[MAX_TARGETS];
+  int run_bytes[MAX_TARGETS];
+  int unit[MAX_TARGETS];  // the largest power of two, up to 16, that every address is a multiple of
 };
 
 // One buffer from each rank of this process.
 struct Sources {
-  unsigned long long address[64];
+  unsigned long long address[MAX_RANKS];
   int count;
 };

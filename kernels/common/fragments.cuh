@@ -14,10 +14,10 @@ struct FragmentRows {
   RowScores rules[2];
   Softmax softmax[2] = {{1}, {1}};  // in base 2, which saves a multiplication for each score
 
-  __device__ FragmentRows(const Plan& plan, const Scoring& scoring, const Piece& piece, int first_row) {
+  __device__ FragmentRows(const Plan& plan, const Scoring& scoring, const KvSplit& split, int first_row) {
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      rules[half] = RowScores(plan, scoring, piece, first_row + 8 * half + threadIdx.x % 32 / 4);
+      rules[half] = RowScores(plan, scoring, split, first_row + 8 * half + threadIdx.x % 32 / 4);
   }
 
   // Turns the dot products with 8 * N keys, from local key `key` on, into their weights. Returns what each

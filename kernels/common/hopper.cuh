@@ -1,4 +1,4 @@
-// Hopper's barriers, its tensor copy engine and its register budgets (sm_90a).
+// Hopper's mbarriers, clusters, TMA (the tensor memory accelerator) and register budgets (sm_90a).
 #pragma once
 
 #include "common/args.cuh"
@@ -12,19 +12,19 @@ __device__ inline int cluster_rank() {
 }
 
 // A barrier for all threads of the cluster. It publishes writes only within each block.
-__device__ inline void meet_cluster() {
+__device__ inline void cluster_sync() {
   asm volatile("barrier.sync 0;" ::: "memory");
   if (CLUSTER > 1)
     asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
 // Lets the next cluster barrier publish the barriers that this thread has initialised.
-__device__ inline void publish_barriers() {
+__device__ inline void fence_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
 // A barrier in shared memory. It goes through phases, and a waiter names a phase by its parity.
-class Barrier {
+class Mbarrier {
  public:
   __device__ void init(int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
@@ -38,17 +38,17 @@ class Barrier {
                  : "memory");
   }
 
-  // Arrives at this barrier's twin in a block of the cluster.
-  __device__ void arrive_in(int rank) {
+  // Arrives at the same barrier in another CTA of the cluster.
+  __device__ void arrive_in_cta(int rank) {
     asm volatile(
-        "{ .reg .u32 twin; mapa.shared::cluster.u32 twin, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::
+        "{ .reg .u32 remote; mapa.shared::cluster.u32 remote, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::
             "r"(address()),
         "r"(rank)
         : "memory");
   }
 
   // Arrives, and makes the phase also wait for this many bytes of copies.
-  __device__ void arrive_expecting(int bytes) {
+  __device__ void arrive_expect_tx(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
                  : "memory");
   }
@@ -75,52 +75,52 @@ class Barrier {
   unsigned long long state;
 };
 
-// Orders this thread's ordinary accesses to shared memory before those of wgmma and the copy engine.
+// Orders this thread's ordinary accesses to shared memory before those of wgmma and TMA.
 // A barrier must follow.
-__device__ inline void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ inline void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Numbered barriers for some of a block's warps. Number 0 is __syncthreads.
-__device__ inline void meet(int number, int threads) {
+// Named barriers for some of a block's warps. Number 0 is __syncthreads.
+__device__ inline void named_barrier_sync(int number, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
-__device__ inline void pass_by(int number, int threads) {
+__device__ inline void named_barrier_arrive(int number, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
 // A warpgroup changes its registers per thread.
 template <int COUNT>
-__device__ inline void take_registers() {
+__device__ inline void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
 template <int COUNT>
-__device__ inline void yield_registers() {
+__device__ inline void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
 // Copies the box at `at` to the shared memory of all BLOCKS blocks of the cluster, and tells each one's
 // `landed`. What lies outside the tensor becomes zeros.
 template <int BLOCKS>
-__device__ inline void copy_box(unsigned to, const TensorMap& map, int4 at, const Barrier& landed,
-                                unsigned long long policy) {
-#define COPY_BOX(MULTICAST, MASK)                                                                      \
+__device__ inline void tma_load_4d(unsigned to, const TensorMap& map, int4 at, const Mbarrier& landed,
+                                   unsigned long long policy) {
+#define TMA_LOAD(MULTICAST, MASK)                                                                      \
   asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" MULTICAST \
                ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], " MASK "%8;" ::"r"(to),            \
                "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(landed.address()),           \
                "h"(short((1 << BLOCKS) - 1)), "l"(policy)                                              \
                : "memory")
   if constexpr (BLOCKS == 1) {
-    COPY_BOX("", "");
+    TMA_LOAD("", "");
   } else {
-    COPY_BOX(".multicast::cluster", "%7, ");
+    TMA_LOAD(".multicast::cluster", "%7, ");
   }
-#undef COPY_BOX
+#undef TMA_LOAD
 }
 
 // Copies contiguous bytes to shared memory. Addresses and count are multiples of 16.
-__device__ inline void copy_bytes(unsigned to, const void* from, int count, const Barrier& landed,
-                                  unsigned long long policy) {
+__device__ inline void tma_load_1d(unsigned to, const void* from, int count, const Mbarrier& landed,
+                                   unsigned long long policy) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
           "r"(to),
@@ -128,7 +128,7 @@ __device__ inline void copy_bytes(unsigned to, const void* from, int count, cons
       : "memory");
 }
 
-__device__ inline void prefetch_box(const TensorMap& map, int4 at) {
+__device__ inline void tma_prefetch_4d(const TensorMap& map, int4 at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(at.x),
                "r"(at.y), "r"(at.z), "r"(at.w)
                : "memory");

@@ -5,24 +5,25 @@
 
 constexpr unsigned WHOLE_WARP = 0xffffffffu;
 
-// Chained launches (sm_90 and later). A chained kernel may start while the one before it still runs:
-// every block must call wait_for_prior_kernel(), and before that may touch only the plan. Even the kernel
-// before that one may still be running.
-__device__ inline void wait_for_prior_kernel() {
+// Programmatic dependent launch (PDL), from sm_90 on. A kernel that the kernel table marks with `pdl` may
+// start while earlier kernels of its stream still run. Every block of it must call pdl_wait(), and before
+// that may read only the plan.
+__device__ inline void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-__device__ inline void admit_next_kernel() {
+// Lets the stream's next kernel start, once every block has called this or ended.
+__device__ inline void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 
-__device__ inline void follow_prior_kernel() {
-  wait_for_prior_kernel();
-  admit_next_kernel();
+__device__ inline void pdl_wait_and_launch_dependents() {
+  pdl_wait();
+  pdl_launch_dependents();
 }
 
 // threadIdx.x, read anew: the compiler cannot hoist what follows from it out of a loop, and so spill it.
@@ -91,27 +92,27 @@ __device__ inline unsigned long long l2_policy(bool read_once) {
 }
 
 // Starts a copy of 16 bytes to shared memory. If `wanted` is false it reads nothing and writes zeros.
-__device__ inline void copy_async(unsigned to, const void* from, bool wanted, unsigned long long policy) {
+__device__ inline void cp_async(unsigned to, const void* from, bool wanted, unsigned long long policy) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
                "r"(wanted ? 16 : 0), "l"(policy)
                : "memory");
 }
 
-__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+__device__ inline void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int PENDING>
-__device__ inline void wait_for_copies() {
+__device__ inline void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-__device__ inline void load_matrices(unsigned (&r)[4], unsigned from) {
+__device__ inline void ldmatrix(unsigned (&r)[4], unsigned from) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
                : "r"(from)
                : "memory");
 }
 
-__device__ inline void load_matrices_transposed(unsigned (&r)[4], unsigned from) {
+__device__ inline void ldmatrix_trans(unsigned (&r)[4], unsigned from) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
                : "r"(from)
@@ -142,8 +143,8 @@ __device__ inline void store_shared(unsigned to, uint4 v) {
                : "memory");
 }
 
-// The reverse of load_matrices, from sm_90 on.
-__device__ inline void store_matrices(unsigned to, const unsigned (&r)[4]) {
+// The reverse of ldmatrix, from sm_90 on.
+__device__ inline void stmatrix(unsigned to, const unsigned (&r)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(r[0]),
                "r"(r[1]), "r"(r[2]), "r"(r[3])
                : "memory");

@@ -5,7 +5,7 @@
 
 #include "common/work.cuh"
 
-// What one query row makes of the keys of a piece.
+// What one query row makes of the keys of a split.
 struct RowScores {
   int begin, end;  // the local keys that it sees
   int position;
@@ -14,12 +14,12 @@ struct RowScores {
 
   RowScores() = default;
 
-  __device__ RowScores(const Plan& plan, const Scoring& scoring, const Piece& piece, int row)
-      : position(piece.position + row / plan.unit_heads), picks(piece.picks) {
+  __device__ RowScores(const Plan& plan, const Scoring& scoring, const KvSplit& split, int row)
+      : position(split.position + row / plan.work_heads), picks(split.picks) {
     begin =
-        SPARSE ? piece.begin : max(piece.begin, local_length(plan, max(position + 1, 0) - scoring.window));
-    end = SPARSE ? piece.end : min(piece.end, local_length(plan, position + 1));
-    slope = BIASED && scoring.slopes ? scoring.slopes[piece.head_of(plan, row)] : 0;
+        SPARSE ? split.begin : max(split.begin, local_length(plan, max(position + 1, 0) - scoring.window));
+    end = SPARSE ? split.end : min(split.end, local_length(plan, position + 1));
+    slope = BIASED && scoring.slopes ? scoring.slopes[split.head_of(plan, row)] : 0;
   }
 
   __device__ float score(const Plan& plan, const Scoring& scoring, float dot, int key) const {

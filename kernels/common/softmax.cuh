@@ -90,11 +90,11 @@ __device__ inline void in_batches(int count, Use use) {
 }
 
 // Merges states, one vector wide.
-struct Blend {
+struct Merger {
   Softmax softmax;
   float total[VEC] = {};
 
-  __device__ explicit Blend(float log2_base = LOG2_E) : softmax{log2_base} {}
+  __device__ explicit Merger(float log2_base = LOG2_E) : softmax{log2_base} {}
 
   __device__ void add(const float (&out)[VEC], float lse) {
     if (lse == NEGATIVE_INFINITY) return;
@@ -132,7 +132,7 @@ struct Blend {
     for (int i = 0; i < VEC; ++i) total[i] *= factor;
   }
 
-  // Joins the blends of the lanes that are a multiple of `apart` apart. The whole warp must call it.
+  // Joins the mergers of the lanes that are a multiple of `apart` apart. The whole warp must call it.
   __device__ void join_lanes(int apart) {
     if (apart == 32) return;
     shrink(softmax.raise(max_over_lanes(softmax.peak, apart, 32)));

@@ -1,7 +1,7 @@
-// The work list as attention kernels read it: units, and the pieces of them that a block takes.
-// plan/schedule.cu makes it.
+// The stream-K schedule as attention kernels read it: work tiles, and the KV splits of them that fall in
+// a CTA's range. plan/schedule.cu makes it.
 //
-// Defines: SPARSE, 1 if each unit is one token whose keys are those that select/compact.cuh picked.
+// Defines: SPARSE, 1 if each work tile is one token whose keys are those that select/compact.cuh picked.
 #pragma once
 
 #include "common/args.cuh"
@@ -32,8 +32,8 @@ __device__ inline int2* picks_of(const Rows& rows, int row) {
   return reinterpret_cast<int2*>(rows.picks) + row * (1ll + rows.most_picks) + 1;
 }
 
-// Query rows that read the same keys: some tokens of one request, times `plan.unit_heads` heads.
-struct alignas(16) Unit {
+// Query rows that read the same keys: some tokens of one request, times `plan.work_heads` heads.
+struct alignas(16) WorkTile {
   int table;     // where the request's page ids start
   int token;     // the first token's row in its chunk
   int rows;      // token after token, head after head
@@ -44,14 +44,19 @@ struct alignas(16) Unit {
   int kv_head;
 };
 
-// A block's work, from one (unit, key offset) up to another.
-struct Share {
+// A CTA's part of the step, from one (work tile, key offset) up to another.
+struct CtaRange {
   int2 from, to;
-  Unit first;  // a copy, which saves a trip to memory as the kernel starts
+  WorkTile first;  // a copy, which saves a trip to memory as the kernel starts
 };
 
-// This block's place in the work list. The blocks of a cluster have the same place in its sibling lines.
-__device__ inline unsigned block_number() {
+static_assert(sizeof(Token) == 4 * TOKEN_WORDS && sizeof(WorkTile) == 4 * WORK_TILE_WORDS &&
+                  sizeof(CtaRange) == 4 * CTA_RANGE_WORDS,
+              "the host allocates these");
+
+// This CTA's place in the schedule. The CTAs of a cluster get the same place on different lines, and so the
+// same keys with different heads.
+__device__ inline unsigned cta_number() {
   return blockIdx.x % CLUSTER * (gridDim.x / CLUSTER) + blockIdx.x / CLUSTER;
 }
 
@@ -63,19 +68,19 @@ __device__ inline int local_length(const Plan& plan, int length) {
   return length / turn * plan.interleave + min(max(into_turn, 0), plan.interleave);
 }
 
-// A unit, cut down to the keys that this block takes.
-struct Piece : Unit {
-  bool continues;     // whether an earlier block took the unit's first keys
+// A work tile, cut down to the keys that this CTA takes.
+struct KvSplit : WorkTile {
+  bool continues;     // whether an earlier CTA took the work tile's first keys
   const int2* picks;  // with SPARSE, what `begin` and `end` count
 
-  // A unit that is far from full is the only one of its request and KV head, as in decode. Twin blocks
-  // have a token's every head between them.
+  // Whether no other work tile needs these keys. One that is at most half full has all the queries of its
+  // request and KV head, as in decode, and a 2-CTA cluster has all the heads of its token.
   __device__ bool reads_keys_alone(const Plan& plan) const {
-    return CLUSTER > 1 || 2 * rows <= plan.unit_rows;
+    return CLUSTER > 1 || 2 * rows <= plan.work_rows;
   }
 
-  __device__ int token_of(const Plan& plan, int row) const { return token + row / plan.unit_heads; }
-  __device__ int head_of(const Plan& plan, int row) const { return head + row % plan.unit_heads; }
+  __device__ int token_of(const Plan& plan, int row) const { return token + row / plan.work_heads; }
+  __device__ int head_of(const Plan& plan, int row) const { return head + row % plan.work_heads; }
 };
 
 // The queries as the all-gather leaves them: [ranks, tokens, heads per rank, width].
@@ -83,14 +88,14 @@ struct Queries {
   const View<Elem, 4>& view;
   int heads_per_rank;
 
-  __device__ const char* row(const Plan& plan, const Piece& piece, int row) const {
-    const int head = piece.head_of(plan, row);
-    return view.at(head / heads_per_rank, piece.token_of(plan, row), head % heads_per_rank);
+  __device__ const char* row(const Plan& plan, const KvSplit& split, int row) const {
+    const int head = split.head_of(plan, row);
+    return view.at(head / heads_per_rank, split.token_of(plan, row), head % heads_per_rank);
   }
 };
 
-// A unit's first piece goes to the dense [tokens, heads] rows. Each block but the first may continue one
-// unit, and has `plan.unit_rows` extra rows for that. Rows are padded to whole vectors.
+// A work tile's first split goes to the dense [tokens, heads] rows. Each CTA but the first may continue one
+// work tile, and has `plan.work_rows` extra rows for that. Rows are padded to whole vectors.
 struct Results {
   Elem* out;
   float* lse;
@@ -98,47 +103,48 @@ struct Results {
   float* extra_lse;
   int dim;
 
-  __device__ Elem* out_row(const Plan& plan, const Piece& piece, int row) const {
-    return (piece.continues ? extra_out : out) + index(plan, piece, row) * round_up(dim, VEC);
+  __device__ Elem* out_row(const Plan& plan, const KvSplit& split, int row) const {
+    return (split.continues ? extra_out : out) + index(plan, split, row) * round_up(dim, VEC);
   }
 
-  __device__ float& lse_of(const Plan& plan, const Piece& piece, int row) const {
-    return (piece.continues ? extra_lse : lse)[index(plan, piece, row)];
+  __device__ float& lse_of(const Plan& plan, const KvSplit& split, int row) const {
+    return (split.continues ? extra_lse : lse)[index(plan, split, row)];
   }
 
  private:
-  __device__ long long index(const Plan& plan, const Piece& piece, int row) const {
-    if (piece.continues) return (block_number() - 1) * plan.unit_rows + row;
-    return 1ll * piece.token_of(plan, row) * plan.heads + piece.head_of(plan, row);
+  __device__ long long index(const Plan& plan, const KvSplit& split, int row) const {
+    if (split.continues) return (cta_number() - 1) * plan.work_rows + row;
+    return 1ll * split.token_of(plan, row) * plan.heads + split.head_of(plan, row);
   }
 };
 
-// Calls `attend(piece, is_first)` for this block's pieces; for none if the plan does not fit the batch,
+// Calls `attend(split, is_first)` for this CTA's splits; for none if the plan does not fit the batch,
 // or leaves this chunk to padding.
 template <class Attend>
-__device__ inline void for_each_piece(const Plan& plan, const Rows& rows, Attend attend) {
-  const Share share = reinterpret_cast<const Share*>(plan.shares)[rows.chunk * gridDim.x + block_number()];
-  const int2 from = share.from, to = share.to;
+__device__ inline void for_each_split(const Plan& plan, const Rows& rows, Attend attend) {
+  const CtaRange range =
+      reinterpret_cast<const CtaRange*>(plan.ranges)[rows.chunk * gridDim.x + cta_number()];
+  const int2 from = range.from, to = range.to;
   const int planned = *plan.tokens,
             stop = planned > rows.batch || planned <= rows.first ? 0 : to.x + (to.y > 0);
-  Unit unit = share.first;
+  WorkTile work = range.first;
   for (int index = from.x; index < stop; ++index) {
-    if (index > from.x) unit = reinterpret_cast<const Unit*>(plan.units)[index];
-    Piece piece{unit, index == from.x && from.y > 0};
-    if (index == to.x) piece.end = piece.begin + to.y;
-    if (index == from.x) piece.begin += from.y;
+    if (index > from.x) work = reinterpret_cast<const WorkTile*>(plan.work_tiles)[index];
+    KvSplit split{work, index == from.x && from.y > 0};
+    if (index == to.x) split.end = split.begin + to.y;
+    if (index == from.x) split.begin += from.y;
     if (SPARSE) {
       // The plan could only guess how many keys this rank would hold, so its cuts are stretched to fit.
-      follow_prior_kernel();
-      piece.picks = picks_of(rows, piece.token);
-      const int count = piece.picks[-1].x;
+      pdl_wait_and_launch_dependents();
+      split.picks = picks_of(rows, split.token);
+      const int count = split.picks[-1].x;
       const auto stretch = [&](int key) {
-        return min(count, round_up(int(1.f * key * count / unit.end), 64));
+        return min(count, round_up(int(1.f * key * count / work.end), 64));
       };
-      piece.begin = stretch(piece.begin);
-      piece.end = piece.end < unit.end ? stretch(piece.end) : count;
+      split.begin = stretch(split.begin);
+      split.end = split.end < work.end ? stretch(split.end) : count;
     }
-    attend(piece, index == from.x);
-    unit = {};  // so that it takes no registers meanwhile
+    attend(split, index == from.x);
+    work = {};  // so that it takes no registers meanwhile
   }
 }

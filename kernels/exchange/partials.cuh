@@ -6,21 +6,21 @@
 
 #include "common/softmax.cuh"
 #include "common/status.cuh"
-#include "exchange/parcel.cuh"
+#include "exchange/chunk.cuh"
 
-// That a thread holds at once. A GPU has a few more processors than a power of two, and so a lone request a
-// few more splits.
+// The most splits that a thread loads at once. A lone request has a split for each SM, and 132 of them over
+// 16 lanes are just over 8 each.
 constexpr int MOST_SPLITS = 9;
 
-// Which vector of a parcel a thread reads, and of which messages. Warps divide the vectors and then the
+// Which vector of a chunk a thread reads, and of which messages. Warps divide the vectors and then the
 // messages. With splits, several lanes share each vector.
 struct Portion {
   int index, split, first_message, message_step;
 
-  __device__ explicit Portion(const Parcels& parcels) {
+  __device__ explicit Portion(const Chunks& chunks) {
     const int thread = thread_index(), warp = thread / 32, lane = thread % 32;
-    const int log2_columns = SPLITS ? 5 - parcels.log2_lanes : 5,
-              log2_warps = parcels.log2_vectors - log2_columns;
+    const int log2_columns = SPLITS ? 5 - chunks.log2_lanes : 5,
+              log2_warps = chunks.log2_vectors - log2_columns;
     split = lane >> log2_columns;
     first_message = warp >> log2_warps;
     message_step = WARPS >> log2_warps;
@@ -38,67 +38,67 @@ struct Partials {
   const Rows& rows;
   bool in_place = false;  // whether a first split that is the only one already lies where it is wanted
 
-  // Calls `emit(message, spot, state)` once for each vector of this parcel of each message. Every thread
-  // calls `start()`, maybe again, before it reads a result: what comes before overlaps the kernel ahead.
+  // Calls `emit(message, vec, state)` once for each vector of this chunk of each message. Every thread
+  // calls `start()`, maybe again, before it reads a result: what comes before overlaps the previous kernel.
   // ONCE promises that there are splits, and no more messages than the warps have room for.
   template <bool ONCE = false, class Start, class Emit>
-  __device__ void reduce(const Parcels& parcels, unsigned parcel, Start start, Emit emit) const {
-    const Portion portion(parcels);
-    Spot spot(parcels, parcel, portion.index);
-    Splits next = SPLITS ? locate(parcels, spot, portion.first_message) : Splits{};
-    const bool folds = SPLITS && (ONCE || !is_whole(parcels, spot, portion));
-    const bool is_padding = SPLITS && rows.first + spot.token >= *plan.tokens;
+  __device__ void reduce(const Chunks& chunks, unsigned chunk, Start start, Emit emit) const {
+    const Portion portion(chunks);
+    ChunkVector vec(chunks, chunk, portion.index);
+    Splits next = SPLITS ? locate(chunks, vec, portion.first_message) : Splits{};
+    const bool folds = SPLITS && (ONCE || !is_whole(chunks, vec, portion));
+    const bool is_padding = SPLITS && rows.first + vec.token >= *plan.tokens;
     if (folds) {
       // A warp moves on to another run with each message. Runs come from tokens far apart, so a token with
       // many splits is shared by many blocks, and by all their warps.
-      for (int message = portion.first_message, index = portion.index; message < parcels.messages;
+      for (int message = portion.first_message, index = portion.index; message < chunks.messages;
            message += portion.message_step) {
         const Splits splits = next;
-        const Spot own = spot;
-        if (!ONCE && message + portion.message_step < parcels.messages) {
-          index = index + (1 << parcels.log2_run) & (1 << parcels.log2_vectors) - 1;
-          spot = Spot(parcels, parcel, index);
-          next = locate(parcels, spot, message + portion.message_step);
+        const ChunkVector own = vec;
+        if (!ONCE && message + portion.message_step < chunks.messages) {
+          index = index + (1 << chunks.log2_run) & (1 << chunks.log2_vectors) - 1;
+          vec = ChunkVector(chunks, chunk, index);
+          next = locate(chunks, vec, message + portion.message_step);
         }
-        const State state = fold(splits, parcels, portion.split, start);
+        const State state = fold(splits, chunks, portion.split, start);
         if (own.exists && portion.split == 0) emit(message, own, state);
         if (ONCE) break;
       }
       return start();
     }
     start();
-    if (!spot.exists || (in_place && !is_padding)) return;
-    const int keys = !SPLITS && local_lens.data ? max(local_lens(spot.token), 0) : -1;
-    in_batches<MOST_STATES>((parcels.messages << parcels.log2_vectors) / THREADS, [&](auto batch) {
+    if (!vec.exists || (in_place && !is_padding)) return;
+    const int keys = !SPLITS && local_lens.data ? max(local_lens(vec.token), 0) : -1;
+    in_batches<MOST_STATES>((chunks.messages << chunks.log2_vectors) / THREADS, [&](auto batch) {
       constexpr int N = decltype(batch)::size;
-      for (int first = portion.first_message; first < parcels.messages; first += N * portion.message_step) {
+      for (int first = portion.first_message; first < chunks.messages; first += N * portion.message_step) {
         State states[N];
 #pragma unroll
         for (int i = 0; i < N; ++i) {
           const int message = first + i * portion.message_step,
-                    head = message * parcels.heads.value + spot.head;
-          if (message < parcels.messages)
-            states[i] = {row_of(out, parcels.dim, spot.token, head).load(spot.column), lse(spot.token, head)};
+                    head = message * chunks.heads.value + vec.head;
+          if (message < chunks.messages)
+            states[i] = {row_of(out, chunks.dim, vec.token, head).load(vec.column), lse(vec.token, head)};
         }
 #pragma unroll
         for (int i = 0; i < N; ++i) {
-          if (first + i * portion.message_step >= parcels.messages) break;
+          if (first + i * portion.message_step >= chunks.messages) break;
           if (!SPLITS) states[i].lse = keys ? incoming_lse(states[i].lse, keys > 0) : NEGATIVE_INFINITY;
           if (is_padding) states[i].lse = NEGATIVE_INFINITY;
-          emit(first + i * portion.message_step, spot, states[i]);
+          emit(first + i * portion.message_step, vec, states[i]);
         }
       }
     });
   }
 
-  // Starts to fetch what `reduce` will read for a later parcel.
-  __device__ void prefetch(const Parcels& parcels, unsigned parcel) const {
-    const Portion portion(parcels);
-    const Spot spot(parcels, parcel, portion.index);
-    if (!spot.exists) return;
+  // Starts to fetch what `reduce` will read for a later chunk.
+  __device__ void prefetch(const Chunks& chunks, unsigned chunk) const {
+    const Portion portion(chunks);
+    const ChunkVector vec(chunks, chunk, portion.index);
+    if (!vec.exists) return;
     for (int message = portion.first_message + portion.index % 8 * portion.message_step;
-         message < parcels.messages; message += 8 * portion.message_step)
-      prefetch_to_l2(out.at(spot.token, message * parcels.heads.value + spot.head, spot.column));
+         message < chunks.messages; message += 8 * portion.message_step)
+      prefetch_to_l2(out.at(vec.token, message * chunks.heads.value + vec.head, vec.column));
   }
 
  private:
@@ -108,38 +108,38 @@ struct Partials {
     int first_row, second_row, column;
   };
 
-  __device__ Splits locate(const Parcels& parcels, const Spot& spot, int message) const {
-    if (!spot.exists || message >= parcels.messages) return {};
-    const int head = message * parcels.heads.value + spot.head, row = rows.first + spot.token;
+  __device__ Splits locate(const Chunks& chunks, const ChunkVector& vec, int message) const {
+    if (!vec.exists || message >= chunks.messages) return {};
+    const int head = message * chunks.heads.value + vec.head, row = rows.first + vec.token;
     const int planned = *plan.tokens;
     const int2 entry =
-        reinterpret_cast<const int2*>(plan.splits)[(row * plan.heads + head) / plan.unit_heads];
+        reinterpret_cast<const int2*>(plan.splits)[(row * plan.heads + head) / plan.work_heads];
     const int count = planned > rows.batch ? -1 : row < planned ? entry.y : 0;
-    return {count, spot.token * plan.heads + head, entry.x + head % plan.unit_heads, spot.column};
+    return {count, vec.token * plan.heads + head, entry.x + head % plan.work_heads, vec.column};
   }
 
-  // Whether none of the parcel's vectors is split. Many can then be read at once.
-  __device__ bool is_whole(const Parcels& parcels, const Spot& spot, const Portion& portion) const {
-    if (parcels.log2_lanes || plan.tokens[0] > rows.batch) return false;
+  // Whether none of the chunk's vectors is split. Many can then be read at once.
+  __device__ bool is_whole(const Chunks& chunks, const ChunkVector& vec, const Portion& portion) const {
+    if (chunks.log2_lanes || plan.tokens[0] > rows.batch) return false;
     if (!plan.tokens[1 + rows.chunk]) return true;
     bool whole = true;
 #pragma unroll 4
-    for (int message = portion.first_message; message < parcels.messages; message += portion.message_step)
-      whole &= locate(parcels, spot, message).count <= 1;
+    for (int message = portion.first_message; message < chunks.messages; message += portion.message_step)
+      whole &= locate(chunks, vec, message).count <= 1;
     return __syncthreads_and(whole);
   }
 
   // The order is fixed by the shape and the plan alone, so the same input gives the same bits.
   template <class Start>
-  __device__ State fold(const Splits& splits, const Parcels& parcels, int own, Start start) const {
-    const int lanes = 1 << parcels.log2_lanes, pitch = round_up(parcels.dim, VEC);
+  __device__ State fold(const Splits& splits, const Chunks& chunks, int own, Start start) const {
+    const int lanes = 1 << chunks.log2_lanes, pitch = round_up(chunks.dim, VEC);
     const int most = 2 << __any_sync(WHOLE_WARP, splits.count > 2 * lanes) +
                               __any_sync(WHOLE_WARP, splits.count > 4 * lanes);
-    Blend blend;
+    Merger merger;
     in_batches<MOST_SPLITS>(most, [&](auto batch) {
       constexpr int N = decltype(batch)::size;
-      const int step = lanes * plan.unit_rows;
-      int from = own, row = splits.second_row + (own - 1) * plan.unit_rows;
+      const int step = lanes * plan.work_rows;
+      int from = own, row = splits.second_row + (own - 1) * plan.work_rows;
       const Elem* first_out = own ? extra_out + row * pitch
                                   : reinterpret_cast<const Elem*>(out.data) + 1ll * splits.first_row * pitch;
       const float* first_lse =
@@ -153,20 +153,20 @@ struct Partials {
           if (row += step; from + i * lanes < splits.count)
             states[i] = {*reinterpret_cast<const uint4*>(extra_out + (row * pitch + splits.column)),
                          extra_lse[row]};
-        blend.add(states);
+        merger.add(states);
         row += step, first_out = extra_out + row * pitch, first_lse = extra_lse + row;
       }
     });
-    blend.join_lanes(32 >> parcels.log2_lanes);
-    if (splits.count >= 0) return blend.result();
+    merger.join_lanes(32 >> chunks.log2_lanes);
+    if (splits.count >= 0) return merger.result();
     report(plan.status, TOO_FEW_ROWS);
     return {nan_vector(), NOT_A_NUMBER};
   }
 };
 
 // Writes one vector of a final result. Either view may be absent.
-__device__ inline void deliver(const State& state, const Spot& spot, int dim, const View<Elem, 3>& out,
+__device__ inline void deliver(const State& state, const ChunkVector& vec, int dim, const View<Elem, 3>& out,
                                const View<float, 2>& lse) {
-  if (out.data) row_of(out, dim, spot.token, spot.head).store(spot.column, state.settled());
-  if (lse.data && spot.column == 0) lse(spot.token, spot.head) = state.lse;
+  if (out.data) row_of(out, dim, vec.token, vec.head).store(vec.column, state.settled());
+  if (lse.data && vec.column == 0) lse(vec.token, vec.head) = state.lse;
 }

@@ -2,7 +2,7 @@
 // ELEM may be any number type here.
 #include "common/args.cuh"
 
-constexpr int THREADS = 256;
+constexpr int THREADS = BLOCK_THREADS;
 
 // 16-bit floats are summed as float.
 template <class T>

@@ -1,34 +1,34 @@
-// Row-by-row work that involves no mailbox.
+// Row-by-row work that involves no other rank.
 #include "common/softmax.cuh"
-#include "exchange/parcel.cuh"
+#include "exchange/chunk.cuh"
 
 // Copies [gridDim.y, tokens, heads, dim] between any two layouts. Tokens from `filled` on become zeros.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    copy(View<Elem, 4> from, int filled, View<Elem, 4> to, Parcels parcels) {
-  const Spot spot(parcels, blockIdx.x, threadIdx.x);
+    copy(View<Elem, 4> from, int filled, View<Elem, 4> to, Chunks chunks) {
+  const ChunkVector vec(chunks, blockIdx.x, threadIdx.x);
   const int outer = blockIdx.y;
-  follow_prior_kernel();
-  if (!spot.exists) return;
+  pdl_wait_and_launch_dependents();
+  if (!vec.exists) return;
   uint4 data = splat(0);
-  if (spot.token < filled) data = row_of(from, parcels.dim, outer, spot.token, spot.head).load(spot.column);
-  row_of(to, parcels.dim, outer, spot.token, spot.head).store(spot.column, data);
+  if (vec.token < filled) data = row_of(from, chunks.dim, outer, vec.token, vec.head).load(vec.column);
+  row_of(to, chunks.dim, outer, vec.token, vec.head).store(vec.column, data);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    merge(const __grid_constant__ States states, Parcels parcels, float log2_base, View<Elem, 3> out,
-          View<float, 2> lse) {
-  const Spot spot(parcels, blockIdx.x, threadIdx.x);
-  follow_prior_kernel();
-  if (!spot.exists) return;
-  Blend blend(log2_base);
+    merge_states(const __grid_constant__ States states, Chunks chunks, float log2_base, View<Elem, 3> out,
+                 View<float, 2> lse) {
+  const ChunkVector vec(chunks, blockIdx.x, threadIdx.x);
+  pdl_wait_and_launch_dependents();
+  if (!vec.exists) return;
+  Merger merger(log2_base);
 #pragma unroll 2
   for (int i = 0; i < states.count; ++i) {
-    blend.add(State{row_of(states.out[i], parcels.dim, spot.token, spot.head).load(spot.column),
-                    incoming_lse(states.lse[i](spot.token, spot.head), false) * states.rebase[i]});
+    merger.add(State{row_of(states.out[i], chunks.dim, vec.token, vec.head).load(vec.column),
+                     incoming_lse(states.lse[i](vec.token, vec.head), false) * states.rebase[i]});
   }
-  const State state = blend.result();
-  row_of(out, parcels.dim, spot.token, spot.head).store(spot.column, state.settled());
-  if (spot.column == 0) lse(spot.token, spot.head) = state.lse;
+  const State state = merger.result();
+  row_of(out, chunks.dim, vec.token, vec.head).store(vec.column, state.settled());
+  if (vec.column == 0) lse(vec.token, vec.head) = state.lse;
 }
 
 // Merges a state into a running one in float32, [tokens, heads, dim] and [tokens, heads], and writes the
@@ -38,7 +38,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
                float* running, float* running_lse, View<float, 1> sinks, View<Elem, 3> out,
                View<float, 2> lse) {
   const int row = blockIdx.x * WARPS + threadIdx.x / 32, token = row / heads, head = row % heads;
-  follow_prior_kernel();
+  pdl_wait_and_launch_dependents();
   if (token >= tokens) return;
   const float before = running_lse[row];
   __syncwarp();
@@ -47,16 +47,16 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     float earlier[VEC];
 #pragma unroll
     for (int i = 0; i < VEC; ++i) earlier[i] = column + i < dim ? values[i] : 0;
-    Blend blend;
-    blend.add(earlier, before);
-    blend.add(State{row_of(partial, dim, token, head).load(column), partial_lse(token, head)});
+    Merger merger;
+    merger.add(earlier, before);
+    merger.add(State{row_of(partial, dim, token, head).load(column), partial_lse(token, head)});
 #pragma unroll
     for (int i = 0; i < VEC; ++i)
-      if (column + i < dim) values[i] = blend.total[i] * blend.softmax.normaliser();
-    if (column == 0) running_lse[row] = blend.softmax.lse();
+      if (column + i < dim) values[i] = merger.total[i] * merger.softmax.normaliser();
+    if (column == 0) running_lse[row] = merger.softmax.lse();
 
-    if (sinks.data) blend.add_sink(sinks(head));
-    const State state = blend.result();
+    if (sinks.data) merger.add_sink(sinks(head));
+    const State state = merger.result();
     row_of(out, dim, token, head).store(column, state.settled());
     if (column == 0 && lse.data) lse(token, head) = state.lse;
   }
@@ -75,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const unsigned team = ceil_div(dim, BATCH * VEC), index = blockIdx.x * THREADS + threadIdx.x;
   const unsigned row = index / team;
   const int member = index % team, token = row / heads, head = row % heads;
-  follow_prior_kernel();
+  pdl_wait_and_launch_dependents();
   if (token >= tokens) return;
 
   uint4 vectors[BATCH];

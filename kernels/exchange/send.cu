@@ -3,7 +3,7 @@
 //
 // Defines: FORMAT.
 #include "common/work.cuh"
-#include "exchange/peer_wire.cuh"
+#include "exchange/lamport.cuh"
 #include "kv/format.cuh"
 #include "select/compact.cuh"
 
@@ -13,40 +13,41 @@ struct JoinedRows {
   const View<Elem, 3>& second;
   int first_dim, dim;
 
-  __device__ uint4 load(const Spot& spot) const {
+  __device__ uint4 load(const ChunkVector& vec) const {
     uint4 a = splat(0), b = splat(0);
-    if (spot.column < first_dim) a = row_of(first, first_dim, spot.token, spot.head).load(spot.column);
-    if (spot.column + VEC > first_dim && second.data)
-      b = row_of(second, dim - first_dim, spot.token, spot.head).load(spot.column - first_dim);
+    if (vec.column < first_dim) a = row_of(first, first_dim, vec.token, vec.head).load(vec.column);
+    if (vec.column + VEC > first_dim && second.data)
+      b = row_of(second, dim - first_dim, vec.token, vec.head).load(vec.column - first_dim);
     return {a.x | b.x, a.y | b.y, a.z | b.z, a.w | b.w};
   }
 };
 
 // Pushes this rank's heads to every peer, and copies theirs to `out` as they arrive.
-__device__ void gather(const JoinedRows& q, const Parcels& parcels, int channels, const Mailbox& box,
+__device__ void gather(const JoinedRows& q, const Chunks& chunks, int channels, const SymmetricBuffer& buffer,
                        const View<Elem, 4>& out) {
-  // When a parcel is smaller than the block, the spare threads divide the ranks.
-  const int first_rank = threadIdx.x >> parcels.log2_vectors, step = THREADS >> parcels.log2_vectors;
-  const auto is_peer = [&](int rank) { return rank < box.ranks && rank != box.rank; };
-  PeerWire wire(box);
-  wire.run(parcels.count, channels, [&](unsigned parcel) {
-    const Spot spot(parcels, parcel, threadIdx.x - (first_rank << parcels.log2_vectors));
-    Row to = row_of(out, parcels.dim, first_rank, spot.token, spot.head);
-    wire.start();
-    if (!spot.exists || first_rank >= box.ranks) return;
-    const uint4 mine = q.load(spot);
+  // When a chunk is smaller than the block, the spare threads divide the ranks.
+  const int first_rank = threadIdx.x >> chunks.log2_vectors, step = THREADS >> chunks.log2_vectors;
+  const auto is_peer = [&](int rank) { return rank < buffer.ranks && rank != buffer.rank; };
+  LamportChannel channel(buffer);
+  channel.run(chunks.count, channels, [&](unsigned chunk) {
+    const ChunkVector vec(chunks, chunk, threadIdx.x - (first_rank << chunks.log2_vectors));
+    Row to = row_of(out, chunks.dim, first_rank, vec.token, vec.head);
+    channel.start();
+    if (!vec.exists || first_rank >= buffer.ranks) return;
+    const uint4 mine = q.load(vec);
 #pragma unroll 1
-    for (int rank = first_rank; rank < box.ranks; rank += step)
-      if (rank != box.rank) wire.send(rank, spot.vector_at, mine);
+    for (int rank = first_rank; rank < buffer.ranks; rank += step)
+      if (rank != buffer.rank) channel.send(rank, vec.vector_at, mine);
 
     const auto receive = [&](auto batch) {
       constexpr int N = decltype(batch)::size;
-      for (int first = first_rank; first < box.ranks; first += N * step) {
+      for (int first = first_rank; first < buffer.ranks; first += N * step) {
         uint4 theirs[N];
-        wire.await([&] {
+        channel.await([&] {
 #pragma unroll
           for (int i = 0; i < N; ++i)
-            theirs[i] = is_peer(first + i * step) ? wire.peek_vector(first + i * step, spot.vector_at) : mine;
+            theirs[i] =
+                is_peer(first + i * step) ? channel.peek_vector(first + i * step, vec.vector_at) : mine;
           int missing = -1;
 #pragma unroll
           for (int i = 0; i < N; ++i)
@@ -54,13 +55,13 @@ __device__ void gather(const JoinedRows& q, const Parcels& parcels, int channels
           return missing;
         });
 #pragma unroll
-        for (int i = 0; i < N && first + i * step < box.ranks; ++i, to.data += step * out.stride[0]) {
-          to.store(spot.column, wire.failed ? nan_vector() : theirs[i]);
-          if (is_peer(first + i * step)) wire.vacate_vector(first + i * step, spot.vector_at);
+        for (int i = 0; i < N && first + i * step < buffer.ranks; ++i, to.data += step * out.stride[0]) {
+          to.store(vec.column, channel.failed ? nan_vector() : theirs[i]);
+          if (is_peer(first + i * step)) channel.reset_vector(first + i * step, vec.vector_at);
         }
       }
     };
-    box.ranks <= step ? receive(Batch<1>()) : receive(Batch<4>());
+    buffer.ranks <= step ? receive(Batch<1>()) : receive(Batch<4>());
   });
 }
 
@@ -70,9 +71,9 @@ __device__ void store(long long index, const View<Elem, 3>& k, const View<Elem, 
   const TokenVector vector = vector_to_store(cache, index);
   const auto [row, head, is_k, width, column] = vector;
   const Token token = token_in(plan, row, rows);
-  wait_for_prior_kernel();
+  pdl_wait();
   if (row >= rows) return;
-  const int dim = Format::WHOLE_ROWS && !is_k ? 64 : width;
+  const int dim = Format::WHOLE_ROWS && !is_k ? ROPE_DIM : width;
   const uint4 data = (is_k ? row_of(k, dim, row, head) : row_of(v, dim, row, head)).load(column);
   if (token.page < 0) return;
   if (token.page >= cache.pages) return report(plan.status, PAGE_OUTSIDE);
@@ -81,19 +82,19 @@ __device__ void store(long long index, const View<Elem, 3>& k, const View<Elem, 
 }
 
 // The first `query_blocks` blocks move the queries: to every rank's `out[this rank]` over peer memory, or
-// without a mailbox to `out[0]`. The next pick a row's keys each, and the rest store `rows` rows of `k` and
-// `v`.
-extern "C" __global__ void __launch_bounds__(THREADS, 3)
-    send(View<Elem, 3> q, View<Elem, 3> q_rest, int first_dim, Parcels parcels, int query_blocks,
-         const __grid_constant__ Mailbox box, View<Elem, 4> out, View<Elem, 3> k, View<Elem, 3> v, int rows,
-         Cache cache, Plan plan, Picking picking) {
-  const JoinedRows joined{q, q_rest, first_dim, parcels.dim};
-  if (blockIdx.x < query_blocks && box.control) return gather(joined, parcels, query_blocks, box, out);
-  admit_next_kernel();
+// without a symmetric buffer to `out[0]`. The next pick a row's keys each, and the rest store `rows` rows of
+// `k` and `v`.
+extern "C" __global__ void __launch_bounds__(THREADS, SEND_BLOCKS_PER_SM)
+    send(View<Elem, 3> q, View<Elem, 3> q_rest, int first_dim, Chunks chunks, int query_blocks,
+         const __grid_constant__ SymmetricBuffer buffer, View<Elem, 4> out, View<Elem, 3> k, View<Elem, 3> v,
+         int rows, Cache cache, Plan plan, Picking picking) {
+  const JoinedRows joined{q, q_rest, first_dim, chunks.dim};
+  if (blockIdx.x < query_blocks && buffer.control) return gather(joined, chunks, query_blocks, buffer, out);
+  pdl_launch_dependents();
   const int after_queries = blockIdx.x - query_blocks, after_picks = after_queries - picking.count;
   if (after_queries >= 0 && after_picks < 0) return pick<THREADS>(picking, after_queries, plan);
   if (after_picks >= 0) return store(1ll * after_picks * THREADS + threadIdx.x, k, v, rows, cache, plan);
-  wait_for_prior_kernel();
-  const Spot spot(parcels, blockIdx.x, threadIdx.x);
-  if (spot.exists) row_of(out, parcels.dim, 0, spot.token, spot.head).store(spot.column, joined.load(spot));
+  pdl_wait();
+  const ChunkVector vec(chunks, blockIdx.x, threadIdx.x);
+  if (vec.exists) row_of(out, chunks.dim, 0, vec.token, vec.head).store(vec.column, joined.load(vec));
 }

@@ -1,12 +1,12 @@
 // Moves whole tokens, for gathering a KV cache: out of pages, and from rank order into position order.
-// dcp_cupy/_ops/cuda/tokens.py makes the tables. Each starts with where every span ends.
+// dcp_cupy/_ops/cuda/gather.py makes the tables. Each starts with where every span ends.
 // ELEM is whatever the cache stores.
 #include "common/row.cuh"
 #include "common/scan.cuh"
 #include "common/status.cuh"
 #include "kv/token.cuh"
 
-constexpr int THREADS = 256;
+constexpr int THREADS = BLOCK_THREADS;
 
 // Copies this rank's tokens of some spans from its pages to `first` and `second`, [rows, heads, width].
 // `table` is [3, spans]: ends; what makes a row a local index; where the request's page ids start.
@@ -28,32 +28,32 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   (is_first ? row_of(first, dim, row, head) : row_of(second, dim, row, head)).store(column, data);
 }
 
-template <class Unit>
+template <class Word>
 __device__ void copy_rows(const char* const* from, char* const* to, int rows, int runs, int run_bytes,
                           long long run_stride) {
   constexpr int BATCH = 4;
-  const unsigned per_run = run_bytes / sizeof(Unit), per_row = runs * per_run, count = rows * per_row;
+  const unsigned per_run = run_bytes / sizeof(Word), per_row = runs * per_run, count = rows * per_row;
   for (unsigned first = threadIdx.x; first < count; first += BATCH * THREADS) {
-    Unit units[BATCH];
+    Word words[BATCH];
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
       const unsigned index = first + i * THREADS;
-      if (index < count) units[i] = reinterpret_cast<const Unit*>(from[index / per_row])[index % per_row];
+      if (index < count) words[i] = reinterpret_cast<const Word*>(from[index / per_row])[index % per_row];
     }
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
       const unsigned index = first + i * THREADS, at = index % per_row, run = runs > 1 ? at / per_run : 0;
       if (index < count)
-        reinterpret_cast<Unit*>(to[index / per_row] + run * run_stride)[at - run * per_run] = units[i];
+        reinterpret_cast<Word*>(to[index / per_row] + run * run_stride)[at - run * per_run] = words[i];
     }
   }
 }
 
-// Copies `rows` gathered rows from the inbox to target blockIdx.y, `block_rows` of them a block.
+// Copies `rows` gathered rows from the receive buffer to target blockIdx.y, `block_rows` of them a block.
 // `table` is [3 + ranks, spans]: ends; what makes a row a position; what makes it a row of the target;
 // and for each rank, what makes a local index a row of its slot.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    deinterleave(const unsigned char* inbox, long long slot_bytes, const long long* table, int spans,
+    deinterleave(const unsigned char* recv, long long slot_bytes, const long long* table, int spans,
                  int ranks, int interleave, long long rows, int block_rows,
                  const __grid_constant__ Targets targets) {
   __shared__ const char* from[THREADS];
@@ -67,7 +67,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const long long source =
         run / ranks * interleave + position % interleave + table[(3 + rank) * spans + span];
     from[threadIdx.x] =
-        (const char*)inbox + rank * slot_bytes + targets.offset[part] + source * runs * run_bytes;
+        (const char*)recv + rank * slot_bytes + targets.offset[part] + source * runs * run_bytes;
     to[threadIdx.x] =
         (char*)targets.address[part] + (row + table[2 * spans + span]) * targets.row_stride[part];
   }

@@ -3,7 +3,7 @@
 // Defines: FORMAT.
 #include "kv/format.cuh"
 
-constexpr int THREADS = 256;
+constexpr int THREADS = BLOCK_THREADS;
 
 // `stored` has a token in each page. `first` and `second` are [tokens, heads, width].
 extern "C" __global__ void __launch_bounds__(THREADS)

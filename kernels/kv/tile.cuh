@@ -31,7 +31,7 @@ struct Tile {
         const int vector = 8 * panel + lane % 8;
         const bool wanted = from && vector < DIM / 8;
         if (vector < round_up(DIM, 16) / 8)
-          copy_async(at(first, row, vector), wanted ? from + 16 * vector : any_address, wanted, policy);
+          cp_async(at(first, row, vector), wanted ? from + 16 * vector : any_address, wanted, policy);
       }
     }
   }

@@ -15,8 +15,8 @@ extern "C" __global__ void __launch_bounds__(256)
   __syncthreads();
   if (threadIdx.x == 0) words[requests + request] = length;
 
-  // As `_pages_in_use` in dcp_cupy/_attention/plan.py.
-  const bool has_window = window != 0x7fffffff;
+  // Only the pages that some query can see are checked, as on the host.
+  const bool has_window = window != NO_WINDOW;
   const int begin = local_length(plan, length - queries + 1 - window);
   const int end = has_window && !queries ? 0 : local_length(plan, length);
   int* table = const_cast<int*>(plan.table);

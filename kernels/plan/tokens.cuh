@@ -4,7 +4,7 @@
 #include "common/scan.cuh"
 #include "common/work.cuh"
 
-// A step's lengths, as dcp_cupy/_ops/cuda/schedule.py uploads them.
+// A step's lengths, as dcp_cupy/_ops/cuda/paging.py uploads them.
 struct Lengths {
   const int* words;  // [3, requests]: where its rows end, its length and, without pages, where its keys end
   int requests;

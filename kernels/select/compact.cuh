@@ -45,7 +45,7 @@ __device__ void pick(const Picking& picking, int row, const Plan& plan) {
   const Token token = token_in(plan, rows.first + row, rows.batch);
   const int end = token.position + 1;
   int2* picks = picks_of(rows, row);
-  wait_for_prior_kernel();
+  pdl_wait();
   const int count = compact<THREADS>(
       positions, row, end > 0 ? width : 0, max(end - window, 0), end, plan.ranks, plan.rank, plan.interleave,
       plan.status, [&](int key) { return int2{page_of(plan, token.table, key), key}; },

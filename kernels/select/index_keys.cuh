@@ -1,10 +1,15 @@
 // How an indexer stores a key: its values in `cache.k` and its scales in `cache.v`.
 //
-// Defines: DIM (a multiple of 32), MXFP4 (1, or 0 for e4m3 with a float32 scale).
+// Defines: DIM (a multiple of 32), FORMAT.
 #pragma once
 
 #include "common/args.cuh"
 #include "common/minifloat.cuh"
+
+#if FORMAT != INDEX_FP8 && FORMAT != INDEX_MXFP4
+#error "this kernel does not take this cache format"
+#endif
+constexpr bool MXFP4 = FORMAT == INDEX_MXFP4;
 
 // A key with null rows is zero.
 struct IndexKey {

@@ -1,13 +1,13 @@
 // An indexer's work on one rank: a key's score is the sum over heads of weight * relu(query . key).
 //
-// Defines: DIM, MXFP4, TENSOR_CORES.
+// Defines: DIM, FORMAT, TENSOR_CORES.
 //
 // A score's bits depend only on its query and key, and not on where the key lies. That is why every
 // number of ranks selects the same positions.
 #include "plan/tokens.cuh"
 #include "select/index_keys.cuh"
 
-constexpr int THREADS = 256, WARPS = THREADS / 32;
+constexpr int THREADS = BLOCK_THREADS, WARPS = THREADS / 32;
 
 __device__ IndexKey key_at(const Cache& cache, const Plan& plan, int page, int slot) {
   if (unsigned(page) < unsigned(cache.pages)) return {cache.k.at(page, slot), cache.v.at(page, slot)};

@@ -1,12 +1,12 @@
 // Turns global positions into this rank's local indices, for kernels that are not ours.
 #include "select/compact.cuh"
 
-constexpr int THREADS = 256;
+constexpr int THREADS = BLOCK_THREADS;
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     localise(View<int, 2> positions, int width, int ranks, int rank, int interleave, int* status,
              View<int, 2> out, View<int, 1> counts) {
-  follow_prior_kernel();
+  pdl_wait_and_launch_dependents();
   const int count = compact<THREADS>(
       positions, blockIdx.x, width, 0, 0x7fffffff, ranks, rank, interleave, status,
       [](int key) { return key; }, [&](int place, int key) { out(blockIdx.x, place) = key; });

@@ -1,14 +1,14 @@
 // The exact top k of scores that are sharded over ranks. A block takes a row.
 //
-// Each rank nominates its own best k, and every rank then elects the best k of all nominees. A nominee is a
-// 64-bit key that sorts as the rule says: the score's rank among floats, then the position reversed. So no
-// two keys are equal, and 0 is free to mean nobody.
+// Each rank finds its local top k by a radix select. The ranks gather these candidates, and each finds the
+// global top k among them. A candidate is a 64-bit key that sorts as the rule says: the score's rank among
+// floats, then the position reversed. So no two keys are equal, and 0 is free to mean that there is none.
 #include "common/args.cuh"
 #include "common/scan.cuh"
 #include "common/status.cuh"
 
 using Key = unsigned long long;
-constexpr int THREADS = 1024, DIGIT_BITS = 11, MOST_K = 4096;
+constexpr int THREADS = 1024, DIGIT_BITS = 11;
 static_assert(2 * THREADS == 1 << DIGIT_BITS, "a thread has two digits");
 
 __device__ inline Key key_of(float score, unsigned position) {
@@ -70,11 +70,11 @@ __device__ void select(int count, int k, int places, KeyAt key_at, Write write) 
   for (int place = taken + threadIdx.x; place < places; place += THREADS) write(place, 0);
 }
 
-// `nominees` is [rows, k].
+// `candidates` is [rows, k].
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    nominate(View<Elem, 2> scores, int width, View<int, 1> lengths, int k, int ranks, int rank,
-             int interleave, int* status, unsigned long long* nominees) {
-  follow_prior_kernel();
+    local_topk(View<Elem, 2> scores, int width, View<int, 1> lengths, int k, int ranks, int rank,
+               int interleave, int* status, unsigned long long* candidates) {
+  pdl_wait_and_launch_dependents();
   const int length = lengths(blockIdx.x);
   if (length < 0 || length > width) report(status, BAD_LENGTH);
   select(
@@ -83,18 +83,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
         return key_of(float(scores(blockIdx.x, key)),
                       key + (key / interleave * (ranks - 1) + rank) * interleave);
       },
-      [&](int place, Key key) { nominees[1ll * blockIdx.x * k + place] = key; });
+      [&](int place, Key key) { candidates[1ll * blockIdx.x * k + place] = key; });
 }
 
-// `nominees` is [ranks, rows, k].
+// `candidates` is [ranks, rows, k].
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    elect(const unsigned long long* nominees, int ranks, int k, View<int, 2> out) {
-  __shared__ unsigned positions[MOST_K];  // nobody's is the highest, and reads as -1
+    global_topk(const unsigned long long* candidates, int ranks, int k, View<int, 2> out) {
+  __shared__ unsigned positions[MAX_TOPK];  // a missing one sorts last, and reads as -1
   const int places = 1 << 32 - __clz(k - 1);
-  follow_prior_kernel();
+  pdl_wait_and_launch_dependents();
   select(
       ranks * k, k, places,
-      [&](unsigned i) { return nominees[(1ll * (i / k) * gridDim.x + blockIdx.x) * k + i % k]; },
+      [&](unsigned i) { return candidates[(1ll * (i / k) * gridDim.x + blockIdx.x) * k + i % k]; },
       [&](int place, Key key) { positions[place] = ~unsigned(key); });
 
   // A bitonic sort.

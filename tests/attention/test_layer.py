@@ -17,8 +17,17 @@ MLA_SHAPES = {
     "24 heads": {"ranks": 4, "heads_per_kv": 24, "seed": 1},
     "96 heads": {"ranks": 3, "heads_per_kv": 96, "dtype": "float16", "page_size": 64},
     "odd pages": {"page_size": 5, "sinks": True},
-    "many pieces": {"context": (200,) * 150, "steps": ((1,) * 150,), "heads_per_kv": 8, "page_size": 128},
-    "many pieces for twins": {"context": (0, 70, 300) * 30, "steps": ((1,) * 90,), "page_size": 64},
+    "many splits in a range": {
+        "context": (200,) * 150,
+        "steps": ((1,) * 150,),
+        "heads_per_kv": 8,
+        "page_size": 128,
+    },
+    "many splits in a cluster's range": {
+        "context": (0, 70, 300) * 30,
+        "steps": ((1,) * 90,),
+        "page_size": 64,
+    },
     "three lines": {"heads_per_kv": 192},
     "one block": {"context": (300, 0), "steps": ((1, 2),), "ranks": 1, "workspace": 380_000},
     "narrow rope": {"mla": (512, 24), "heads_per_kv": 16},
@@ -45,7 +54,7 @@ def test_shapes(device, name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", [name for name, scenario in SHAPES.items() if scenario.page_size == 16])
-def test_shapes_in_pages_too_small_for_the_copy_engine(name):
+def test_shapes_in_pages_too_small_for_tma(name):
     check(dataclasses.replace(SHAPES[name], page_size=4), "cuda")
 
 
@@ -75,7 +84,7 @@ def test_mla_shapes(device, name):
 def test_the_portable_kernel_can_be_forced(scenario, monkeypatch):
     monkeypatch.setenv("DCP_CUPY_PORTABLE", "1")
     for attn, *_ in check(scenario, "cuda"):
-        assert {loop.program.path for loop in attn._pager._schedulers[0].loops} == {"attend/portable.cu"}
+        assert {choice.program.path for choice in attn._pager.choices[0]} == {"attend/portable.cu"}
 
 
 @st.composite

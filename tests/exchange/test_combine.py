@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import dcp_cupy as dcp
-from dcp_cupy._exchange import finish
+from dcp_cupy._exchange import merge
 from tests.support.harness import DTYPES, bits, host, put, run, wide
 from tests.support.states import check_combine, states
 
@@ -26,7 +26,7 @@ def test_all_heads_on_every_rank(device, strategy, strides):
 
 
 def test_all_heads_in_several_rounds(device, monkeypatch):
-    monkeypatch.setattr(finish, "LARGE_BYTES", 10_000)
+    monkeypatch.setattr(merge, "LARGE_BYTES", 10_000)
     check_combine(3, (23, 5, 43), "float32", device, "a2a", scatter=False)
 
 

@@ -113,15 +113,15 @@ def test_an_empty_shard_sends_no_payload():
         dcp.combine(partial, lse, group, strategy="direct")
         lens = put(group, [0, 0], "int32")
         graph = group.capture(lambda: dcp.combine(partial, lse, group, strategy="direct", local_lens=lens))
-        inbox = group._transport.peer_mailbox().inbox
+        recv = group._transport.peer_buffer().recv
         group.synchronize()
-        assert set(bits(inbox)) == {255}  # every word is vacant between calls
+        assert set(bits(recv)) == {255}  # every word is vacant between calls
         group._transport.share("both have looked", None)
         if group.rank == 0:
             graph._recording.launch()
         else:
             time.sleep(0.2)
-            words = host(inbox).view(np.uint32)
+            words = host(recv).view(np.uint32)
             assert words[words != 0xFFFFFFFF].view(np.float32).tolist() == [-np.inf] * 2
             graph._recording.launch()
         group.synchronize()
@@ -144,13 +144,13 @@ def test_auto_says_what_it_chose(caplog):
 def test_auto_falls_back_on_every_rank_if_one_fails_the_self_test(caplog, monkeypatch):
     from dcp_cupy._groups import cuda_threads, peers
 
-    real = cuda_threads.CudaThreadTransport._map_inboxes
+    real = cuda_threads.CudaThreadTransport._map_peers
 
-    def miswired(self, inbox):
-        destinations = real(self, inbox)
+    def miswired(self, recv):
+        destinations = real(self, recv)
         return destinations[::-1] if self.rank == 1 else destinations
 
-    monkeypatch.setattr(cuda_threads.CudaThreadTransport, "_map_inboxes", miswired)
+    monkeypatch.setattr(cuda_threads.CudaThreadTransport, "_map_peers", miswired)
     monkeypatch.setattr(peers, "_SELF_TEST_SECONDS", 0.2)
 
     def body(group):

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import dcp_cupy as dcp
-from dcp_cupy._watch import poll
+from dcp_cupy._error_state import poll
 from tests.support.harness import ROOT
 
 pytestmark = pytest.mark.slow

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from dcp_cupy._watch import poll
+from dcp_cupy._error_state import poll
 from tests.support.harness import assert_succeeded, command, mpiexec
 
 pytestmark = pytest.mark.slow

@@ -10,8 +10,8 @@ import types
 import pytest
 
 import dcp_cupy as dcp
-from dcp_cupy._groups import devices
 from dcp_cupy._groups.placement import Sight, assign_gpus
+from dcp_cupy._ops import devices
 from tests.support.harness import host, module_of, put, run
 
 

@@ -11,38 +11,39 @@ import pytest
 
 import dcp_cupy as dcp
 from dcp_cupy._arrays import BFLOAT16, BYTE, DATA_TYPES, FLOAT16, FLOAT32, SUM_TYPES
-from dcp_cupy._ops.cuda import abi, compiler, programs
+from dcp_cupy._formats import FP8, FP8_DS_MLA, INDEX_FP8, NVFP4_DS_MLA
+from dcp_cupy._ops.cuda import abi, compiler, dispatch, kernels
+from dcp_cupy._ops.cuda.tilings import Device
 from tests.support.harness import assert_succeeded, geometry_of, mpiexec
 
-SMALL = programs.pull(BYTE)
+SMALL = kernels.PULL.program(BYTE)
 SHARED_BYTES = {80: 166912, 87: 166912, 90: 232448, 100: 232448, 101: 232448, 103: 232448, 110: 232448}
 
 
-def card_of(arch):
-    return programs.Card(arch, 100, SHARED_BYTES.get(arch, 101376))
+def device_of(arch):
+    return Device(arch, 100, SHARED_BYTES.get(arch, 101376))
 
 
 def loops(arch, spec, **options):
-    """The portable loop, and the fast ones for pages that do and do not suit the tensor copy engine."""
-    fast = [
-        programs.fast_loop(card_of(arch), geometry_of(spec, page_size=size, **options)) for size in (16, 5)
-    ]
-    portable = programs.portable_loop(card_of(arch), geometry_of(spec, **options))
-    return list(dict.fromkeys(loop.program for loop in (portable, *fast) if loop))
+    """The portable kernel, and the fast ones for pages that do and do not suit TMA."""
+    device = device_of(arch)
+    fast = [dispatch.choose(device, geometry_of(spec, page_size=size, **options)) for size in (16, 5)]
+    portable = dispatch.for_odd_cache(device, geometry_of(spec, **options))
+    return list(dict.fromkeys(choice.program for choice in (portable, *fast)))
 
 
 def every_program(arch, dtype):
-    makers = programs.send, programs.rows, programs.pull, programs.tokens, programs.topk
-    found = [programs.schedule(), programs.amend(), programs.localise(), *(make(dtype) for make in makers)]
-    found += [programs.combine(dtype, False), programs.combine(dtype, True)]
-    found += loops(arch, dcp.GQA(1, 1, 128, dtype=dtype, softcap=1)) + loops(
-        arch, dcp.MLA(128, scale=1, dtype=dtype)
-    )
+    found = [kernels.SCHEDULE.program(), kernels.AMEND.program(), kernels.LOCALISE.program()]
+    found += [source.program(dtype) for source in (kernels.PULL, kernels.TOKENS, kernels.TOPK)]
+    found += [*kernels.for_exchanges(dtype), kernels.combine(dtype, True)]
+    found += loops(arch, dcp.GQA(1, 1, 128, dtype=dtype, softcap=1))
+    found += loops(arch, dcp.MLA(128, scale=1, dtype=dtype))
     found += loops(arch, dcp.MLA(1, scale=1, latent_dim=384, dtype=dtype))[1:]
     found += loops(arch, dcp.MLA(1, scale=1, dtype=dtype, kv_format="fp8"))[1:]
     found += loops(arch, dcp.GQA(1, 1, 64, dtype=dtype, kv_format="fp8"), max_topk=1)[1:]
-    found += [programs.send(dtype, "nvfp4_ds_mla"), programs.dequantise(dtype, "fp8_ds_mla")]
-    return [*found, programs.indexer(card_of(arch), geometry_of(dcp.GQA(1, 1, 64, dtype=dtype)))]
+    found += [kernels.SEND.program(dtype, NVFP4_DS_MLA), kernels.DEQUANTISE.program(dtype, FP8_DS_MLA)]
+    keys = geometry_of(dcp.GQA(1, 1, 64, dtype=dtype), format=INDEX_FP8)
+    return [*found, dispatch.for_indexer(device_of(arch), keys)]
 
 
 def test_the_list_here_has_every_kernel_file():
@@ -58,17 +59,17 @@ def test_every_kernel_compiles_for_every_architecture():
         *zip(archs, itertools.cycle((BFLOAT16, FLOAT16))),
     }
     jobs = [(program, arch) for arch, dtype in targets for program in every_program(arch, dtype)]
-    jobs += [(programs.pull(dtype), 90) for dtype in SUM_TYPES]
+    jobs += [(kernels.PULL.program(dtype), 90) for dtype in SUM_TYPES]
     for arch, (qk_dim, v_dim) in itertools.product((86, 90), [(8, 256), (72, 72), (192, 128), (256, 256)]):
         jobs += [(program, arch) for program in loops(arch, dcp.GQA(1, 1, qk_dim, v_dim=v_dim))[1:]]
-    for kv_format in ("fp8", "fp8_ds_mla", "nvfp4_ds_mla"):
-        found = [programs.send(FLOAT16, kv_format), programs.dequantise(FLOAT16, kv_format)]
-        found += loops(90, dcp.MLA(1, scale=1, dtype=FLOAT16, kv_format=kv_format), max_topk=1)
+    for each in (FP8, FP8_DS_MLA, NVFP4_DS_MLA):
+        found = [kernels.SEND.program(FLOAT16, each), kernels.DEQUANTISE.program(FLOAT16, each)]
+        found += loops(90, dcp.MLA(1, scale=1, dtype=FLOAT16, kv_format=each.name), max_topk=1)
         jobs += [(program, 90) for program in found]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for (program, _), cubin in zip(jobs, pool.map(lambda job: compiler.cubin(*job), jobs), strict=True):
-            kernels = abi.signatures(program)
-            assert kernels and all(name.encode() in cubin for name in kernels)
+            names = abi.signatures(program)
+            assert names and all(name.encode() in cubin for name in names)
 
 
 def test_the_launcher_lays_out_structs_as_the_compiler_does(monkeypatch):
@@ -76,11 +77,11 @@ def test_the_launcher_lays_out_structs_as_the_compiler_does(monkeypatch):
     checks = ['#include "common/args.cuh"']
     for name in (
         "Divisor",
-        "Boxes",
-        "Mailbox",
-        "Parcels",
+        "TmaMaps",
+        "SymmetricBuffer",
+        "Chunks",
         "Plan",
-        "Cutting",
+        "ScheduleParams",
         "Rows",
         "Picking",
         "Scoring",
@@ -131,10 +132,9 @@ def test_the_cache_is_keyed_on_the_compiler(compilations, monkeypatch):
 
 
 def test_eight_ranks_fill_one_cache_at_once(compilations):
-    program = "from dcp_cupy._ops.cuda import compiler, programs; import numpy, mpi4py.MPI as M; "
-    program += (
-        "M.COMM_WORLD.Barrier(); assert compiler.cubin(programs.pull(numpy.dtype('u1')), 90)[1:4] == b'ELF'"
-    )
+    program = "from dcp_cupy._ops.cuda import compiler, kernels; import numpy, mpi4py.MPI as M; "
+    program += "M.COMM_WORLD.Barrier(); "
+    program += "assert compiler.cubin(kernels.PULL.program(numpy.dtype('u1')), 90)[1:4] == b'ELF'"
     assert_succeeded(mpiexec(8, "-c", program))
     assert len(list(compiler.cache_folder().iterdir())) == 1
     assert compiler.cubin(SMALL, 90) and not compilations
@@ -180,7 +180,7 @@ def device_array(array):
     ],
 )
 def test_the_launcher_names_a_wrong_argument(name, value, message):
-    signature = abi.signatures(programs.rows(FLOAT32))["rescale"]
+    signature = abi.signatures(kernels.ROWS.program(FLOAT32))["rescale"]
     arguments = dict.fromkeys(signature.names, 1) | dict.fromkeys(["partial", "lses", "sinks", "out", "lse"])
     signature.pack_into(bytearray(signature.size), list(arguments.values()))
     with pytest.raises(TypeError, match=f"kernel rescale: bad {name}: .*{message}"):
@@ -188,11 +188,11 @@ def test_the_launcher_names_a_wrong_argument(name, value, message):
 
 
 def test_the_launcher_checks_structs_and_counts():
-    signature = abi.signatures(programs.rows(FLOAT32))["copy"]
+    signature = abi.signatures(kernels.ROWS.program(FLOAT32))["copy"]
     for arguments, message in [
         ([None, None], "expected 4 arguments, got 2"),
-        ([None, 0, None, abi.Record("Scoring", scale=1)], "expected a Parcels, got Scoring"),
-        ([None, 0, None, abi.Record("Parcels", dim=1)], "has the fields"),
+        ([None, 0, None, abi.Record("Scoring", scale=1)], "expected a Chunks, got Scoring"),
+        ([None, 0, None, abi.Record("Chunks", dim=1)], "has the fields"),
     ]:
         with pytest.raises(TypeError, match=message):
             signature.pack_into(bytearray(signature.size), arguments)

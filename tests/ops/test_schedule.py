@@ -1,4 +1,4 @@
-"""The GPU's work list, read back and followed the way that the kernels follow it."""
+"""The GPU's schedule, read back and followed the way that the kernels follow it."""
 
 import collections
 import types
@@ -11,16 +11,16 @@ from hypothesis import strategies as st
 import dcp_cupy as dcp
 from dcp_cupy._attention.plan import make_step
 from dcp_cupy._ops import for_device
-from dcp_cupy._ops.cuda.programs import Loop
+from dcp_cupy._ops.cuda.tilings import Tiling
 from tests.support.harness import geometry_of
 
 pytestmark = pytest.mark.gpu
-MLA_LOOP = Loop(None, 132, unit_rows=64, free_rows=64, grain=64, box_rows=64)
-GQA_LOOP = Loop(None, 132, unit_rows=128, free_rows=64, grain=16)
+MLA_TILING = Tiling(132, work_rows=64, free_rows=64, grain=64, tma_rows=64)
+GQA_TILING = Tiling(132, work_rows=128, free_rows=64, grain=16)
 
 
-def schedule(seq_lens, q_lens, heads_per_kv, kv_heads, loop):
-    from dcp_cupy._ops.cuda.pages import CudaPager
+def schedule(seq_lens, q_lens, heads_per_kv, kv_heads, tiling):
+    from dcp_cupy._ops.cuda.paging import CudaPager
     from dcp_cupy._ops.cuda.schedule import Scheduler
 
     maxima = {"max_tokens": max(1, sum(q_lens)), "max_requests": len(q_lens), "max_context": max(seq_lens)}
@@ -28,32 +28,32 @@ def schedule(seq_lens, q_lens, heads_per_kv, kv_heads, loop):
         dcp.GQA(heads_per_kv * kv_heads, kv_heads, 64), layout=dcp.Layout(2), rank=1, **maxima
     )
     table = np.arange(len(q_lens) * (max(seq_lens) // 32 + 1)).reshape(len(q_lens), -1)
-    pager = CudaPager(geometry, for_device("cuda").new_watch(10))
-    scheduler = Scheduler(geometry, (loop,), pager.plan_record)
+    pager = CudaPager(geometry, for_device("cuda").new_error_state(10))
+    scheduler = Scheduler(geometry, (tiling,), pager.plan_record)
     scheduler.schedule(
         pager.upload(*make_step(None, geometry, seq_lens, q_lens, table, None)), sum(q_lens), 0
     )
     arrays = scheduler.plan.fields
     return types.SimpleNamespace(
-        unit_heads=scheduler.unit_heads,
-        shares=arrays["shares"].get().reshape(loop.blocks, -1),
-        units=arrays["units"].get().reshape(-1, 8),
+        work_heads=scheduler.work_heads,
+        ranges=arrays["ranges"].get().reshape(tiling.ctas, -1),
+        tiles=arrays["work_tiles"].get().reshape(-1, 8),
         splits=arrays["splits"].get().reshape(geometry.max_tokens, -1, 2),
     )
 
 
-def pieces(work):
-    """(block, unit, first key, end key, whether it continues the unit)"""
-    for block, (first, offset, last, end, *copy) in enumerate(work.shares):
+def splits(work):
+    """(block, tile, first key, end key, whether it continues the tile)"""
+    for block, (first, offset, last, end, *copy) in enumerate(work.ranges):
         for index in range(first, last + (end > 0)):
-            unit = work.units[index]
-            assert index > first or copy == list(unit)
-            begin = unit[5] + (offset if index == first else 0)
+            tile = work.tiles[index]
+            assert index > first or copy == list(tile)
+            begin = tile[5] + (offset if index == first else 0)
             yield (
                 block,
-                unit,
+                tile,
                 begin,
-                unit[5] + end if index == last else unit[6],
+                tile[5] + end if index == last else tile[6],
                 index == first and offset > 0,
             )
 
@@ -66,14 +66,14 @@ def pieces(work):
 )
 def test_every_row_meets_each_key_once_and_finds_its_splits(requests, heads_per_kv, kv_heads, blocks):
     seq_lens, q_lens = [before + n for before, n in requests], [n for _, n in requests]
-    loop = Loop(None, blocks, unit_rows=32, free_rows=16, grain=16)
-    work = schedule(seq_lens, q_lens, heads_per_kv, kv_heads, loop)
+    tiling = Tiling(blocks, work_rows=32, free_rows=16, grain=16)
+    work = schedule(seq_lens, q_lens, heads_per_kv, kv_heads, tiling)
 
-    group, found = work.unit_heads, collections.defaultdict(list)
-    for block, unit, begin, end, continues in pieces(work):
-        assert unit[2] <= loop.unit_rows and unit[7] == unit[3] // heads_per_kv
-        for row in range(0, unit[2], group):
-            found[unit[1] + row // group, unit[3] // group].append(
+    group, found = work.work_heads, collections.defaultdict(list)
+    for block, tile, begin, end, continues in splits(work):
+        assert tile[2] <= tiling.work_rows and tile[7] == tile[3] // heads_per_kv
+        for row in range(0, tile[2], group):
+            found[tile[1] + row // group, tile[3] // group].append(
                 (begin, end, 32 * (block - 1) + row if continues else None)
             )
     positions = [p for length, n in zip(seq_lens, q_lens, strict=True) for p in range(length - n, length)]
@@ -87,19 +87,19 @@ def test_every_row_meets_each_key_once_and_finds_its_splits(requests, heads_per_
 
 def test_one_long_request_among_short_ones_is_divided_evenly():
     keys = collections.Counter()
-    for block, _, begin, end, _ in pieces(schedule([500_000] + [200] * 63, [1] * 64, 16, 1, GQA_LOOP)):
+    for block, _, begin, end, _ in splits(schedule([500_000] + [200] * 63, [1] * 64, 16, 1, GQA_TILING)):
         keys[block] += end - begin
     assert max(keys.values()) < 1.05 * sum(keys.values()) / 132
 
 
 def test_sibling_heads_read_the_same_keys_at_the_same_time():
     halves = collections.defaultdict(list)
-    for block, unit, begin, end, _ in pieces(schedule([9000, 300, 20000], [1] * 3, 128, 1, MLA_LOOP)):
-        halves[unit[3]].append((block % 66, unit[0], begin, end))
+    for block, tile, begin, end, _ in splits(schedule([9000, 300, 20000], [1] * 3, 128, 1, MLA_TILING)):
+        halves[tile[3]].append((block % 66, tile[0], begin, end))
     assert len(halves[0]) > 50 and halves[0] == halves[64]
 
 
-@pytest.mark.parametrize(("requests", "pieces_each"), [(13, 5), (65, 1), (130, 1)])
-def test_like_requests_are_not_cut_across_blocks_for_little_gain(requests, pieces_each):
-    work = schedule([20_000] * requests, [1] * requests, 128, 1, MLA_LOOP)
-    assert (work.splits[..., 1] == pieces_each).all()
+@pytest.mark.parametrize(("requests", "splits_each"), [(13, 5), (65, 1), (130, 1)])
+def test_like_requests_are_not_cut_across_blocks_for_little_gain(requests, splits_each):
+    work = schedule([20_000] * requests, [1] * requests, 128, 1, MLA_TILING)
+    assert (work.splits[..., 1] == splits_each).all()

@@ -35,9 +35,9 @@ def start(device):
     """Starting takes longer than the faults should be waited for."""
     group = dcp.init(device=device)
     dcp.reserve(group, max_tokens=1, heads=2, q_dim=8, v_dim=8, dtype="float32")
-    group._watch.timeout = 3
-    if mailbox := group._transport.peer_mailbox():
-        mailbox.peers.patience, mailbox.packed = 3, None
+    group._errors.timeout = 3
+    if buffer := group._transport.peer_buffer():
+        buffer.peers.timeout, buffer.packed = 3, None
     return group
 
 

@@ -27,13 +27,7 @@ def run(size, fn, device, timeout=30):
 def geometry_of(spec, **options):
     defaults = {"layout": dcp.Layout(1), "rank": 0, "max_tokens": 1, "max_requests": 1, "max_context": 1}
     defaults["page_size"] = 16
-    return Geometry(
-        q_heads=spec.q_heads,
-        dtype=spec.dtype,
-        kv_format=spec.kv_format,
-        **spec._geometry(),
-        **defaults | options,
-    )
+    return Geometry(**spec._geometry() | defaults | options)
 
 
 def module_of(device):

@@ -38,7 +38,7 @@ def everything(device):
                 replays.check_replays_follow_the_plan(group, "a2a", by_hand=True).__dict__.clear()
             replays.check_forks_overlap(group, "direct")
         start = time.monotonic()
-    assert alive.graph and time.monotonic() - start < 10 and group._watch.failure is None
+    assert alive.graph and time.monotonic() - start < 10 and group._errors.failure is None
 
 
 def _heads_from_wider_storage(group, strategy):

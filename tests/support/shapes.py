@@ -13,12 +13,14 @@ SHAPES = {
     "eight ranks": Scenario(ranks=8, context=(900, 0), heads_per_kv=8),
     "many splits": Scenario(context=(40000,), steps=((1,), (2,)), kv_heads=1, heads_per_kv=16, dim=128),
     "long among short": Scenario(context=(9000, *range(40)), steps=((1,) * 41,), heads_per_kv=8),
-    "more units than blocks": Scenario(context=(150,) * 80, steps=((1,) * 80,), kv_heads=8, heads_per_kv=1),
+    "more work tiles than CTAs": Scenario(
+        context=(150,) * 80, steps=((1,) * 80,), kv_heads=8, heads_per_kv=1
+    ),
     "32 and 64 rows": Scenario(
         context=(2500, 1800), steps=((2, 4), (3, 1)), kv_heads=1, heads_per_kv=16, dim=128
     ),
     "long chunk": Scenario(context=(600,), steps=((300,),), heads_per_kv=3, dim=128, dtype="float16"),
-    "heads over a unit": Scenario(context=(300, 1), steps=((2, 1),), kv_heads=1, heads_per_kv=192),
+    "heads over a work tile": Scenario(context=(300, 1), steps=((2, 1),), kv_heads=1, heads_per_kv=192),
     "head of 256": Scenario(context=(900, 0), dim=256),
     "head of 72": Scenario(context=(900, 0), dim=72, dtype="float16"),
     "head of 20": Scenario(context=(300, 0), dim=20),

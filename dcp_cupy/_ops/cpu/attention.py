@@ -6,12 +6,12 @@ import numpy as np
 
 from dcp_cupy._arena import Request
 from dcp_cupy._arrays import FLOAT32, Array
-from dcp_cupy._ops.cpu import formats, select
-from dcp_cupy._ops.cpu.pages import CpuPager, Pages
+from dcp_cupy._error_state import ErrorState
+from dcp_cupy._ops.cpu import codecs, select
+from dcp_cupy._ops.cpu.paging import CpuPager, Pages
 from dcp_cupy._ops.cpu.softmax import Softmax
 from dcp_cupy._ops.interface import LOG2_E, Partials, Picks
 from dcp_cupy._step import Geometry
-from dcp_cupy._watch import Watch
 
 _BLOCK_KEYS = 1024
 _BLOCK_ROWS = 2048  # tokens times heads
@@ -21,14 +21,16 @@ class CpuAttender(CpuPager):
     split_scratch: tuple[Request, ...] = ()
     variant: Hashable = None
 
-    def __init__(self, geometry: Geometry, watch: Watch) -> None:
+    def __init__(self, geometry: Geometry, errors: ErrorState) -> None:
         super().__init__(geometry)
-        g, self._watch = geometry, watch
+        g, self._errors = geometry, errors
         self._kv_heads = g.kv_head(np.arange(0, g.q_heads, g.head_group))  # of each group of heads
 
     def store(self, pages: Pages, new: Sequence[Array]) -> None:
-        kv_format = self._geometry.kv_format
-        self._write(pages, lambda rows: formats.encode(kv_format, [part[rows] for part in new], pages.scales))
+        cache_format = self._geometry.format
+        self._write(
+            pages, lambda rows: codecs.encode(cache_format, [part[rows] for part in new], pages.scales)
+        )
 
     def takes_as_it_lies(self, array: Array) -> bool:
         return True
@@ -61,7 +63,7 @@ class CpuAttender(CpuPager):
             return (
                 np.arange(first, min(first + _BLOCK_KEYS, end)) for first in range(begin, end, _BLOCK_KEYS)
             )
-        keys = np.sort(select.own_keys(picked, self._geometry.layout, self._geometry.rank, self._watch))
+        keys = np.sort(select.own_keys(picked, self._geometry.layout, self._geometry.rank, self._errors))
         keys = keys[(keys >= begin) & (keys < end)]
         return (keys[first : first + _BLOCK_KEYS] for first in range(0, len(keys), _BLOCK_KEYS))
 
@@ -79,12 +81,8 @@ class CpuAttender(CpuPager):
 
         for keys in self._key_blocks(begins[0], ends[-1], picked):
             where = *self._locate(request, keys), self._kv_heads[:, None]
-            k = formats.decode(g.kv_format, pages.k[where], g.dtype)
-            v = (
-                k[..., : g.v_dim]
-                if g.values_in_keys
-                else formats.decode(g.kv_format, pages.v[where], g.dtype)
-            )
+            k = codecs.decode(g.format, g.dtype, pages.k[where])
+            v = k[..., : g.v_dim] if g.values_in_keys else codecs.decode(g.format, g.dtype, pages.v[where])
             scores = queries @ k.swapaxes(1, 2)
             by_head = scores.reshape(groups, tokens, -1, len(keys))
             self._score(by_head, positions, keys, pages.scales[0])

@@ -8,14 +8,14 @@ import numpy as np
 
 from dcp_cupy._arena import ALIGNMENT
 from dcp_cupy._arrays import FLOAT32, Array, DType, Shape, host_view
-from dcp_cupy._mailbox import Mailbox
-from dcp_cupy._ops.cpu import formats, select, states
+from dcp_cupy._error_state import ErrorState
+from dcp_cupy._messages import SymmetricBuffer
+from dcp_cupy._ops.cpu import codecs, exchange, select
 from dcp_cupy._ops.cpu.attention import CpuAttender
-from dcp_cupy._ops.cpu.indexer import CpuScorer
+from dcp_cupy._ops.cpu.scoring import CpuScorer
 from dcp_cupy._ops.interface import Store
 from dcp_cupy._spans import Spans
 from dcp_cupy._step import Geometry, ragged
-from dcp_cupy._watch import Watch
 
 
 class _Repeat:
@@ -33,19 +33,19 @@ class CpuOps:
     device = "cpu"
     xp: Any = np
 
-    reduce = staticmethod(states.reduce)
-    post = staticmethod(states.post)
-    collect = staticmethod(states.collect)
-    rescale = staticmethod(states.rescale)
-    accumulate = staticmethod(states.accumulate)
-    merge = staticmethod(states.merge)
-    dequantise = staticmethod(formats.dequantise)
-    nominate = staticmethod(select.nominate)
-    elect = staticmethod(select.elect)
+    reduce = staticmethod(exchange.reduce)
+    pack = staticmethod(exchange.pack)
+    unpack = staticmethod(exchange.unpack)
+    rescale = staticmethod(exchange.rescale)
+    accumulate = staticmethod(exchange.accumulate)
+    merge_states = staticmethod(exchange.merge_states)
+    dequantise = staticmethod(codecs.dequantise)
+    local_topk = staticmethod(select.local_topk)
+    global_topk = staticmethod(select.global_topk)
     localise = staticmethod(select.localise)
 
-    def new_watch(self, timeout: float) -> Watch:
-        return Watch(timeout)
+    def new_error_state(self, timeout: float) -> ErrorState:
+        return ErrorState(timeout)
 
     def allocate(self, nbytes: int, pool: Any = None) -> Array:
         block = np.empty(nbytes + ALIGNMENT, np.uint8)
@@ -111,7 +111,9 @@ class CpuOps:
     def copy(self, source: Array, target: Array) -> None:
         target[:, : source.shape[1]], target[:, source.shape[1] :] = source, 0
 
-    def send(self, parts: Sequence[Array], out: Array, mailbox: Mailbox | None, store: Store | None) -> None:
+    def send(
+        self, parts: Sequence[Array], out: Array, buffer: SymmetricBuffer | None, store: Store | None
+    ) -> None:
         np.concatenate(parts, axis=-1, out=out[0])
         if store:
             self.store(store)
@@ -121,7 +123,7 @@ class CpuOps:
             store.attender.store(store.pages, store.parts)
 
     def deinterleave(
-        self, inbox: Array, offsets: Sequence[int], spans: Spans, outs: Sequence[Array], out_starts: Array
+        self, recv: Array, offsets: Sequence[int], spans: Spans, outs: Sequence[Array], out_starts: Array
     ) -> None:
         span, index = ragged(spans.lens)
         position = spans.starts[span] + index
@@ -130,18 +132,18 @@ class CpuOps:
         where = slice(None) if out_starts is None else out_starts[span] + index
         for out, offset in zip(outs, offsets, strict=False):
             if out.size:
-                rows = inbox[:, offset : offset + max(spans.totals) * out[:1].nbytes].view(out.dtype)
-                out[where] = rows.reshape(len(inbox), -1, *out.shape[1:])[rank, row]
+                rows = recv[:, offset : offset + max(spans.totals) * out[:1].nbytes].view(out.dtype)
+                out[where] = rows.reshape(len(recv), -1, *out.shape[1:])[rank, row]
 
     def multiply(self, a: Array, b: Array, out: Array) -> None:
         with np.errstate(all="ignore"):
             out[...] = a.astype(FLOAT32, copy=False) @ b.astype(FLOAT32, copy=False)
 
-    def post_and_collect(self, *_: Any) -> None:
+    def exchange_direct(self, *_: Any) -> None:
         raise ValueError("peer memory needs CUDA")
 
-    def attender(self, geometry: Geometry, watch: Watch) -> CpuAttender:
-        return CpuAttender(geometry, watch)
+    def attender(self, geometry: Geometry, errors: ErrorState) -> CpuAttender:
+        return CpuAttender(geometry, errors)
 
-    def scorer(self, geometry: Geometry, watch: Watch) -> CpuScorer:
+    def scorer(self, geometry: Geometry, errors: ErrorState) -> CpuScorer:
         return CpuScorer(geometry)

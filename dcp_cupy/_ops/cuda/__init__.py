@@ -1,1 +1,1 @@
-"""The CUDA device. `compiler`, `abi` and `programs` need neither a GPU nor CuPy."""
+"""The CUDA device. Choosing, compiling and packing kernels need neither a GPU nor CuPy."""

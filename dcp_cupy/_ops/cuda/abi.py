@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from dcp_cupy._arrays import DType
-from dcp_cupy._ops.cuda.compiler import C_TYPES, Program, read_source
+from dcp_cupy._ops.cuda.compiler import C_TYPES, CONSTANTS, Program, read_source
 
 _SCALARS = {"int": "i", "unsigned": "I", "long long": "q", "unsigned long long": "Q", "float": "f"}
-_DECLARATION = re.compile(r"(?P<type>.+?)\s*\b(?P<name>\w+)(?:\[(?P<count>\d+)\])?")
+_DECLARATION = re.compile(r"(?P<type>.+?)\s*\b(?P<name>\w+)(?:\[(?P<count>\w+)\])?")
 
 
 class Record:
@@ -145,7 +145,7 @@ class Signature:
             kind = _parse_type(parts["type"], elem)
             code += "x" * (-struct.calcsize(code) % kind.alignment)
             if parts["count"]:
-                kind = _repeated(kind, int(parts["count"]))
+                kind = _repeated(kind, CONSTANTS.get(parts["count"]) or int(parts["count"]))
             self.names.append(parts["name"])
             self.offsets.append(struct.calcsize(code))
             self.pointers += [self.offsets[-1] + at for at in kind.pointers]

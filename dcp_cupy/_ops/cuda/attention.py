@@ -7,14 +7,14 @@ import cupy
 
 from dcp_cupy._arena import Request
 from dcp_cupy._arrays import FLOAT32, Array
+from dcp_cupy._error_state import ErrorState
 from dcp_cupy._formats import Scales
-from dcp_cupy._ops.cuda import launcher, programs, tensor_maps
+from dcp_cupy._ops.cuda import dispatch, launcher, tma
 from dcp_cupy._ops.cuda.abi import Record
-from dcp_cupy._ops.cuda.pages import CudaPager, cache_record
+from dcp_cupy._ops.cuda.paging import CudaPager, cache_record
 from dcp_cupy._ops.cuda.schedule import Scheduler
 from dcp_cupy._ops.interface import LOG2_E, Partials, Picks
 from dcp_cupy._step import Geometry, Step
-from dcp_cupy._watch import Watch
 
 Launch = tuple[launcher.Kernel, tuple[Record, ...]]  # a kernel, and any arguments after the common ones
 
@@ -33,18 +33,20 @@ def _aligned(array: Array) -> bool:
 
 
 class CudaAttender(CudaPager):
-    def __init__(self, geometry: Geometry, watch: Watch) -> None:
-        super().__init__(geometry, watch)
+    def __init__(self, geometry: Geometry, errors: ErrorState) -> None:
+        super().__init__(geometry, errors)
         g = geometry
-        card, self._kinds = launcher.card(), programs.kinds(g)
+        device, self._kinds = launcher.device(), dispatch.kinds(g)
+        self.choices = [dispatch.for_steps(device, kind) for kind in self._kinds]
         self._schedulers = [
-            Scheduler(kind, programs.loops(card, kind), self.plan_record) for kind in self._kinds
+            Scheduler(kind, [each.tiling for each in pair], self.plan_record)
+            for kind, pair in zip(self._kinds, self.choices, strict=True)
         ]
         self.plan_record = self._schedulers[0].plan
-        for program in programs.for_attention(card, g):
+        for program in dispatch.for_attention(device, g):
             launcher.load(program)
-        loops = [loop for scheduler in self._schedulers for loop in scheduler.loops]
-        extra_rows = max((loop.blocks - 1) * loop.unit_rows for loop in loops)
+        loops = [each.tiling for pair in self.choices for each in pair]
+        extra_rows = max((loop.ctas - 1) * loop.work_rows for loop in loops)
         self.split_scratch: tuple[Request, ...] = (
             ((extra_rows, g.padded_v_dim), g.dtype),
             ((extra_rows,), FLOAT32),
@@ -63,13 +65,13 @@ class CudaAttender(CudaPager):
             window=rules.window,
         )
         launches = tuple(
-            tuple(_launch_for(kind, loop, k, v) for loop in scheduler.loops)
-            for kind, scheduler in zip(self._kinds, self._schedulers, strict=True)
+            tuple(_launch_for(kind, loop, k, v) for loop in pair)
+            for kind, pair in zip(self._kinds, self.choices, strict=True)
         )
         return Pages(cache_record(k, v, scales), cache_record(parts[0], parts[1], scales), scoring, launches)
 
     def plan(self, step: Step, table: Array = None, rejected: Array = None) -> None:
-        short = step.most_queries * self._schedulers[0].unit_heads <= programs.SHORT_ROWS
+        short = step.most_queries * self._schedulers[0].work_heads <= dispatch.SHORT_ROWS
         lengths = self.upload(step, table, rejected)
         for scheduler in self._schedulers:
             scheduler.schedule(lengths, step.tokens, short)
@@ -102,17 +104,17 @@ class CudaAttender(CudaPager):
         scheduler, rows = self._schedulers[sparse], self._rows(first_row, batch_rows, picks)
         # A graph may be captured under any plan, so a batch too large for short units never counts as short.
         short = (
-            bool(self.variant) and batch_rows * scheduler.unit_heads <= programs.SHORT_ROWS * g.max_requests
+            bool(self.variant) and batch_rows * scheduler.work_heads <= dispatch.SHORT_ROWS * g.max_requests
         )
         kernel, more = pages.launches[sparse][short]
         inputs = q, q.shape[2], rows, pages.keys_and_values, scheduler.plan, pages.scoring
-        kernel(scheduler.loops[0].blocks, *inputs, out, lse, extra_out, extra_lse, *more)
+        kernel(self.choices[sparse][0].tiling.ctas, *inputs, out, lse, extra_out, extra_lse, *more)
         return Partials(g.unpadded(out), lse, LOG2_E, None, (extra_out, extra_lse, scheduler.plan, rows))
 
 
-def _launch_for(g: Geometry, loop: programs.Loop, k: Array, v: Array) -> Launch:
+def _launch_for(g: Geometry, loop: dispatch.Choice, k: Array, v: Array) -> Launch:
     fits, boxes = _aligned(k) and _aligned(v), None
-    if fits and loop.box_rows:
-        fits = (boxes := tensor_maps.boxes(k, v, loop.box_rows, g.paged)) is not None
-    program = (loop if fits else programs.portable_loop(launcher.card(), g)).program
+    if fits and loop.tiling.tma_rows:
+        fits = (boxes := tma.boxes(k, v, loop.tiling.tma_rows, g.paged)) is not None
+    program = (loop if fits else dispatch.for_odd_cache(launcher.device(), g)).program
     return launcher.load(program)["attend"], (boxes,) if boxes else ()

@@ -11,7 +11,7 @@ _ONE, _ZERO = np.ones(1, FLOAT32), np.zeros(1, FLOAT32)
 
 
 def multiply(a: Array, b: Array, out: Array) -> None:
-    if a.dtype == BFLOAT16 and launcher.card().arch < 80:  # cuBLAS has no bfloat16 there
+    if a.dtype == BFLOAT16 and launcher.device().arch < 80:  # cuBLAS has no bfloat16 there
         out[...] = a.astype(FLOAT32) @ b.astype(FLOAT32)
         return
     cublas, kind = cupy.cuda.cublas, _CUDA_TYPES[a.dtype]

@@ -12,7 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from dcp_cupy import _constants
 from dcp_cupy._arrays import BFLOAT16, FLOAT16, DType
+from dcp_cupy._error_state import Status
+from dcp_cupy._formats import FORMATS
 
 _PACKAGE = Path(__file__).resolve().parents[2]
 # Inside the package when installed from a wheel, beside it in a checkout.
@@ -30,6 +33,12 @@ C_TYPES: dict[str, DType] = {
     "long long": np.dtype("int64"),
     "unsigned long long": np.dtype("uint64"),
 }
+# Formats count from 1, since the preprocessor reads a name that it does not know as 0.
+CONSTANTS: dict[str, int] = {
+    **{name: value for name, value in vars(_constants).items() if name.isupper()},
+    **{word.name: word.value for word in Status},
+    **{each.macro: number for number, each in enumerate(FORMATS, 1)},
+}
 _DIGEST_BYTES = 32
 
 
@@ -39,28 +48,23 @@ class Program:
 
     path: str
     dtype: DType
-    defines: tuple[tuple[str, int], ...] = ()
-    shared_bytes: int = 0  # dynamic shared memory per block
+    defines: tuple[tuple[str, int | str], ...] = ()
+    pdl: bool = False
     arch_specific: bool = False  # whether it uses instructions that later GPUs lack
-    cluster: int = 1  # blocks that run together and share their copies
+    shared_bytes: int = 0  # dynamic shared memory per CTA
+    cluster: int = 1  # CTAs
 
     def options(self, arch: int) -> list[str]:
-        elem = next(name for name, dtype in C_TYPES.items() if dtype == self.dtype)
-        ptx = "bf16" if self.dtype == BFLOAT16 else "f16"
-        defines = [
-            ("ELEM", elem),
-            ("ELEM_PTX", f'"{ptx}"'),
-            ("SHARED_BYTES", self.shared_bytes),
-            ("CLUSTER", self.cluster),
-            *{"FORMAT": 0, "SPARSE": 0, **dict(self.defines)}.items(),
-        ]
-        target = f"sm_{arch}{'a' * self.arch_specific}"
-        return [
-            "-std=c++17",
-            "-default-device",
-            f"-arch={target}",
-            *(f"-D{name}={value}" for name, value in defines),
-        ]
+        defines = CONSTANTS | {
+            "ELEM": next(name for name, dtype in C_TYPES.items() if dtype == self.dtype),
+            "ELEM_PTX": '"bf16"' if self.dtype == BFLOAT16 else '"f16"',
+            "SHARED_BYTES": self.shared_bytes,
+            "CLUSTER": self.cluster,
+            "SPARSE": 0,
+            **dict(self.defines),
+        }
+        target = f"-arch=sm_{arch}{'a' * self.arch_specific}"
+        return ["-std=c++17", "-default-device", target, *(f"-D{name}={x}" for name, x in defines.items())]
 
 
 @functools.cache

@@ -8,23 +8,22 @@ from typing import Any
 import cupy
 
 from dcp_cupy._arrays import BYTE, Array, DType, ceil_div
-from dcp_cupy._formats import ROW_BYTES, Scales
-from dcp_cupy._mailbox import Mailbox
-from dcp_cupy._ops.cuda import launcher, programs
+from dcp_cupy._constants import BLOCK_THREADS, MAX_STATES, MERGE_BLOCKS_PER_SM, SEND_BLOCKS_PER_SM
+from dcp_cupy._formats import PLAIN, Format, Scales
+from dcp_cupy._messages import SymmetricBuffer
+from dcp_cupy._ops.cuda import kernels, launcher
 from dcp_cupy._ops.cuda.abi import Record
-from dcp_cupy._ops.cuda.pages import cache_record
-from dcp_cupy._ops.cuda.parcels import NOMINAL_BLOCKS, Parcels, cut_message
-from dcp_cupy._ops.cuda.programs import THREADS
-from dcp_cupy._ops.cuda.tokens import token_blocks
+from dcp_cupy._ops.cuda.chunks import NOMINAL_BLOCKS, Chunks, cut_message
+from dcp_cupy._ops.cuda.gather import token_blocks
+from dcp_cupy._ops.cuda.paging import cache_record
 from dcp_cupy._ops.interface import Cut, Partials, Result, Store
 
-_send = launcher.loader(programs.send)
-_dequantise = launcher.loader(programs.dequantise)
-_combine = launcher.loader(programs.combine)
-_rows = launcher.loader(programs.rows)
-_pull = launcher.loader(programs.pull)
+_send = launcher.loader(kernels.SEND.program)
+_dequantise = launcher.loader(kernels.DEQUANTISE.program)
+_combine = launcher.loader(kernels.combine)
+_rows = launcher.loader(kernels.ROWS.program)
+_pull = launcher.loader(kernels.PULL.program)
 
-_MOST_STATES = 32  # per launch, as in `States`
 _NO_SPLITS = None, None, None, None
 _NO_QUERIES = None, None, 0, None, 0, None, None
 _NO_STORE = None, None, 0, None, None, None
@@ -36,39 +35,39 @@ def warm_up(dtype: DType) -> None:
 
 @functools.cache
 def _warm_up(device: int, dtype: DType) -> None:
-    for program in programs.for_exchanges(dtype):
+    for program in kernels.for_exchanges(dtype):
         launcher.load(program)
 
 
-def _packed(mailbox: Mailbox) -> Record:
-    if mailbox.packed is None:
-        ranks, slot_bytes = mailbox.inbox.shape
-        peers = mailbox.peers
-        mailbox.packed = Record(
-            "Mailbox",
+def _packed(buffer: SymmetricBuffer) -> Record:
+    if buffer.packed is None:
+        ranks, slot_bytes = buffer.recv.shape
+        peers = buffer.peers
+        buffer.packed = Record(
+            "SymmetricBuffer",
             peers=peers.destinations if peers else (),
-            outbox=mailbox.outbox,
-            inbox=mailbox.inbox,
+            send=buffer.send,
+            recv=buffer.recv,
             control=peers and peers.control,
             status=peers and peers.status,
             slot_bytes=slot_bytes,
-            patience_ns=min(int(peers.patience * 1e9), 2**61) if peers else 0,
+            timeout_ns=min(int(peers.timeout * 1e9), 2**61) if peers else 0,
             ranks=ranks,
-            rank=mailbox.rank,
-            greedy=bool(peers and peers.greedy),
+            rank=buffer.rank,
+            owns_gpu=bool(peers and peers.owns_gpu),
         )
-    return mailbox.packed
+    return buffer.packed
 
 
-def _whole(array: Array, blocks: int = 1) -> Parcels:
-    """The parcels of an array's last three axes."""
+def _whole(array: Array, blocks: int = 1) -> Chunks:
+    """The chunks of an array's last three axes."""
     tokens, heads, dim = array.shape[-3:]
     return cut_message(Cut(0, tokens, heads, 1), dim, array.itemsize, blocks)
 
 
 def copy(source: Array, target: Array) -> None:
-    parcels, kernel = _whole(target), _rows(source.dtype)["copy"]
-    kernel(parcels.blocks, source, source.shape[1], target, parcels.record, blocks_y=len(source))
+    chunks, kernel = _whole(target), _rows(source.dtype)["copy"]
+    kernel(chunks.blocks, source, source.shape[1], target, chunks.record, blocks_y=len(source))
 
 
 def _storing(store: Store) -> tuple[launcher.Kernel, int, tuple[Any, ...]]:
@@ -77,10 +76,10 @@ def _storing(store: Store) -> tuple[launcher.Kernel, int, tuple[Any, ...]]:
     g, blocks, tokens = attender.geometry, len(picks.indices) if picks else 0, (None, None, 0)
     if parts:
         # With whole rows, the second part takes a whole warp.
-        second_dim = 32 * 16 // g.dtype.itemsize if g.kv_format in ROW_BYTES else parts[1].shape[2]
+        second_dim = 32 * 16 // g.dtype.itemsize if g.format.row_bytes else parts[1].shape[2]
         blocks, tokens = blocks + token_blocks(parts[0], second_dim), (parts[0], parts[1], len(parts[0]))
     arguments = *tokens, pages.parts, attender.plan_record, picks and attender.picking(picks)
-    return _send(g.dtype, g.kv_format)["send"], blocks, arguments
+    return _send(g.dtype, g.format)["send"], blocks, arguments
 
 
 def store(store: Store) -> None:
@@ -88,25 +87,27 @@ def store(store: Store) -> None:
     kernel(blocks, *_NO_QUERIES, *arguments)
 
 
-def dequantise(kv_format: str, stored: Sequence[Array], scales: Scales, outs: Sequence[Array]) -> None:
+def dequantise(cache_format: Format, stored: Sequence[Array], scales: Scales, outs: Sequence[Array]) -> None:
     (first, second), cache = outs, cache_record(stored[0][:, None], stored[1][:, None], scales)
-    kernel = _dequantise(first.dtype, kv_format)["dequantise"]
+    kernel = _dequantise(first.dtype, cache_format)["dequantise"]
     kernel(token_blocks(first, second.shape[2]), cache, first, first.shape[2], second, second.shape[2])
 
 
-def send(parts: Sequence[Array], out: Array, mailbox: Mailbox | None, store: Store | None) -> None:
-    if mailbox and mailbox.peers:
-        parcels, box = _whole(out, min(mailbox.peers.channels, NOMINAL_BLOCKS // 2)), _packed(mailbox)
-        blocks = min(parcels.blocks, mailbox.peers.channels)
+def send(parts: Sequence[Array], out: Array, buffer: SymmetricBuffer | None, store: Store | None) -> None:
+    if buffer and buffer.peers:
+        chunks, box = _whole(out, min(buffer.peers.channels, NOMINAL_BLOCKS // 2)), _packed(buffer)
+        blocks = min(chunks.blocks, buffer.peers.channels)
     else:
-        parcels, box = _whole(out), None
-        blocks = parcels.blocks
-    kernel, store_blocks, storing = _storing(store) if store else (_send(out.dtype)["send"], 0, _NO_STORE)
+        chunks, box = _whole(out), None
+        blocks = chunks.blocks
+    kernel, store_blocks, storing = (
+        _storing(store) if store else (_send(out.dtype, PLAIN)["send"], 0, _NO_STORE)
+    )
     first, rest = parts[0], parts[1] if len(parts) > 1 else None
-    kernel(blocks + store_blocks, first, rest, first.shape[2], parcels.record, blocks, box, out, *storing)
+    kernel(blocks + store_blocks, first, rest, first.shape[2], chunks.record, blocks, box, out, *storing)
 
 
-def _cut(partials: Partials, cut: Cut, blocks: int = NOMINAL_BLOCKS) -> Parcels:
+def _cut(partials: Partials, cut: Cut, blocks: int = NOMINAL_BLOCKS) -> Chunks:
     out = partials.out
     return cut_message(cut, out.shape[2], out.itemsize, blocks, partials.splits is not None)
 
@@ -129,47 +130,47 @@ def reduce(partials: Partials, result: Result) -> None:
     has_splits = partials.splits is not None
     messages = math.gcd(heads, 8) if has_splits else 1  # a thread then has several loads in flight
     cut = Cut(0, tokens, heads // messages, messages)
-    parcels = cut_message(cut, 0 if out is None else dim, partials.out.itemsize, NOMINAL_BLOCKS, has_splits)
-    _launch("reduce", parcels.blocks, partials, parcels.record, partials.log2_base, sinks, out, lse)
+    chunks = cut_message(cut, 0 if out is None else dim, partials.out.itemsize, NOMINAL_BLOCKS, has_splits)
+    _launch("reduce", chunks.blocks, partials, chunks.record, partials.log2_base, sinks, out, lse)
 
 
-def post(partials: Partials, cut: Cut, mailbox: Mailbox) -> None:
-    parcels = _cut(partials, cut)
-    _launch("post", parcels.blocks, partials, parcels.record, _packed(mailbox))
+def pack(partials: Partials, cut: Cut, buffer: SymmetricBuffer) -> None:
+    chunks = _cut(partials, cut)
+    _launch("pack_partials", chunks.blocks, partials, chunks.record, _packed(buffer))
 
 
-def collect(partials: Partials, cut: Cut, mailbox: Mailbox, result: Result) -> None:
+def unpack(partials: Partials, cut: Cut, buffer: SymmetricBuffer, result: Result) -> None:
     out, lse, sinks = result
-    parcels = cut_message(cut, out.shape[2], out.itemsize, NOMINAL_BLOCKS)
-    kernel = _kernel("collect", partials)
-    kernel(parcels.blocks, parcels.record, _packed(mailbox), partials.log2_base, sinks, out, lse)
+    chunks = cut_message(cut, out.shape[2], out.itemsize, NOMINAL_BLOCKS)
+    kernel = _kernel("unpack_partials", partials)
+    kernel(chunks.blocks, chunks.record, _packed(buffer), partials.log2_base, sinks, out, lse)
 
 
-def post_and_collect(partials: Partials, cut: Cut, mailbox: Any, result: Result) -> None:
-    channels, (out, lse, sinks) = mailbox.peers.channels, result
-    if mailbox.peers.greedy:
-        channels = channels // programs.SEND_BLOCKS * programs.EXCHANGE_BLOCKS
-    parcels = _cut(partials, cut, channels)
-    blocks = min(parcels.blocks, channels)
-    once = partials.splits is not None and parcels.fits_block and parcels.blocks <= channels
-    arguments = parcels.record, _packed(mailbox), partials.log2_base, sinks, out, lse
+def exchange_direct(partials: Partials, cut: Cut, buffer: Any, result: Result) -> None:
+    channels, (out, lse, sinks) = buffer.peers.channels, result
+    if buffer.peers.owns_gpu:
+        channels = channels // SEND_BLOCKS_PER_SM * MERGE_BLOCKS_PER_SM
+    chunks = _cut(partials, cut, channels)
+    blocks = min(chunks.blocks, channels)
+    once = partials.splits is not None and chunks.fits_block and chunks.blocks <= channels
+    arguments = chunks.record, _packed(buffer), partials.log2_base, sinks, out, lse
     _launch("exchange_once" if once else "exchange", blocks, partials, *arguments)
 
 
 def rescale(partial: Array, lses: Array, rank: int, log2_base: float, result: Result, lse_first: int) -> None:
     (tokens, heads, dim), (out, lse, sinks) = partial.shape, result
-    blocks = ceil_div(tokens * heads * ceil_div(dim * partial.itemsize, 64), THREADS)
+    blocks = ceil_div(tokens * heads * ceil_div(dim * partial.itemsize, 64), BLOCK_THREADS)
     weighting = partial, lses, len(lses), rank, log2_base, tokens, heads, dim
     _rows(partial.dtype)["rescale"](blocks, *weighting, sinks, out, out.shape[2], lse, lse_first)
 
 
 def accumulate(part: Result, running: Result, result: Result) -> None:
     (tokens, heads, dim), (out, lse, sinks) = part.out.shape, result
-    blocks, kernel = ceil_div(32 * tokens * heads, THREADS), _rows(out.dtype)["accumulate"]
+    blocks, kernel = ceil_div(32 * tokens * heads, BLOCK_THREADS), _rows(out.dtype)["accumulate"]
     kernel(blocks, part.out, part.lse, tokens, heads, dim, running.out, running.lse, sinks, out, lse)
 
 
-def merge(
+def merge_states(
     outs: Sequence[Array],
     lses: Sequence[Array],
     rebase: Sequence[float],
@@ -177,28 +178,30 @@ def merge(
     out: Array,
     lse: Array,
 ) -> None:
-    if len(outs) > _MOST_STATES:
-        batches = [slice(first, first + _MOST_STATES) for first in range(0, len(outs), _MOST_STATES)]
+    if len(outs) > MAX_STATES:
+        batches = [slice(first, first + MAX_STATES) for first in range(0, len(outs), MAX_STATES)]
         merged_outs = cupy.empty((len(batches), *out.shape), out.dtype)
         merged_lses = cupy.empty((len(batches), *lse.shape), lse.dtype)
         for i, batch in enumerate(batches):
-            merge(outs[batch], lses[batch], rebase[batch], log2_base, merged_outs[i], merged_lses[i])
+            merge_states(outs[batch], lses[batch], rebase[batch], log2_base, merged_outs[i], merged_lses[i])
         outs, lses, rebase = list(merged_outs), list(merged_lses), [1.0] * len(batches)
-        return merge(outs, lses, rebase, log2_base, out, lse)
-    parcels, states = _whole(out), Record("States", out=outs, lse=lses, rebase=rebase, count=len(outs))
-    _rows(out.dtype)["merge"](parcels.blocks, states, parcels.record, log2_base, out, lse)
+        return merge_states(outs, lses, rebase, log2_base, out, lse)
+    chunks, states = _whole(out), Record("States", out=outs, lse=lses, rebase=rebase, count=len(outs))
+    _rows(out.dtype)["merge_states"](chunks.blocks, states, chunks.record, log2_base, out, lse)
 
 
 def pull_sum(addresses: Sequence[int], out: Array) -> None:
     """Sums arrays like the contiguous `out`, which lie at these addresses."""
     sources = Record("Sources", address=addresses, count=len(addresses))
-    _pull(out.dtype)["sum"](ceil_div(out.size, THREADS), sources, out, out.size)
+    _pull(out.dtype)["sum"](ceil_div(out.size, BLOCK_THREADS), sources, out, out.size)
 
 
 def pull_concatenation(addresses: Sequence[int], out: Array) -> None:
     """Fills the contiguous `out` with an equal part from each address."""
     sources, nbytes = Record("Sources", address=addresses, count=len(addresses)), out.nbytes // len(addresses)
-    _pull(BYTE)["concatenate"](ceil_div(nbytes, 16 * THREADS), sources, out, nbytes, blocks_y=len(addresses))
+    _pull(BYTE)["concatenate"](
+        ceil_div(nbytes, 16 * BLOCK_THREADS), sources, out, nbytes, blocks_y=len(addresses)
+    )
 
 
 def warm_up_pulls(dtype: DType) -> None:

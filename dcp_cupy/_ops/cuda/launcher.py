@@ -11,7 +11,7 @@ from cuda.bindings import driver
 
 from dcp_cupy import _tape
 from dcp_cupy._ops.cuda import abi, compiler
-from dcp_cupy._ops.cuda.programs import Card
+from dcp_cupy._ops.cuda.tilings import Device
 
 _current_stream = cupy.cuda.get_current_stream
 _current_device = cupy.cuda.runtime.getDevice
@@ -20,18 +20,18 @@ _loading = threading.Lock()
 _loaded: dict[tuple[int, compiler.Program], dict[str, "Kernel"]] = {}
 
 
-def card() -> Card:
+def device() -> Device:
     """The current GPU."""
-    return _card(_current_device())
+    return _describe(_current_device())
 
 
 @functools.cache
-def _card(device: int) -> Card:
-    found = cupy.cuda.runtime.getDeviceProperties(device)
+def _describe(index: int) -> Device:
+    found = cupy.cuda.runtime.getDeviceProperties(index)
     arch = 10 * found["major"] + found["minor"]
     if arch < 70:
-        raise RuntimeError(f"dcp_cupy needs compute capability 7.0 or later; GPU {device} has {arch / 10}")
-    return Card(arch, found["multiProcessorCount"], found["sharedMemPerBlockOptin"])
+        raise RuntimeError(f"dcp_cupy needs compute capability 7.0 or later; GPU {index} has {arch / 10}")
+    return Device(arch, found["multiProcessorCount"], found["sharedMemPerBlockOptin"])
 
 
 class _Frame(threading.local):
@@ -51,14 +51,13 @@ class _Frame(threading.local):
 
 
 def _attributes(program: compiler.Program) -> list[Any]:
-    chained, clustered = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
-    chained.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    chained.value.programmaticStreamSerializationAllowed = 1
+    pdl, clustered = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
+    pdl.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    pdl.value.programmaticStreamSerializationAllowed = 1
     clustered.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
     sides = clustered.value.clusterDim
     sides.x, sides.y, sides.z = program.cluster, 1, 1
-    chains = card().arch >= 90 and "_prior_kernel" in compiler.read_source(program.path)
-    return [chained] * chains + [clustered] * (program.cluster > 1)
+    return [pdl] * (program.pdl and device().arch >= 90) + [clustered] * (program.cluster > 1)
 
 
 class Kernel:
@@ -109,7 +108,7 @@ def load(program: compiler.Program) -> dict[str, Kernel]:
     with _loading:
         if key not in _loaded:
             with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-                file.write(compiler.cubin(program, card().arch))
+                file.write(compiler.cubin(program, device().arch))
                 file.flush()
                 module = cupy.RawModule(path=file.name)
                 _loaded[key] = {

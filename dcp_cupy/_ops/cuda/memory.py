@@ -12,7 +12,7 @@ import numpy as np
 
 from dcp_cupy._arena import ALIGNMENT
 from dcp_cupy._arrays import BYTE, INT32, Array, DType, Shape, host_view, reach
-from dcp_cupy._watch import Watch
+from dcp_cupy._error_state import ErrorState
 
 Stage = tuple[Array, Any]  # pinned words, and the event after their last copy
 _STEPS_AHEAD = 4  # how many uploads may be pending before the host has to wait
@@ -130,8 +130,8 @@ def upload(table: Array) -> Array:
 class Uploader:
     """Fixed int32 `words` on the GPU, rewritten from the host in stream order."""
 
-    def __init__(self, capacity: int, watch: Watch) -> None:
-        self._watch = watch
+    def __init__(self, capacity: int, errors: ErrorState) -> None:
+        self._errors = errors
         self.words = cupy.zeros(capacity, INT32)
         self._stages = deque(_stages.take(capacity) for _ in range(_STEPS_AHEAD))
         weakref.finalize(self, _stages.give_back, self.words.data.device_id, self._stages)
@@ -139,7 +139,7 @@ class Uploader:
     def stage(self, count: int) -> Array:
         """Room for the first `count` words, to fill and then upload."""
         words, copied = self._stages[0]
-        self._watch.wait(lambda: copied.done, "an earlier step")
+        self._errors.wait(lambda: copied.done, "an earlier step")
         return words[:count]
 
     def upload(self, stage: Array) -> None:

@@ -6,12 +6,12 @@ from typing import Any
 import cupy
 
 from dcp_cupy._arrays import Array
-from dcp_cupy._ops.cuda import blas, exchange, leases, memory, select, tokens
+from dcp_cupy._error_state import ErrorState, Status
+from dcp_cupy._ops.cuda import blas, exchange, gather, leases, memory, select
 from dcp_cupy._ops.cuda.attention import CudaAttender
-from dcp_cupy._ops.cuda.indexer import CudaScorer
-from dcp_cupy._ops.cuda.recording import CudaRecording
+from dcp_cupy._ops.cuda.capture import CudaRecording
+from dcp_cupy._ops.cuda.scoring import CudaScorer
 from dcp_cupy._step import Geometry
-from dcp_cupy._watch import STATUS_WORDS, Watch
 
 
 class CudaOps:
@@ -34,24 +34,24 @@ class CudaOps:
     copy = staticmethod(exchange.copy)
     send = staticmethod(exchange.send)
     reduce = staticmethod(exchange.reduce)
-    post = staticmethod(exchange.post)
-    collect = staticmethod(exchange.collect)
-    post_and_collect = staticmethod(exchange.post_and_collect)
+    pack = staticmethod(exchange.pack)
+    unpack = staticmethod(exchange.unpack)
+    exchange_direct = staticmethod(exchange.exchange_direct)
     rescale = staticmethod(exchange.rescale)
     store = staticmethod(exchange.store)
     accumulate = staticmethod(exchange.accumulate)
-    deinterleave = staticmethod(tokens.deinterleave)
+    deinterleave = staticmethod(gather.deinterleave)
     multiply = staticmethod(blas.multiply)
-    merge = staticmethod(exchange.merge)
+    merge_states = staticmethod(exchange.merge_states)
     dequantise = staticmethod(exchange.dequantise)
-    nominate = staticmethod(select.nominate)
-    elect = staticmethod(select.elect)
+    local_topk = staticmethod(select.local_topk)
+    global_topk = staticmethod(select.global_topk)
     localise = staticmethod(select.localise)
 
-    def new_watch(self, timeout: float) -> Watch:
-        status = memory.pinned_words(STATUS_WORDS)
+    def new_error_state(self, timeout: float) -> ErrorState:
+        status = memory.pinned_words(len(Status))
         status[:] = 0
-        return Watch(timeout, status)
+        return ErrorState(timeout, status)
 
     def to_host(self, array: Array) -> Array:
         return array.get()
@@ -62,9 +62,9 @@ class CudaOps:
     def record(self, fn: Callable[[], Any]) -> CudaRecording:
         return CudaRecording(fn)
 
-    def attender(self, geometry: Geometry, watch: Watch) -> CudaAttender:
-        return CudaAttender(geometry, watch)
+    def attender(self, geometry: Geometry, errors: ErrorState) -> CudaAttender:
+        return CudaAttender(geometry, errors)
 
-    def scorer(self, geometry: Geometry, watch: Watch) -> CudaScorer:
+    def scorer(self, geometry: Geometry, errors: ErrorState) -> CudaScorer:
         select.warm_up()
-        return CudaScorer(geometry, watch)
+        return CudaScorer(geometry, errors)

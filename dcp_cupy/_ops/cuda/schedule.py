@@ -1,70 +1,72 @@
-"""Room for a step's work list, which kernels/plan/schedule.cu makes."""
+"""Room for a step's stream-K schedule, which kernels/plan/schedule.cu makes."""
+
+from collections.abc import Sequence
 
 import cupy
 import numpy as np
 
 from dcp_cupy._arrays import INT32, Array, ceil_div
-from dcp_cupy._ops.cuda import launcher, programs
+from dcp_cupy._constants import CTA_RANGE_WORDS, WORK_TILE_WORDS
+from dcp_cupy._ops.cuda import kernels, launcher, tilings
 from dcp_cupy._ops.cuda.abi import Record, divisor
-from dcp_cupy._ops.cuda.programs import Loop
+from dcp_cupy._ops.cuda.tilings import Tiling
 from dcp_cupy._step import Geometry
 
-_CHARGE = 128  # what it costs to start and finish a piece, in keys
-_IDLE_PERCENT = 4  # of the grid, that a loop bound by reading can spare
-_UNIT_WORDS, _SHARE_WORDS = 8, 12
+_CHARGE = 128  # what it costs to start and finish a split, in keys
+_IDLE_PERCENT = 4  # of the grid, that a kernel bound by reading can spare
 
 
 class Scheduler:
-    """`loops` may cost keys differently, but have one grid and one size of unit.
+    """The `variants` may cost keys differently, but they have one grid and one size of work tile.
 
     Attributes:
-        plan: the `plan` given, with this work list.
+        plan: the `plan` given, with this schedule.
     """
 
-    def __init__(self, g: Geometry, loops: tuple[Loop, ...], plan: Record) -> None:
-        self._geometry, self.loops, loop = g, loops, loops[0]
-        self.unit_heads = programs.unit_heads(g, loop.unit_rows)
-        groups, chunk_rows = g.q_heads // self.unit_heads, min(g.chunk_rows, g.max_tokens)
+    def __init__(self, g: Geometry, variants: Sequence[Tiling], plan: Record) -> None:
+        self._geometry, tiling = g, variants[0]
+        self.work_heads = tilings.work_heads(g, tiling.work_rows)
+        groups, chunk_rows = g.q_heads // self.work_heads, min(g.chunk_rows, g.max_tokens)
         chunks = ceil_div(g.max_tokens, chunk_rows)
-        unit_tokens = 1 if g.max_topk else loop.unit_rows // self.unit_heads
-        most_runs = min(chunk_rows, g.max_requests + chunk_rows // unit_tokens)
-        self._kernel = launcher.load(programs.schedule())["schedule"]
+        work_tokens = 1 if g.max_topk else tiling.work_rows // self.work_heads
+        most_runs = min(chunk_rows, g.max_requests + chunk_rows // work_tokens)
+        self._kernel = launcher.load(kernels.SCHEDULE.program())["schedule"]
         self._scratch = cupy.empty(chunks * most_runs, np.uint64)
-        work_list = {
+        arrays = {
             "tokens": cupy.zeros(1 + chunks, INT32),
-            "shares": cupy.zeros(_SHARE_WORDS * chunks * loop.blocks, INT32),
-            "units": cupy.zeros(_UNIT_WORDS * chunks * most_runs * groups, INT32),
+            "ranges": cupy.zeros(CTA_RANGE_WORDS * chunks * tiling.ctas, INT32),
+            "work_tiles": cupy.zeros(WORK_TILE_WORDS * chunks * most_runs * groups, INT32),
             "splits": cupy.zeros(2 * g.max_tokens * groups, INT32),
-            "unit_heads": divisor(self.unit_heads),
-            "unit_rows": loop.unit_rows,
+            "work_heads": divisor(self.work_heads),
+            "work_rows": tiling.work_rows,
         }
-        self.plan = Record("Plan", **plan.fields | work_list)
-        self._cuttings = [
+        self.plan = Record("Plan", **plan.fields | arrays)
+        self._params = [
             Record(
-                "Cutting",
-                blocks=loop.blocks,
-                lines=self._lines(loop.blocks, groups, 0 if each.box_rows else _IDLE_PERCENT),
+                "ScheduleParams",
+                ctas=tiling.ctas,
+                lines=self._lines(tiling.ctas, groups, 0 if each.tma_rows else _IDLE_PERCENT),
                 chunk_rows=chunk_rows,
                 most_runs=most_runs,
                 grain=each.grain,
                 free_rows=each.free_rows,
                 charge=_CHARGE // each.grain,
-                least_share=ceil_div(each.least_keys, each.grain),
+                least_range=ceil_div(each.least_keys, each.grain),
                 most_picks=g.max_topk,
                 window=g.scoring.window,
                 first_head=g.first_head,
                 heads_per_kv=g.heads_per_kv,
             )
-            for each in loops
+            for each in variants
         ]
 
-    def _lines(self, blocks: int, groups: int, idle_percent: int) -> int:
-        """Groups that share a KV head always get a line each; others do if few blocks are left over."""
-        siblings = self._geometry.head_group // self.unit_heads
-        choices = range(siblings, min(groups, blocks) + 1, siblings)
-        tidy = (n for n in choices if groups % n == 0 and 100 * (blocks % n) <= idle_percent * blocks)
+    def _lines(self, ctas: int, groups: int, idle_percent: int) -> int:
+        """Groups that share a KV head always get a line each; others do if few ctas are left over."""
+        siblings = self._geometry.head_group // self.work_heads
+        choices = range(siblings, min(groups, ctas) + 1, siblings)
+        tidy = (n for n in choices if groups % n == 0 and 100 * (ctas % n) <= idle_percent * ctas)
         return max(tidy, default=siblings if choices else 1)
 
-    def schedule(self, lengths: tuple[Array, int, int], tokens: int, loop: int) -> None:
+    def schedule(self, lengths: tuple[Array, int, int], tokens: int, variant: int) -> None:
         chunks = ceil_div(max(1, tokens), self._geometry.chunk_rows)
-        self._kernel(chunks, *lengths, self.plan, self._cuttings[loop], self._scratch)
+        self._kernel(chunks, *lengths, self.plan, self._params[variant], self._scratch)

@@ -7,9 +7,9 @@ struct Format {
 
   // Rounded to the element type, as tensor cores must have it. With our own scales that changes nothing.
   __device__ static float value(const char* row, int column) {
-    if (column >= 512)
+    if (column >= LATENT_DIM)
       return float(
-          Elem(__uint_as_float(load_bytes<unsigned short>(row + ROPE_AT + 2 * (column - 512)) << 16)));
+          Elem(__uint_as_float(load_bytes<unsigned short>(row + ROPE_AT + 2 * (column - LATENT_DIM)) << 16)));
     return float(Elem(from_e4m3(row[column]) *
                       __uint_as_float(load_bytes<unsigned>(row + SCALES_AT + column / BLOCK * 4))));
   }
@@ -25,7 +25,7 @@ struct Format {
       store_bytes(row + vector.column, quantise<8>(x, 1), VEC);
       if (vector.column % BLOCK == 0)
         store_bytes(row + SCALES_AT + vector.column / BLOCK * 4, __float_as_uint(scale), 4);
-    } else if (vector.column < 64) {
+    } else if (vector.column < ROPE_DIM) {
 #pragma unroll
       for (int i = 0; i < VEC; i += 2)
         store_bytes(row + ROPE_AT + 2 * (vector.column + i),

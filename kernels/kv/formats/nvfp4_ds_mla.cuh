@@ -8,7 +8,7 @@ struct Format {
   __device__ static int scale_at(int column) { return 320 + 8 * (column / BLOCK % 4) + column / BLOCK / 4; }
 
   __device__ static float value(const char* row, int column) {
-    if (column >= 512) return from_e4m3(row[ROPE_AT + column - 512]);
+    if (column >= LATENT_DIM) return from_e4m3(row[ROPE_AT + column - LATENT_DIM]);
     return from_e2m1(row[column / 2] >> column % 2 * 4) * from_e4m3(row[scale_at(column)]);
   }
 
@@ -21,7 +21,7 @@ struct Format {
           range.has_nan ? E4M3_NAN : to_e4m3(fmaxf(range.largest / E2M1_MAX, 0x1p-9f));
       store_bytes(row + vector.column / 2, quantise<4>(x, from_e4m3(scale)), VEC / 2);
       if (vector.column % BLOCK == 0) row[scale_at(vector.column)] = scale;
-    } else if (vector.column < 64) {
+    } else if (vector.column < ROPE_DIM) {
       store_bytes(row + ROPE_AT + vector.column, quantise<8>(x, 1), VEC);
     }
   }

@@ -1,5 +1,6 @@
-"""A rank's view of its group's health, and the one bounded wait."""
+"""A group's error state, as one rank knows it, and the one bounded wait."""
 
+import enum
 import os
 import time
 from collections.abc import Callable
@@ -10,16 +11,25 @@ import numpy as np
 from dcp_cupy._arrays import Array
 from dcp_cupy._errors import GroupError
 
-# The words that kernels and the host share; kernels/common/status.cuh has the same list.
-STATUS_WORDS = 7
-SILENT_RANK, GIVE_UP, TOO_FEW_ROWS, PAGE_OUTSIDE, BAD_INDEX, BAD_LENGTH, BAD_REJECTED = range(STATUS_WORDS)
+
+class Status(enum.IntEnum):
+    """Words in host memory through which kernels and the host signal each other."""
+
+    SILENT_RANK = 0  # 1 + a rank that a kernel gave up waiting for
+    GIVE_UP = 1  # from the host: stop waiting for peers
+    TOO_FEW_ROWS, PAGE_OUTSIDE, BAD_INDEX, BAD_LENGTH, BAD_REJECTED = range(2, 7)
+
+
 _COMPLAINTS = {
-    TOO_FEW_ROWS: "a graph was replayed after a plan with more tokens than it has rows",
-    PAGE_OUTSIDE: "a step was planned with page ids that its cache does not have; they were skipped",
-    BAD_INDEX: "indices must be positions or -1, but one was below -1; it was skipped",
-    BAD_LENGTH: "local_lens must be from 0 to the width of scores, but one was not; it was clipped",
-    BAD_REJECTED: "rejected must be from 0 to a request's earlier tokens, but one was not; it was clipped",
+    Status.TOO_FEW_ROWS: "a graph was replayed after a plan with more tokens than it has rows",
+    Status.PAGE_OUTSIDE: "a step was planned with page ids that its cache does not have; they were skipped",
+    Status.BAD_INDEX: "indices must be positions or -1, but one was below -1; it was skipped",
+    Status.BAD_LENGTH: "local_lens must be from 0 to the width of scores, but one was not; it was clipped",
+    Status.BAD_REJECTED: (
+        "rejected must be from 0 to a request's earlier tokens, but one was not; it was clipped"
+    ),
 }
+_SILENT_RANK = int(Status.SILENT_RANK)  # read in every call, and an enum is slow to look up
 _SPIN_SECONDS = 0.02
 
 
@@ -39,14 +49,14 @@ def poll(done: Callable[[], object], seconds: float) -> bool:
     return True
 
 
-class Watch:
+class ErrorState:
     """Once `failure` is set it stays, and every further call on the group raises it."""
 
     any_timed_out = False  # in this process
 
     def __init__(self, timeout: float, status: Array = None) -> None:
         self.timeout = timeout
-        self.status: Array = np.zeros(STATUS_WORDS, np.int32) if status is None else status
+        self.status: Array = np.zeros(len(Status), np.int32) if status is None else status
         self.failure: str | None = None
         self.operation = "start-up"  # the latest collective call, for errors to name
         self.reported = False  # whether the failure has been raised
@@ -54,15 +64,15 @@ class Watch:
 
     def look(self) -> None:
         """Takes note of a kernel that gave up waiting."""
-        if silent := self._words[SILENT_RANK]:
-            Watch.any_timed_out = True
+        if silent := self._words[_SILENT_RANK]:
+            ErrorState.any_timed_out = True
             silence = f"a direct exchange heard nothing from rank {silent - 1} in {self.timeout:g} s"
             self.mark_failed(f"{silence}, in {self.operation} or before it")
 
     def mark_stuck(self, what: str | None = None) -> None:
         """Takes note that `what`, or the work on the stream, has outlasted the timeout."""
         self.look()  # a kernel that gave up knows which rank it waited for
-        Watch.any_timed_out = True
+        ErrorState.any_timed_out = True
         what = what or f"the work up to {self.operation}"
         self.mark_failed(f"{what} did not finish in {self.timeout:g} s: a rank has failed, stalled or left")
 
@@ -86,7 +96,7 @@ class Watch:
 
     def stop_kernels(self) -> None:
         """Tells kernels to give up waiting for peers."""
-        self._words[GIVE_UP] = 1
+        self._words[Status.GIVE_UP] = 1
 
     def fail(self, reason: str) -> NoReturn:
         self.mark_failed(reason)

@@ -1,22 +1,21 @@
-"""How messages are cut into parcels. Every rank must cut alike, so only the shape has a say."""
+"""How messages are cut into chunks. Every rank must cut alike, so only the shape has a say."""
 
 import functools
 from typing import NamedTuple
 
 from dcp_cupy._arrays import INT32_MAX, ceil_div
+from dcp_cupy._constants import BLOCK_THREADS
 from dcp_cupy._ops.cuda.abi import Record, divisor
-from dcp_cupy._ops.cuda.programs import THREADS
 from dcp_cupy._ops.interface import Cut
 
-BUFFER_BYTES = THREADS * (16 + 4)  # one parcel's room in peer memory, as in peer_wire.cuh
 NOMINAL_BLOCKS = 256  # enough to fill a GPU
 _MOST_SPLIT_LANES = 16  # leaves two vectors side by side: one 32-byte sector
 
 
-class Parcels(NamedTuple):
+class Chunks(NamedTuple):
     record: Record
-    blocks: int  # parcels per message
-    fits_block: bool  # whether a block's threads cover a parcel of every message at once
+    blocks: int  # chunks per message
+    fits_block: bool  # whether a block's threads cover a chunk of every message at once
 
 
 def _power_of_two_from(n: int) -> int:
@@ -24,27 +23,27 @@ def _power_of_two_from(n: int) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def cut_message(cut: Cut, dim: int, itemsize: int, blocks: int = 1, splits: bool = False) -> Parcels:
-    """Cuts into about `blocks` parcels if the message is small, and into full ones otherwise.
+def cut_message(cut: Cut, dim: int, itemsize: int, blocks: int = 1, splits: bool = False) -> Chunks:
+    """Cuts into about `blocks` chunks if the message is small, and into full ones otherwise.
 
     With `splits`, the threads that a small message leaves idle share the splits of each vector. Where
     a thread has several messages instead, each warp's vectors come from another part of the message.
     """
     per_row = max(1, ceil_div(dim * itemsize, 16))
     total = cut.tokens * cut.heads * per_row
-    if (cut.first_token + cut.tokens) * cut.heads * cut.messages * per_row > INT32_MAX - THREADS:
+    if (cut.first_token + cut.tokens) * cut.heads * cut.messages * per_row > INT32_MAX - BLOCK_THREADS:
         raise ValueError(
             f"one call can move at most 32 GiB, got {cut.tokens} tokens of {per_row * 16} bytes a head"
         )
     lanes = 1
-    while splits and lanes < _MOST_SPLIT_LANES and 2 * lanes * total * cut.messages <= blocks * THREADS:
+    while splits and lanes < _MOST_SPLIT_LANES and 2 * lanes * total * cut.messages <= blocks * BLOCK_THREADS:
         lanes *= 2
-    vectors = min(max(_power_of_two_from(ceil_div(total, blocks)), 32 // lanes), THREADS // lanes)
+    vectors = min(max(_power_of_two_from(ceil_div(total, blocks)), 32 // lanes), BLOCK_THREADS // lanes)
     count = ceil_div(total, vectors)
-    fits_block = vectors * lanes * cut.messages <= THREADS
+    fits_block = vectors * lanes * cut.messages <= BLOCK_THREADS
     run = 32 // lanes if splits and not fits_block else vectors
     record = Record(
-        "Parcels",
+        "Chunks",
         **cut._asdict() | {"heads": divisor(cut.heads)},
         dim=dim,
         row_vectors=divisor(per_row),
@@ -53,4 +52,4 @@ def cut_message(cut: Cut, dim: int, itemsize: int, blocks: int = 1, splits: bool
         log2_run=run.bit_length() - 1,
         log2_lanes=lanes.bit_length() - 1,
     )
-    return Parcels(record, count, fits_block)
+    return Chunks(record, count, fits_block)

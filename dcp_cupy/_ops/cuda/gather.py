@@ -8,14 +8,13 @@ import cupy
 import numpy as np
 
 from dcp_cupy._arrays import FLOAT32, Array, ceil_div
-from dcp_cupy._ops.cuda import launcher, memory, programs
+from dcp_cupy._constants import BLOCK_THREADS, MAX_TARGETS
+from dcp_cupy._ops.cuda import kernels, launcher, memory
 from dcp_cupy._ops.cuda.abi import Record
-from dcp_cupy._ops.cuda.programs import THREADS
 from dcp_cupy._spans import Spans
 from dcp_cupy._step import ragged
 
-_tokens = launcher.loader(programs.tokens)
-_MOST_TARGETS = 4  # per launch, as in `Targets`
+_tokens = launcher.loader(kernels.TOKENS.program)
 _BLOCK_BYTES = 32768
 
 
@@ -23,7 +22,7 @@ def token_blocks(first: Array, second_dim: int) -> int:
     """The blocks that take a thread for each vector of a token's two parts, as in kernels/kv/token.cuh."""
     rows, heads, dim = first.shape
     vectors = ceil_div(dim * first.itemsize, 16) + ceil_div(second_dim * first.itemsize, 16)
-    return ceil_div(rows * heads * vectors, THREADS)
+    return ceil_div(rows * heads * vectors, BLOCK_THREADS)
 
 
 def read_pages(
@@ -70,13 +69,13 @@ def _repeated_table(spans: Spans, device: int, stream: int) -> Array:
 
 
 def deinterleave(
-    inbox: Array, offsets: Sequence[int], spans: Spans, outs: Sequence[Array], out_starts: Array
+    recv: Array, offsets: Sequence[int], spans: Spans, outs: Sequence[Array], out_starts: Array
 ) -> None:
     if out_starts is None:
-        table = _repeated_table(spans, inbox.data.device_id, cupy.cuda.get_current_stream().ptr)
+        table = _repeated_table(spans, recv.data.device_id, cupy.cuda.get_current_stream().ptr)
     else:
         table = _table(spans, out_starts)
-    shared = inbox, inbox.strides[0], table, len(spans.lens), spans.layout.size, spans.layout.interleave
+    shared = recv, recv.strides[0], table, len(spans.lens), spans.layout.size, spans.layout.interleave
 
     targets = []
     for out, offset in zip(outs, offsets, strict=False):
@@ -84,19 +83,19 @@ def deinterleave(
             continue
         if (shape := _runs(out)) is None:
             dense = cupy.empty((spans.tokens, *out.shape[1:]), out.dtype)
-            deinterleave(inbox, [offset], spans, [dense], None)
+            deinterleave(recv, [offset], spans, [dense], None)
             span, index = ragged(spans.lens)
             out[slice(None) if out_starts is None else cupy.asarray(out_starts[span] + index)] = dense
             continue
         runs, run_bytes, run_stride = shape
         unit = math.gcd(
-            16, out.data.ptr, out.strides[0], run_stride, run_bytes, inbox.data.ptr, inbox.strides[0]
+            16, out.data.ptr, out.strides[0], run_stride, run_bytes, recv.data.ptr, recv.strides[0]
         )
         targets.append((out.data.ptr, out.strides[0], run_stride, offset, runs, run_bytes, unit))
 
     kernel = _tokens(FLOAT32)["deinterleave"]  # it moves bytes, so any instantiation will do
-    for first in range(0, len(targets), _MOST_TARGETS):
-        batch = tuple(targets[first : first + _MOST_TARGETS])
+    for first in range(0, len(targets), MAX_TARGETS):
+        batch = tuple(targets[first : first + MAX_TARGETS])
         record, block_rows = _targets(batch)
         kernel(
             ceil_div(spans.tokens, block_rows), *shared, spans.tokens, block_rows, record, blocks_y=len(batch)
@@ -108,4 +107,6 @@ def _targets(targets: tuple[tuple[int, ...], ...]) -> tuple[Record, int]:
     """Their record, and the rows that a block takes."""
     names = "address", "row_stride", "run_stride", "offset", "runs", "run_bytes", "unit"
     record = Record("Targets", **dict(zip(names, zip(*targets, strict=True), strict=True)))
-    return record, min(THREADS, ceil_div(_BLOCK_BYTES, max(target[4] * target[5] for target in targets)))
+    return record, min(
+        BLOCK_THREADS, ceil_div(_BLOCK_BYTES, max(target[4] * target[5] for target in targets))
+    )

@@ -8,7 +8,7 @@ from dcp_cupy._arena import Request, footprint
 from dcp_cupy._arrays import BYTE, Array, DType, Shape
 from dcp_cupy._attention.spec import Spec
 from dcp_cupy._exchange.kv import gather_spans, scratch_for_spans
-from dcp_cupy._formats import ROW_BYTES, Scales
+from dcp_cupy._formats import Scales
 from dcp_cupy._groups.group import Group
 from dcp_cupy._ops.interface import Pager
 from dcp_cupy._spans import Spans
@@ -22,12 +22,12 @@ class Gatherer:
     """
 
     def __init__(self, group: Group, pager: Pager, spec: Spec) -> None:
-        self._group, self._pager, self._format = group, pager, spec.kv_format
+        self._group, self._pager, self._format = group, pager, spec._format
         shapes = [(1, *shape)[-2:] for shape in spec._token_shapes().values()]
         self.token: list[tuple[Shape, DType]] = [(shape, spec.dtype) for shape in shapes]
-        if self._format in ROW_BYTES:
-            shapes = [(1, ROW_BYTES[self._format]), (1, 0)]
-        self._stored = [(shape, BYTE) for shape in shapes] if self._format else self.token
+        if self._format.row_bytes:
+            shapes = [(1, self._format.row_bytes), (1, 0)]
+        self._stored = [(shape, BYTE) for shape in shapes] if self._format.name else self.token
 
     def scratch_bytes(self, spans: Spans) -> int:
         return footprint(self._landing(spans) + scratch_for_spans(spans, self._stored))
@@ -37,8 +37,8 @@ class Gatherer:
         group = self._group
         with group.arena.scratch(*self._landing(spans)) as stored:
             gather_spans(group, spans, functools.partial(self._pager.read, pages, spans), stored or outs)
-            if self._format:
+            if self._format.name:
                 group._ops.dequantise(self._format, stored, scales, outs)
 
     def _landing(self, spans: Spans) -> tuple[Request, ...]:
-        return tuple(((spans.tokens, *shape), dtype) for shape, dtype in self._stored if self._format)
+        return tuple(((spans.tokens, *shape), dtype) for shape, dtype in self._stored if self._format.name)

@@ -6,7 +6,7 @@ from typing import Any
 
 import cupy
 
-from dcp_cupy._watch import poll
+from dcp_cupy._error_state import poll
 
 _abandoned: list[object] = []
 

@@ -22,7 +22,7 @@ def _left(deadline: float) -> float:
     return min(max(deadline - time.monotonic(), 1e-3), _LONGEST_SECONDS)
 
 
-class Venue(NamedTuple):
+class Rendezvous(NamedTuple):
     """Where rank 0 listens. Without a host it is a local socket, named after the secret."""
 
     secret: bytes
@@ -37,13 +37,13 @@ class Venue(NamedTuple):
         return f"\0{name}" if sys.platform == "linux" else os.path.join(tempfile.gettempdir(), name)
 
 
-class Link:
+class Connection:
     """Raises TimeoutError at a deadline, and another OSError if the peer has gone."""
 
-    def __init__(self, connection: socket.socket) -> None:
-        self._socket = connection
-        if connection.family != socket.AF_UNIX:
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = sock
+        if sock.family != socket.AF_UNIX:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def send(self, frame: bytes, deadline: float) -> None:
         self._socket.settimeout(_left(deadline))
@@ -68,46 +68,48 @@ class Link:
         return data
 
 
-def listen(venue: Venue) -> socket.socket:
-    if venue.host:
-        family, *_, address = socket.getaddrinfo(venue.host, venue.port, type=socket.SOCK_STREAM)[0]
+def listen(rendezvous: Rendezvous) -> socket.socket:
+    if rendezvous.host:
+        family, *_, address = socket.getaddrinfo(rendezvous.host, rendezvous.port, type=socket.SOCK_STREAM)[0]
         return socket.create_server(address[:2], family=family)
-    return socket.create_server(venue.local_name(), family=socket.AF_UNIX)
+    return socket.create_server(rendezvous.local_name(), family=socket.AF_UNIX)
 
 
-def admit(listener: socket.socket, venue: Venue, deadline: float) -> tuple[Link, int, int]:
+def admit(listener: socket.socket, rendezvous: Rendezvous, deadline: float) -> tuple[Connection, int, int]:
     """The next caller who knows the secret, with the rank and the size that it gives. Others are dropped."""
     while time.monotonic() < deadline:
         listener.settimeout(_left(deadline))
-        link = Link(listener.accept()[0])
+        connection = Connection(listener.accept()[0])
         with contextlib.suppress(OSError):
-            hello = link.receive(time.monotonic() + _GREETING_SECONDS, _PROOF_BYTES + _RANK.size)
-            if hmac.compare_digest(hello[: -_RANK.size], venue.proof("caller")):
-                link.send(venue.proof("listener"), deadline)
+            hello = connection.receive(time.monotonic() + _GREETING_SECONDS, _PROOF_BYTES + _RANK.size)
+            if hmac.compare_digest(hello[: -_RANK.size], rendezvous.proof("caller")):
+                connection.send(rendezvous.proof("listener"), deadline)
                 rank, size = _RANK.unpack(hello[-_RANK.size :])
-                return link, rank, size
-        link.close()
+                return connection, rank, size
+        connection.close()
     raise TimeoutError
 
 
-def call(venue: Venue, rank: int, size: int, deadline: float) -> Link:
+def call(rendezvous: Rendezvous, rank: int, size: int, deadline: float) -> Connection:
     """Keeps trying until the deadline, since rank 0 may start last."""
     while True:
         with contextlib.ExitStack() as on_failure:
             try:
-                if venue.host:
+                if rendezvous.host:
                     left = min(_left(deadline), _GREETING_SECONDS)  # for each of the host's addresses
-                    connection = on_failure.enter_context(socket.create_connection(venue[1:], left))
+                    sock = on_failure.enter_context(socket.create_connection(rendezvous[1:], left))
                 else:
-                    connection = on_failure.enter_context(socket.socket(socket.AF_UNIX))
-                    connection.setblocking(False)
-                    connection.connect(venue.local_name())
-                link = Link(connection)
-                link.send(venue.proof("caller") + _RANK.pack(rank, size), deadline)
-                if not hmac.compare_digest(link.receive(deadline, _PROOF_BYTES), venue.proof("listener")):
+                    sock = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+                    sock.setblocking(False)
+                    sock.connect(rendezvous.local_name())
+                connection = Connection(sock)
+                connection.send(rendezvous.proof("caller") + _RANK.pack(rank, size), deadline)
+                if not hmac.compare_digest(
+                    connection.receive(deadline, _PROOF_BYTES), rendezvous.proof("listener")
+                ):
                     raise ConnectionError("something else listens there")
                 on_failure.pop_all()
-                return link
+                return connection
             except OSError:
                 if time.monotonic() > deadline:
                     raise

@@ -6,15 +6,14 @@ from typing import Any
 import cupy
 
 from dcp_cupy._arrays import INT32, Array
+from dcp_cupy._constants import TOKEN_WORDS
+from dcp_cupy._error_state import ErrorState
 from dcp_cupy._errors import memory_for
 from dcp_cupy._formats import Scales
-from dcp_cupy._ops.cuda import launcher, memory, programs, tokens
+from dcp_cupy._ops.cuda import gather, kernels, launcher, memory
 from dcp_cupy._ops.cuda.abi import Record, divisor
 from dcp_cupy._spans import Spans
 from dcp_cupy._step import Geometry, Step
-from dcp_cupy._watch import Watch
-
-_TOKEN_WORDS = 4
 
 
 def cache_record(k: Array, v: Array, scales: Scales) -> Record:
@@ -26,29 +25,29 @@ class CudaPager:
     """The latest step on the GPU.
 
     Attributes:
-        plan_record: how kernels see it, with no work list.
+        plan_record: how kernels see it, with no schedule.
     """
 
-    def __init__(self, geometry: Geometry, watch: Watch) -> None:
+    def __init__(self, geometry: Geometry, errors: ErrorState) -> None:
         g = self.geometry = geometry
         self._table_at = 3 * g.max_requests + 1  # after the lengths, and a word for kernels/plan/amend.cu
-        self._amend = launcher.load(programs.amend())["amend"]
+        self._amend = launcher.load(kernels.AMEND.program())["amend"]
         table_words = g.max_requests * g.pages_for(g.max_context, 0) * g.paged
         with memory_for("a page table for max_requests of max_context", 4 * table_words):
-            self._uploader = memory.Uploader(self._table_at + table_words, watch)
+            self._uploader = memory.Uploader(self._table_at + table_words, errors)
         self.plan_record = Record(
             "Plan",
-            **dict.fromkeys(["shares", "units", "splits", "unit_heads"]),
+            **dict.fromkeys(["ranges", "work_tiles", "splits", "work_heads"]),
             tokens=cupy.zeros(1, INT32),
             table=self._uploader.words[self._table_at :] if g.paged else None,
-            slots=cupy.zeros(_TOKEN_WORDS * g.max_tokens, INT32),
-            status=memory.seen_from_device(watch.status),
+            slots=cupy.zeros(TOKEN_WORDS * g.max_tokens, INT32),
+            status=memory.seen_from_device(errors.status),
             ranks=g.layout.size,
             rank=g.rank,
             interleave=g.layout.interleave,
             page_size=divisor(g.page_size),
             heads=g.q_heads,
-            unit_rows=0,
+            work_rows=0,
         )
 
     def upload(self, step: Step, table: Array, rejected: Array) -> tuple[Array, int, int]:
@@ -72,4 +71,4 @@ class CudaPager:
         return self._uploader.words[self._requests : 2 * self._requests]
 
     def read(self, pages: Any, spans: Spans, parts: Sequence[Array]) -> None:
-        tokens.read_pages(pages.parts, self.plan_record, self._width, spans, self.geometry.rank, *parts)
+        gather.read_pages(pages.parts, self.plan_record, self._width, spans, self.geometry.rank, *parts)

@@ -12,27 +12,27 @@ def message_bytes(rows: int, row_bytes: int) -> int:
 
 
 @dataclass(slots=True)
-class PeerLinks:
-    """What kernels need to write into other ranks' inboxes, and to wait for their own."""
+class PeerMemory:
+    """What kernels need to write into other ranks' recv_buffers, and to wait for their own."""
 
-    destinations: list[int]  # the address of this rank's slot in each rank's inbox
+    destinations: list[int]  # the address of this rank's slot in each rank's recv
     control: Array  # uint32: a failure mark, then each channel's round count
     status: Array  # the group's status words
     channels: int  # blocks that may wait at once; the same on every rank
-    greedy: bool  # whether this group's kernels may fill the GPU while they wait
-    patience: float  # seconds
+    owns_gpu: bool  # whether this group's kernels may fill the GPU while they wait
+    timeout: float  # seconds
 
 
 @dataclass(slots=True)
-class Mailbox:
-    """W destinations and an inbox with one slot for each rank.
+class SymmetricBuffer:
+    """W destinations and an recv with one slot for each rank.
 
-    The destinations are the rows of `outbox`, which a collective then delivers (a single row goes to
-    every rank), or the peers' inboxes themselves, through `peers`.
+    The destinations are the rows of `send`, which a collective then delivers (a single row goes to
+    every rank), or the peers' recv_buffers themselves, through `peers`.
     """
 
     rank: int
-    inbox: Array  # uint8 [W, slot bytes]
-    outbox: Array = None
-    peers: PeerLinks | None = None
+    recv: Array  # uint8 [W, slot bytes]
+    send: Array = None
+    peers: PeerMemory | None = None
     packed: Any = None  # the form that kernels take, made on first use

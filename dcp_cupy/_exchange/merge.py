@@ -8,7 +8,7 @@ from dcp_cupy._arena import Request, footprint
 from dcp_cupy._arrays import BYTE, FLOAT32, DType, ceil_div
 from dcp_cupy._exchange.strategy import LARGE_BYTES, resolve
 from dcp_cupy._groups.group import Group
-from dcp_cupy._mailbox import Mailbox, message_bytes
+from dcp_cupy._messages import SymmetricBuffer, message_bytes
 from dcp_cupy._ops.interface import Cut, Partials, Result
 
 
@@ -32,7 +32,7 @@ class Job(NamedTuple):
         return Cut(first_token, tokens, self.heads // messages, messages)
 
 
-def finish(group: Group, strategy: str, partials: Partials, scatter: bool, result: Result) -> None:
+def merge_ranks(group: Group, strategy: str, partials: Partials, scatter: bool, result: Result) -> None:
     """Merges every rank's `partials` into `result`."""
     tokens, heads, dim = partials.out.shape
     job = Job(group.size, tokens, heads, dim, result.out.dtype, scatter, partials.splits is not None)
@@ -43,7 +43,7 @@ def finish(group: Group, strategy: str, partials: Partials, scatter: bool, resul
         transport = group._transport
         group._ops.warm_up(job.dtype)
         with transport.together("a direct combine", tokens, heads, dim, job.dtype.char, scatter):
-            group._ops.post_and_collect(partials, job.cut(0, job.tokens), transport.peer_mailbox(), result)
+            group._ops.exchange_direct(partials, job.cut(0, job.tokens), transport.peer_buffer(), result)
     elif strategy == "a2a":
         _packed(group, job, partials, result)
     else:
@@ -51,7 +51,7 @@ def finish(group: Group, strategy: str, partials: Partials, scatter: bool, resul
 
 
 def scratch_bytes(group: Group, strategy: str, job: Job) -> int:
-    """The most scratch that `finish` takes for up to `job.tokens` rows. It may set up peer memory."""
+    """The most scratch that `merge_ranks` takes for up to `job.tokens` rows. It may set up peer memory."""
     needs = [0]
     # "auto" goes one way for few rows and may go another for many.
     for chosen in {resolve(group, strategy, 0), resolve(group, strategy, job.nbytes, job.scatter)}:
@@ -64,7 +64,7 @@ def scratch_bytes(group: Group, strategy: str, job: Job) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def _rounds(job: Job) -> list[Cut]:
-    """When every rank gets all heads an inbox is W times the output, so many rows go in several rounds."""
+    """When every rank gets all heads an recv is W times the output, so many rows go in several rounds."""
     step = job.tokens if job.scatter else max(1, LARGE_BYTES // (job.ranks * job._replace(tokens=1).nbytes))
     return [job.cut(first, min(step, job.tokens - first)) for first in range(0, job.tokens, step)]
 
@@ -78,11 +78,11 @@ def _packed(group: Group, job: Job, partials: Partials, result: Result) -> None:
     """Output and LSE bits travel in one collective, and the receiver merges."""
     ops, transport = group._ops, group._transport
     for cut in _rounds(job):
-        with group.arena.scratch(*_packed_scratch(job, cut)) as (inbox, outbox):
-            mailbox = Mailbox(group.rank, inbox, outbox)
-            ops.post(partials, cut, mailbox)
-            _tape.call(transport.all_to_all if job.scatter else transport.all_gather, outbox, inbox)
-            ops.collect(partials, cut, mailbox, result)
+        with group.arena.scratch(*_packed_scratch(job, cut)) as (recv, send):
+            buffer = SymmetricBuffer(group.rank, recv, send)
+            ops.pack(partials, cut, buffer)
+            _tape.call(transport.all_to_all if job.scatter else transport.all_gather, send, recv)
+            ops.unpack(partials, cut, buffer, result)
 
 
 @functools.lru_cache(maxsize=1024)

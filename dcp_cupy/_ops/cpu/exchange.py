@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dcp_cupy._arrays import FLOAT32, Array
-from dcp_cupy._mailbox import Mailbox
+from dcp_cupy._messages import SymmetricBuffer
 from dcp_cupy._ops.cpu.softmax import Softmax
 from dcp_cupy._ops.interface import LOG2_E, Cut, Partials, Result
 
@@ -50,7 +50,7 @@ def accumulate(part: Result, running: Result, result: Result) -> None:
     _blend([running.out], [running.lse], LOG2_E, result)
 
 
-def merge(
+def merge_states(
     outs: Sequence[Array],
     lses: Sequence[Array],
     rebase: Sequence[float],
@@ -70,7 +70,7 @@ def reduce(partials: Partials, result: Result) -> None:
 
 
 def _message(slot: Array, partials: Partials, cut: Cut) -> tuple[Array, Array]:
-    """A mailbox slot as (output, LSE). The LSE's bits come first."""
+    """A buffer slot as (output, LSE). The LSE's bits come first."""
     rows, dim = cut.tokens * cut.heads, partials.out.shape[2]
     out = slot[4 * rows :][: rows * dim * partials.out.itemsize].view(partials.out.dtype)
     return out.reshape(cut.tokens, cut.heads, dim), slot[: 4 * rows].view(FLOAT32).reshape(
@@ -78,16 +78,16 @@ def _message(slot: Array, partials: Partials, cut: Cut) -> tuple[Array, Array]:
     )
 
 
-def post(partials: Partials, cut: Cut, mailbox: Mailbox) -> None:
+def pack(partials: Partials, cut: Cut, buffer: SymmetricBuffer) -> None:
     rows, all_lse = slice(cut.first_token, cut.first_token + cut.tokens), _lse_of(partials)
-    for index, slot in enumerate(mailbox.outbox):
+    for index, slot in enumerate(buffer.send):
         heads = slice(index * cut.heads, (index + 1) * cut.heads)
         out, lse = _message(slot, partials, cut)
         out[...], lse[...] = partials.out[rows, heads], all_lse[rows, heads]
 
 
-def collect(partials: Partials, cut: Cut, mailbox: Mailbox, result: Result) -> None:
-    outs, lses = zip(*(_message(slot, partials, cut) for slot in mailbox.inbox), strict=True)
+def unpack(partials: Partials, cut: Cut, buffer: SymmetricBuffer, result: Result) -> None:
+    outs, lses = zip(*(_message(slot, partials, cut) for slot in buffer.recv), strict=True)
     _blend(outs, lses, partials.log2_base, result.rows(slice(cut.first_token, cut.first_token + cut.tokens)))
 
 

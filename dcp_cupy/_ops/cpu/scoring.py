@@ -3,8 +3,8 @@
 import numpy as np
 
 from dcp_cupy._arrays import Array
-from dcp_cupy._ops.cpu import formats
-from dcp_cupy._ops.cpu.pages import CpuPager, Pages
+from dcp_cupy._ops.cpu import codecs
+from dcp_cupy._ops.cpu.paging import CpuPager, Pages
 from dcp_cupy._step import ragged
 
 _BLOCK_KEYS = 4096
@@ -12,7 +12,9 @@ _BLOCK_KEYS = 4096
 
 class CpuScorer(CpuPager):
     def store(self, pages: Pages, keys: Array) -> None:
-        self._write(pages, lambda rows: formats.encode_index_keys(self._geometry.kv_format, keys[rows, None]))
+        self._write(
+            pages, lambda rows: codecs.encode(self._geometry.format, [keys[rows, None]], pages.scales)
+        )
 
     @np.errstate(all="ignore")
     def score(
@@ -37,6 +39,6 @@ class CpuScorer(CpuPager):
                 keys = np.arange(first, min(first + _BLOCK_KEYS, lengths[rows[-1]]))
                 values, scales = (part[self._locate(request, keys)][:, 0] for part in pages.parts)
                 # In float64, so that the order in which BLAS sums cannot break a tie.
-                k = formats.decode_index_keys(g.kv_format, values, scales).astype(np.float64)
+                k = codecs.decode(g.format, g.dtype, values, scales).astype(np.float64)
                 for row in rows:
                     scores[row, keys] = np.maximum(k @ q[row].astype(np.float64).T, 0) @ weights[row]

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable
 import numpy as np
 
 from dcp_cupy._arrays import INT32, Array, integer
-from dcp_cupy._attention.paged import PagedLayer
+from dcp_cupy._attention.paged_layer import PagedLayer
 
 
 class PagePool:

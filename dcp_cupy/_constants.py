@@ -1,0 +1,17 @@
+"""The numbers that Python and CUDA share. Every kernel is compiled with each of them as a -D option."""
+
+NO_WINDOW = 2**31 - 1
+LATENT_DIM, ROPE_DIM = 512, 64  # of DeepSeek's cache formats
+
+MAX_RANKS = 64
+MAX_PEERS = 32  # ranks that can use peer memory
+MAX_TOPK = 4096
+MAX_CTAS = 1024  # of an attention kernel
+MAX_STATES = 32  # that one launch of `merge_states` takes
+MAX_TARGETS = 4  # arrays that one launch of `deinterleave` fills
+
+BLOCK_THREADS = 256  # in the kernels that move and merge data
+SEND_BLOCKS_PER_SM, MERGE_BLOCKS_PER_SM = 3, 2  # their launch bounds
+CHUNK_BYTES = BLOCK_THREADS * (16 + 4)  # in peer memory: a vector and an LSE for each thread
+
+TOKEN_WORDS, WORK_TILE_WORDS, CTA_RANGE_WORDS = 4, 8, 12  # the sizes of the schedule's structs

@@ -1,0 +1,114 @@
+"""Chooses a layer's kernels from the table, and says why."""
+
+import dataclasses
+import os
+from typing import NamedTuple
+
+from dcp_cupy._arena import ALIGNMENT
+from dcp_cupy._ops.cuda import kernels, tilings
+from dcp_cupy._ops.cuda.compiler import Program
+from dcp_cupy._ops.cuda.kernels import ATTENTION, MMA, PORTABLE, SM90_GQA, AttentionSource
+from dcp_cupy._ops.cuda.tilings import Device, Tiling
+from dcp_cupy._step import Geometry
+
+SHORT_ROWS = 32  # a step is short if no request has more query rows than this for a KV head
+_WIDEST = {"GQA": 256, "MLA": 1024}
+
+
+class Choice(NamedTuple):
+    source: AttentionSource
+    program: Program
+    tiling: Tiling
+    why: str
+
+
+def tensor_cores_need(device: Device, g: Geometry) -> list[str]:
+    """What keeps this layer off all tensor cores."""
+    needs = {
+        "DCP_CUPY_PORTABLE to be unset": os.environ.get("DCP_CUPY_PORTABLE", "0") == "0",
+        f"float16 or bfloat16, not {g.dtype}": g.dtype.itemsize == 2,
+        f"a GPU from sm_80 on, not sm_{device.arch}": device.arch >= 80,
+    }
+    return [need for need, is_met in needs.items() if not is_met]
+
+
+def _unmet_needs(source: AttentionSource, device: Device, g: Geometry) -> list[str]:
+    if source.tensor_cores and (unmet := tensor_cores_need(device, g)):
+        return unmet
+    formats, (widths, takes_widths) = " or ".join(repr(each.name) for each in source.formats), source.widths
+    needs = {
+        f"an sm_{source.archs[0]} GPU": device.arch in source.archs,
+        f"kv_format {formats}": g.format in source.formats,
+        widths: takes_widths(g),
+        "dense attention": not (source.tma and g.max_topk),
+        "a page_size that is a multiple of 8": not (source.tma and g.paged and g.page_size % 8),
+    }
+    unmet = [need for need, is_met in needs.items() if not is_met]
+    return unmet or ([] if source.tiling(device, g) else ["narrower heads, to fit this GPU's shared memory"])
+
+
+def instantiate(source: AttentionSource, device: Device, g: Geometry, why: str = "") -> Choice:
+    tiling = source.tiling(device, g)
+    assert tiling is not None
+    if g.split_bytes is not None:  # each CTA after the first needs room for a split
+        split_bytes = tiling.work_rows * (g.padded_v_dim * g.dtype.itemsize + 4)
+        tiling = tiling._replace(
+            ctas=min(tiling.ctas, 1 + max(0, g.split_bytes - 2 * ALIGNMENT) // split_bytes)
+        )
+    divides_heads = g.head_group == source.cluster * tilings.work_heads(g, tiling.work_rows)
+    fills_sms = device.sms % source.cluster == 0 and tiling.ctas >= source.cluster
+    cluster = source.cluster if divides_heads and fills_sms else 1
+    biased = bool(g.scoring.softcap or g.scoring.slopes or g.scoring.scale < 2**-100)
+    defines = {"QK_DIM": g.qk_dim, "V_DIM": g.v_dim, "BIASED": int(biased), "SPARSE": int(g.max_topk > 0)}
+    program = source.program(g.dtype, g.format, **defines, **dict(tiling.defines))
+    program = dataclasses.replace(program, shared_bytes=tiling.shared_bytes, cluster=cluster)
+    return Choice(source, program, tiling._replace(ctas=tiling.ctas - tiling.ctas % cluster), why)
+
+
+def choose(device: Device, g: Geometry) -> Choice:
+    layer = "MLA" if g.values_in_keys else "GQA"
+    if (width := max(g.qk_dim, g.v_dim)) > _WIDEST[layer]:
+        raise ValueError(f"a head may be at most {_WIDEST[layer]} wide on the GPU, got {width}")
+    passed_over: dict[str, list[str]] = {}
+    for source in (each for each in ATTENTION if layer in each.layers):
+        if unmet := _unmet_needs(source, device, g):
+            passed_over[source.name] = unmet
+            continue
+        fewest = min(map(len, passed_over.values()), default=0)  # only the nearest misses are worth naming
+        misses = {" and ".join(unmet): name for name, unmet in passed_over.items() if len(unmet) == fewest}
+        why = "; ".join(f"{name} needs {needs}" for needs, name in misses.items())
+        return instantiate(source, device, g, why or f"it is the first choice for {layer}")
+    raise ValueError(f"no kernel takes kv_format {g.format.name!r} on this GPU")
+
+
+def for_steps(device: Device, g: Geometry) -> tuple[Choice, Choice]:
+    """The kernels for tall steps and for short ones. Either can follow the other's schedule."""
+    tall = choose(device, g)
+    if tall.source is SM90_GQA and not _unmet_needs(MMA, device, g):
+        short = instantiate(
+            MMA, device, g, "such steps are bound by reading, and cp.async reads pages faster"
+        )
+        if short.tiling.work_rows == tall.tiling.work_rows:
+            return tall, short
+    return tall, tall
+
+
+def for_odd_cache(device: Device, g: Geometry) -> Choice:
+    return instantiate(PORTABLE, device, g, "tensor cores need cache rows that are aligned to 16 bytes")
+
+
+def kinds(g: Geometry) -> list[Geometry]:
+    """Dense attention and, if it is wanted, sparse."""
+    return [dataclasses.replace(g, max_topk=0), g][: 1 + bool(g.max_topk)]
+
+
+def for_attention(device: Device, g: Geometry) -> list[Program]:
+    """What a layer launches, besides the kernels of every exchange."""
+    found = [choice.program for kind in kinds(g) for choice in for_steps(device, kind)]
+    found += [kernels.SCHEDULE.program(), kernels.AMEND.program(), kernels.SEND.program(g.dtype, g.format)]
+    return [*found, kernels.combine(g.dtype, True, g.layout.size)]
+
+
+def for_indexer(device: Device, g: Geometry) -> Program:
+    tensor_cores = int(not tensor_cores_need(device, g))
+    return kernels.INDEXER.program(g.dtype, g.format, DIM=g.qk_dim, TENSOR_CORES=tensor_cores)

@@ -1,0 +1,113 @@
+"""The table of kernels: what each file of kernels/ takes, and how it is launched."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from dcp_cupy._arrays import FLOAT32, DType
+from dcp_cupy._formats import FP8, FP8_DS_MLA, INDEX_FP8, INDEX_MXFP4, NVFP4_DS_MLA, PLAIN, Format
+from dcp_cupy._ops.cuda import tilings
+from dcp_cupy._ops.cuda.compiler import Program
+from dcp_cupy._ops.cuda.tilings import Device, Tiling
+from dcp_cupy._step import Geometry
+
+_HOPPER, _FROM_AMPERE, _FROM_VOLTA = range(90, 91), range(80, 1000), range(70, 1000)
+_KV_FORMATS = PLAIN, FP8, FP8_DS_MLA, NVFP4_DS_MLA
+
+
+@dataclass(frozen=True)
+class Source:
+    path: str
+    pdl: bool  # whether its kernels call pdl_wait(), and so are launched with PDL where the GPU has it
+    formats: tuple[Format, ...] = ()  # the caches that it can read or write; it has an #error for others
+    archs: range = _FROM_VOLTA
+
+    def program(self, dtype: DType = FLOAT32, cache_format: Format | None = None, **defines: int) -> Program:
+        """Kernels that never see an element are compiled for float32."""
+        options = ({"FORMAT": cache_format.macro} if cache_format else {}) | defines
+        return Program(self.path, dtype, tuple(options.items()), self.pdl, self.archs == _HOPPER)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionSource(Source):
+    how: str
+    layers: tuple[str, ...]
+    widths: tuple[str, Callable[[Geometry], bool]]  # in words, and as a test
+    tiling: Callable[[Device, Geometry], Tiling | None]
+    tensor_cores: bool = True  # they need a 16-bit type, and cache rows that are aligned to 16 bytes
+    tma: bool = False  # it needs dense attention, on pages that are a multiple of 8 tokens
+    cluster: int = 1  # CTAs that divide a token's heads and share each TMA copy, if the heads allow it
+
+    @property
+    def name(self) -> str:
+        return PurePath(self.path).stem
+
+
+def _multiples(g: Geometry, plain: int, quantised: int) -> bool:
+    return not any(dim % (quantised if g.format.name else plain) for dim in (g.qk_dim, g.v_dim))
+
+
+_HEADS = (
+    "heads of up to 256 in multiples of 8, or of 32 with fp8",
+    lambda g: max(g.qk_dim, g.v_dim) <= 256 and _multiples(g, 8, 32),
+)
+_DEEPSEEK = (
+    "a latent of 512 and a rope part of up to 64 in multiples of 8, or of 16 with fp8",
+    lambda g: g.v_dim == 512 and g.qk_dim <= 576 and _multiples(g, 8, 16),
+)
+_ANY_LATENT = (
+    "a latent in multiples of 128 and a rope part in multiples of 8",
+    (lambda g: g.v_dim % 128 == g.qk_dim % 8 == 0),
+)
+
+# A layer gets the first of these that takes it.
+ATTENTION = (
+    SM90_GQA := AttentionSource(
+        "attend/sm90_gqa.cu", pdl=True, formats=(PLAIN,), archs=_HOPPER, layers=("GQA",), widths=_HEADS,
+        tma=True, tiling=tilings.sm90_gqa, how="wgmma, fed by TMA",
+    ),
+    AttentionSource(
+        "attend/sm90_mla.cu", pdl=True, formats=(PLAIN,), archs=_HOPPER, layers=("MLA",), widths=_DEEPSEEK,
+        tma=True, cluster=2, tiling=tilings.sm90_mla, how="wgmma, fed by TMA",
+    ),
+    AttentionSource(
+        "attend/sm90_mla_rows.cu", pdl=True, formats=(PLAIN, FP8, FP8_DS_MLA), archs=_HOPPER, layers=("MLA",),
+        widths=_DEEPSEEK, tiling=tilings.sm90_mla_rows, how="wgmma, fed row by row by cp.async",
+    ),
+    AttentionSource(
+        "attend/sm90_mla_any.cu", pdl=True, formats=(PLAIN,), archs=_HOPPER, layers=("MLA",),
+        widths=_ANY_LATENT, tiling=tilings.sm90_mla_any, how="wgmma, fed by cp.async",
+    ),
+    MMA := AttentionSource(
+        "attend/mma.cu", pdl=True, formats=(PLAIN, FP8), archs=_FROM_AMPERE, layers=("GQA", "MLA"),
+        widths=_HEADS, tiling=tilings.mma, how="mma.sync, fed by cp.async",
+    ),
+    PORTABLE := AttentionSource(
+        "attend/portable.cu", pdl=True, formats=_KV_FORMATS, layers=("GQA", "MLA"), tensor_cores=False,
+        widths=("any width", lambda g: True), tiling=tilings.portable, how="no tensor cores",
+    ),
+)  # fmt: skip
+
+SOURCES = (
+    *ATTENTION,
+    SCHEDULE := Source("plan/schedule.cu", pdl=False),
+    AMEND := Source("plan/amend.cu", pdl=False),
+    SEND := Source("exchange/send.cu", pdl=True, formats=_KV_FORMATS),
+    COMBINE := Source("exchange/combine.cu", pdl=True),
+    ROWS := Source("exchange/rows.cu", pdl=True),
+    PULL := Source("exchange/pull.cu", pdl=False),
+    TOKENS := Source("exchange/tokens.cu", pdl=False),
+    DEQUANTISE := Source("kv/dequantise.cu", pdl=False, formats=_KV_FORMATS),
+    INDEXER := Source("select/indexer.cu", pdl=False, formats=(INDEX_FP8, INDEX_MXFP4)),
+    TOPK := Source("select/topk.cu", pdl=True),
+    LOCALISE := Source("select/localise.cu", pdl=True),
+)
+
+
+def combine(dtype: DType, splits: bool, ranks: int = 1) -> Program:
+    """It is unrolled for few ranks if there are few: code that is jumped over still slows a short merge."""
+    return COMBINE.program(dtype, SPLITS=int(splits), MOST_STATES=8 if not splits else 2 if ranks == 2 else 4)
+
+
+def for_exchanges(dtype: DType) -> list[Program]:
+    return [SEND.program(dtype, PLAIN), combine(dtype, False), ROWS.program(dtype)]

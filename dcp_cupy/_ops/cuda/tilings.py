@@ -1,0 +1,86 @@
+"""The heuristics: how each attention kernel tiles a layer on a device. None means that it does not fit."""
+
+import itertools
+import math
+from typing import NamedTuple
+
+from dcp_cupy._arrays import round_up
+from dcp_cupy._constants import MAX_CTAS
+from dcp_cupy._step import Geometry
+
+_SMALL_BYTES = 1024  # of shared memory, for a kernel's barriers and factors
+
+
+class Device(NamedTuple):
+    arch: int  # compute capability, times 10
+    sms: int
+    shared_bytes: int  # the most that one CTA may have
+
+
+class Tiling(NamedTuple):
+    ctas: int
+    work_rows: int  # the most query rows that share one pass over the keys
+    free_rows: int  # up to this many rows, a key costs what reading it costs
+    grain: int  # the keys are cut at multiples of this
+    tma_rows: int = 0  # if TMA fetches the keys, how many in one box
+    least_keys: int = 64  # thinner splits cost more to merge than they save
+    shared_bytes: int = 0
+    defines: tuple[tuple[str, int], ...] = ()
+
+
+def work_heads(g: Geometry, work_rows: int) -> int:
+    """The query heads in a work tile."""
+    return max(n for n in range(1, work_rows + 1) if g.head_group % n == 0)
+
+
+def _row_bytes(dim: int) -> int:
+    """A row in shared memory is whole panels of 64 columns."""
+    return 2 * round_up(dim, 64)
+
+
+def _tma_rows(g: Geometry, tile_keys: int) -> int:
+    return math.gcd(g.page_size, tile_keys) if g.paged else tile_keys
+
+
+def sm90_gqa(device: Device, g: Geometry) -> Tiling | None:
+    keys = 128 if max(g.qk_dim, g.v_dim) <= 128 else 64
+    fixed_bytes = 128 * _row_bytes(max(g.qk_dim, g.v_dim)) + _SMALL_BYTES
+    stage_bytes = keys * (_row_bytes(g.qk_dim) + _row_bytes(g.v_dim))
+    stages = min(6, (device.shared_bytes - fixed_bytes) // stage_bytes)
+    tiling = Tiling(device.sms, 128, 128, keys, _tma_rows(g, keys), 64, fixed_bytes + stages * stage_bytes)
+    return tiling._replace(defines=(("TILE_KEYS", keys), ("STAGES", stages))) if stages >= 2 else None
+
+
+def _wgmma_mla(device: Device, g: Geometry, shared_bytes: int) -> Tiling:
+    # With many heads, a split's result is as large as a tile of keys.
+    least_keys = 128 if work_heads(g, 64) > 32 else 64
+    return Tiling(device.sms, 64, 64, 64, 0, least_keys, shared_bytes + _SMALL_BYTES)
+
+
+def sm90_mla_rows(device: Device, g: Geometry) -> Tiling:
+    return _wgmma_mla(device, g, 64 * (3 * _row_bytes(576) + _row_bytes(64) + 32))
+
+
+def sm90_mla(device: Device, g: Geometry) -> Tiling:
+    return sm90_mla_rows(device, g)._replace(tma_rows=_tma_rows(g, 64))
+
+
+def sm90_mla_any(device: Device, g: Geometry) -> Tiling | None:
+    tiling = _wgmma_mla(device, g, 64 * (3 * _row_bytes(g.qk_dim) + _row_bytes(64)))
+    return tiling if tiling.shared_bytes <= device.shared_bytes else None
+
+
+def mma(device: Device, g: Geometry) -> Tiling | None:
+    packed = 2 if g.format.name else 1  # values in 16 bits
+    # A stage also holds the queries on their way in.
+    key_bytes = max(_row_bytes(g.qk_dim // packed) + _row_bytes(g.v_dim // packed), _row_bytes(g.qk_dim))
+    for warps, stages in itertools.product((8, 4, 2), range(1 + 2 * packed, 1, -1)):
+        if (shared_bytes := stages * 16 * warps * key_bytes) <= device.shared_bytes:
+            defines = ("WARPS", warps), ("STAGES", stages)
+            return Tiling(device.sms, 16 * warps, 8 * warps, 16, shared_bytes=shared_bytes, defines=defines)
+    return None
+
+
+def portable(device: Device, g: Geometry) -> Tiling:
+    """It can also follow the schedule of any other kernel."""
+    return Tiling(min(4 * device.sms, MAX_CTAS), 32, 32, 32)

@@ -1,0 +1,100 @@
+// Moves chunks through peer memory by the Lamport protocol. docs/direct.md says why this is safe.
+//
+// There are no flags. A word that has not arrived holds SENTINEL, the reader polls until it sees anything
+// else, and then it puts SENTINEL back. Block b of every rank is channel b, and talks only to block b of the
+// other ranks, in rounds: it writes one chunk to each peer and reads one from each. Rounds take turns between
+// two buffers, and a channel's round count lives on the device, so that a graph can go on where it stopped.
+#pragma once
+
+#include "common/status.cuh"
+#include "common/vector.cuh"
+#include "exchange/chunk.cuh"
+
+// A NaN in float32, and two NaNs in either 16-bit type. Data with these bits travels as SENTINEL - 1, which
+// is such a NaN too.
+constexpr unsigned SENTINEL = 0xffffffffu;
+static_assert(CHUNK_BYTES == THREADS * (16 + 4), "a vector and a word for each thread");
+
+__device__ inline bool arrived(unsigned word) { return word != SENTINEL; }
+__device__ inline bool arrived(uint4 v) { return max(max(v.x, v.y), max(v.z, v.w)) != SENTINEL; }
+
+class LamportChannel {
+ public:
+  // Once a wait has expired, nothing more is sent and every result is NaN, in later launches too.
+  bool failed = false;
+
+  __device__ explicit LamportChannel(const SymmetricBuffer& buffer) : buffer(buffer) {
+    if (buffer.owns_gpu) pdl_launch_dependents();
+  }
+
+  // Waits for the previous kernel. Every thread calls it before it touches the channel or any input, as late
+  // as it can; further calls do nothing.
+  __device__ void start() {
+    if (started) return;
+    started = true;
+    pdl_wait();
+    failed = load_system_word(buffer.control);
+    round = buffer.control[1 + blockIdx.x];
+  }
+
+  __device__ void send(int rank, int at, unsigned word) const {
+    if (!failed) store_system(destination(rank) + at, not_sentinel(word));
+  }
+
+  __device__ void send(int rank, int at, uint4 v) const {
+    const uint4 safe = {not_sentinel(v.x), not_sentinel(v.y), not_sentinel(v.z), not_sentinel(v.w)};
+    if (!failed) store_system(destination(rank) + at, safe);
+  }
+
+  __device__ unsigned peek_word(int rank, int at) const { return load_system_word(source(rank) + at); }
+  __device__ uint4 peek_vector(int rank, int at) const { return load_system_vector(source(rank) + at); }
+  __device__ void reset_word(int rank, int at) const { store_system(source(rank) + at, SENTINEL); }
+  __device__ void reset_vector(int rank, int at) const { store_system(source(rank) + at, splat(SENTINEL)); }
+
+  // Calls `look()`, which returns a rank whose data is missing or else -1, until it is all there or the
+  // deadline passes.
+  template <class Look>
+  __device__ void await(Look look) {
+    long long deadline = 0;
+    for (unsigned tries = 1;; ++tries) {
+      const int missing = look();
+      if (missing < 0 || failed) return;
+      if (tries % 2048) continue;
+      if (!deadline) deadline = clock_ns() + buffer.timeout_ns;
+      if (load_system_word(buffer.control)) {
+        failed = true;
+      } else if (clock_ns() > deadline || load_system_word(buffer.status + GIVE_UP)) {
+        failed = true;
+        store_system(buffer.control, 1u);
+        report(buffer.status, SILENT_RANK, 1 + missing);
+      }
+    }
+  }
+
+  // Runs `exchange(chunk)` for this channel's chunks, a round each. The whole block must call it.
+  // ONCE promises that there are no more chunks than channels.
+  template <bool ONCE = false, class Exchange>
+  __device__ void run(int chunks, int channels, Exchange exchange) {
+    for (int chunk = blockIdx.x; chunk < chunks; chunk += channels) {
+      exchange(chunk);
+      ++round;
+      failed = __syncthreads_or(failed);
+      if (ONCE || chunk + channels >= chunks) break;
+      // Between launches the kernel boundary does this. The fence releases this round's resets to the
+      // peers, and acquires theirs of the round before.
+      fence_system();
+      __syncthreads();
+    }
+    if (threadIdx.x == 0) buffer.control[1 + blockIdx.x] = round;
+  }
+
+ private:
+  const SymmetricBuffer& buffer;
+  bool started = false;
+  unsigned round = 0;
+
+  __device__ static unsigned not_sentinel(unsigned word) { return min(word, SENTINEL - 1); }
+  __device__ int offset() const { return (2 * blockIdx.x + round % 2) * CHUNK_BYTES; }
+  __device__ char* destination(int rank) const { return (char*)buffer.peers[rank] + offset(); }
+  __device__ char* source(int rank) const { return (char*)buffer.recv + rank * buffer.slot_bytes + offset(); }
+};

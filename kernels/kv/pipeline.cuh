@@ -1,0 +1,29 @@
+// A producer-consumer pipeline: mbarriers that hand stages of shared memory from the warps that fill them
+// to those that read them, and back.
+#pragma once
+
+#include "common/hopper.cuh"
+
+// Stages that tiles pass through in turn, across splits. `use` counts the tiles that have gone before.
+template <int SIZE>
+struct Pipeline {
+  Mbarrier full[SIZE], empty[SIZE];
+
+  __device__ void init(int producer_warps, int consumer_warps) {
+    for (int i = 0; i < SIZE; ++i) full[i].init(producer_warps), empty[i].init(CLUSTER * consumer_warps);
+  }
+
+  // Waits until the stage is empty, and gives the barrier that its copies are to signal.
+  __device__ Mbarrier& producer_acquire(unsigned use) {
+    empty[use % SIZE].wait(use / SIZE + 1);
+    return full[use % SIZE];
+  }
+
+  __device__ void consumer_wait(unsigned use) const { full[use % SIZE].wait(use / SIZE); }
+
+  __device__ void consumer_release(unsigned use) {
+    __syncwarp();
+    if (CLUSTER == 1) return empty[use % SIZE].arrive(threadIdx.x % 32 == 0);
+    if (threadIdx.x % 32 < CLUSTER) empty[use % SIZE].arrive_in_cta(threadIdx.x % 32);
+  }
+};
