@@ -8,6 +8,10 @@ from bench.shapes import SHAPES
 from bench.wire import free_wire_group
 from bench.workload import Workload
 from dcp_cupy._attention.workspace import result_scratch
+from dcp_cupy._formats import UNSCALED
+from dcp_cupy._groups.group import context_of
+from dcp_cupy._launches import Builder, Call, LaunchList
+from dcp_cupy._ops.operands import Pages, Rows
 
 
 def kernel_microseconds(name: str) -> float:
@@ -18,15 +22,21 @@ def kernel_microseconds(name: str) -> float:
         work.layers("a2a")  # checks the result
         attn = work.attention("a2a")
         q = tools.normal(shape.ranks, shape.tokens, shape.heads_per_rank, shape.qk_dim, spread=4)
-        requests = result_scratch(attn._geometry, shape.tokens) + attn._pager.split_scratch
-        with group.arena.scratch(*requests) as scratch:
 
-            def call(pages: Any) -> None:
-                work.write_q()
-                attn._pager.attend(q, pages, scratch, 0, shape.tokens)
+        def check(_: Call, cache: Any, q: Any, ctx: Any) -> Builder:
+            def build(launches: LaunchList) -> None:
+                out, lse = launches.scratch(*result_scratch(attn._geometry, shape.tokens))
+                pages, rows = Pages(*attn._views(cache), UNSCALED), Rows(0, shape.tokens)
+                attn._pager.attend(launches, q, pages, rows, attn._pager.variant, out, lse)
 
-            calls = [functools.partial(call, attn._pages(attn.wrap_cache(*arrays))) for arrays in work.caches]
-            return timing.microseconds({name: timing.captured(group, timing.at_least(8, calls))})[name]
+            return build
+
+        def call(cache: Any) -> None:
+            work.write_q()
+            context_of(group).call(check, (cache, q))
+
+        calls = [functools.partial(call, cache) for cache in work.caches]
+        return timing.microseconds({name: timing.captured(group, timing.at_least(8, calls))})[name]
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ import cupy
 import dcp_cupy as dcp
 from bench import command, timing, tools
 from bench.combine import DIM, HEADS, RANKS
+from dcp_cupy._groups.group import context_of
 
 CALLS = 500  # in a graph, so that the ranks' uneven starts hardly count
 
@@ -30,8 +31,9 @@ def measure(group: dcp.Group) -> dict[str, float]:
     group.synchronize()
 
     def bare() -> None:
-        with group._transport.together("the bare exchange"):
-            kernel((RANKS,), (1024,), (payload, inboxes, all_flags, epochs, vectors, group.rank, gave_up))
+        context_of(group).transport.meet("the bare exchange")
+        kernel((RANKS,), (1024,), (payload, inboxes, all_flags, epochs, vectors, group.rank, gave_up))
+        context_of(group).transport.meet("the bare exchange")
 
     def ours() -> None:
         dcp.combine(partial, lse, group, strategy="direct", out=out)

@@ -1,4 +1,4 @@
-"""What the host spends on constructing an `Attention`, on `plan`, and on an eager `run`."""
+"""What the host spends on constructing an `Attention`, on `plan`, and on each eager call."""
 
 import functools
 import itertools
@@ -8,12 +8,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import cupy
 import numpy as np
 
 import dcp_cupy as dcp
-from bench import command, timing
+from bench import command, timing, tools
 from bench.shapes import SHAPES
 from bench.wire import free_wire_group
 from bench.workload import Workload
@@ -74,11 +75,61 @@ def runs(name: str, strategy: str) -> Iterator[tuple[str, float]]:
             yield f"run, {name}, {strategy}, {how}", timing.host_microseconds(call)
 
 
+def exchanges() -> Iterator[tuple[str, float]]:
+    partial, lse = tools.normal(1, 128, 512), tools.normal(1, 128, dtype=cupy.float32)
+    q, scores, lengths = tools.normal(1, 16, 576), tools.normal(1, 4096), cupy.full(1, 4096, cupy.int32)
+    with free_wire_group(RANKS) as group:
+        top, calls = dcp.global_topk(scores, lengths, 2048, group), dict[str, timing.Call]()
+        for strategy in command.STRATEGIES:
+            options: dict[str, Any] = {"group": group, "strategy": strategy}
+            calls[f"combine, {strategy}"] = functools.partial(dcp.combine, partial, lse, **options)
+            calls[f"gather_heads, {strategy}"] = functools.partial(dcp.gather_heads, q, **options)
+        starts = itertools.count(0, RANKS)
+        calls |= {
+            "merge_states": lambda: dcp.merge_states([partial] * 2, [lse] * 2),
+            "global_topk": lambda: dcp.global_topk(scores, lengths, 2048, group),
+            "local_indices": lambda: dcp.local_indices(top, group),
+            "all_gather": lambda: group.all_gather(q),
+            "gather_kv": lambda: dcp.gather_kv(q, [RANKS], group),
+            "gather_kv, new lengths": lambda: dcp.gather_kv(q, [RANKS], group, starts=[next(starts)]),
+        }
+        for what, call in calls.items():
+            yield what, timing.host_microseconds(call)
+
+
+def other_calls() -> Iterator[tuple[str, float]]:
+    with free_wire_group(RANKS) as group:
+        attn = attention("GQA", group)
+        indexer = dcp.Indexer(
+            group, heads=8, head_dim=128, topk=64, max_tokens=8, max_requests=1, max_context=1024
+        )
+        x, cache, keys = tools.normal(8, 8, 128), attn.new_cache(8), indexer.new_cache(8)
+        indexed = x, tools.normal(8, 8, dtype=cupy.float32), x[:, 0], keys
+        planned = [1024], [8], np.arange(8, dtype=np.int32)[None]
+        attn.plan(*planned)
+        calls: dict[str, timing.Call] = {
+            "store": lambda: attn.store((x, x), cache),
+            "gather": lambda: attn.gather(cache),
+            "prefill": lambda: attn.prefill(x, (x, x), cache),
+            "Indexer.plan": lambda: indexer.plan(*planned),
+            "Indexer.run": lambda: indexer.run(*indexed),
+            "Indexer.prefill": lambda: indexer.prefill(*indexed),
+            "plan, and a step's first prefill": lambda: (attn.plan(*planned), calls["prefill"]()),
+        }
+        for what, call in calls.items():
+            yield what, timing.host_microseconds(call, burst=4)
+
+
 def main() -> None:
-    args, rows = command.parser(__doc__).parse_args(), []
+    parser = command.parser(__doc__)
+    parser.add_argument(
+        "--calls-only", action="store_true", help="leave out the constructions, which compile"
+    )
+    args, rows = parser.parse_args(), []
     with command.bench_stream(with_peers=False):
-        layers = itertools.starmap(runs, itertools.product(("gqa-short", "mla-short"), ("direct", "a2a")))
-        for what, microseconds in itertools.chain(plans(), *layers, constructions()):
+        layers = itertools.starmap(runs, itertools.product(("gqa-short", "mla-short"), command.STRATEGIES))
+        builds = () if args.calls_only else constructions()
+        for what, microseconds in itertools.chain(plans(), *layers, exchanges(), other_calls(), builds):
             rows.append({"what": what, "host_us": microseconds})
             print(f"{what:55} {microseconds:12,.1f} us", flush=True)
     timing.write_report(args.json, rows)

@@ -7,6 +7,7 @@ import cupy
 import dcp_cupy as dcp
 from bench import tools
 from dcp_cupy._error_state import ErrorState
+from dcp_cupy._groups.context import Context
 from dcp_cupy._groups.peers import CudaTransport
 from dcp_cupy._ops import for_device
 
@@ -40,7 +41,7 @@ class FreeWire(CudaTransport):
 
 def free_wire_group(size: int) -> dcp.Group:
     """The last rank, which owns the newest token of a context that divides evenly."""
-    return dcp.Group(FreeWire(size - 1, size, for_device("cuda").new_error_state(20.0)))
+    return dcp.Group(Context(FreeWire(size - 1, size, for_device("cuda").new_error_state(20.0))))
 
 
 def looped_back(out: Any, lse: Any, size: int, strategy: str) -> Any:

@@ -5,10 +5,10 @@ The names in `__all__` are the public API. Anything that starts with an undersco
 
 from dcp_cupy import reference, testing
 from dcp_cupy._arena import Arena
-from dcp_cupy._attention.cache import Cache
 from dcp_cupy._attention.indexer import Indexer
 from dcp_cupy._attention.layer import Attention
 from dcp_cupy._attention.page_pool import PagePool
+from dcp_cupy._attention.paged_layer import Cache
 from dcp_cupy._attention.spec import GQA, MLA
 from dcp_cupy._errors import ArenaError, GroupError
 from dcp_cupy._exchange.combine import combine, merge_states
@@ -19,11 +19,12 @@ from dcp_cupy._exchange.topk import global_topk, local_indices
 from dcp_cupy._groups.bootstrap import connect, init
 from dcp_cupy._groups.graph import Graph
 from dcp_cupy._groups.group import Group
-from dcp_cupy._groups.handles import from_pointer, use_stream
 from dcp_cupy._groups.local import run_local
 from dcp_cupy._groups.sockets import unique_id
+from dcp_cupy._interop.foreign import from_dlpack
+from dcp_cupy._interop.pointers import from_pointer
+from dcp_cupy._interop.streams import use_stream
 from dcp_cupy._layout import Layout
-from dcp_cupy._ops.foreign import from_dlpack
 
 __version__ = "0.1.0"
 __all__ = [

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dcp_cupy._arrays import Array, DType, Shape, integer, round_up
+from dcp_cupy._arrays import Array, DType, Shape, address_of, integer, round_up
 from dcp_cupy._errors import ArenaError, memory_for
 
 ALIGNMENT = 256
@@ -18,7 +18,7 @@ Request: TypeAlias = tuple[Any, Any]  # (shape, dtype)
 
 def footprint(requests: Iterable[Request]) -> int:
     """The bytes that these views take in an arena."""
-    return sum(_padded(*_parse(request)) for request in requests)
+    return sum(padded_bytes(*_parse(request)) for request in requests)
 
 
 def _parse(request: Request) -> tuple[Shape, DType]:
@@ -31,7 +31,7 @@ def _parse(request: Request) -> tuple[Shape, DType]:
     return tuple(integer("a scratch dimension", size, 0, _MOST_BYTES) for size in sizes), dtype
 
 
-def _padded(shape: Shape, dtype: DType) -> int:
+def padded_bytes(shape: Shape, dtype: DType) -> int:
     return round_up(math.prod(shape) * dtype.itemsize, ALIGNMENT)
 
 
@@ -48,7 +48,8 @@ class Arena:
         self._locked = False
         self._top = 0
         self._block: Array = None
-        self._capacity = 0
+        self._capacity = self._address = 0
+        self._is_used = False
         self._outgrown: list[Array] = []
         self._views: dict[tuple[int, tuple[Request, ...]], tuple[tuple[Array, ...], int]] = {}
 
@@ -78,18 +79,21 @@ class Arena:
             )
         with memory_for("scratch memory", nbytes):
             block = self._allocate(nbytes)
-        if self._keep_outgrown and self._views:
+        if self._keep_outgrown and self._is_used:
             self._outgrown.append(self._block)
         self._block, self._capacity, self._views = block, nbytes, {}
+        self._address, self._is_used = address_of(block), False
 
-    def _make_room(self, nbytes: int, ceiling: int = _MOST_BYTES) -> None:
-        """Grows, if need be, so that this many bytes fit on top of the stack.
+    def _lend(self, nbytes: int, ceiling: int = _MOST_BYTES) -> tuple[Array, int]:
+        """The block, and the address of this many free bytes on top of the stack.
 
-        It grows past `ceiling` only as far as it must.
+        The arena grows if need be, but past `ceiling` only as far as it must.
         """
         if (end := self._top + nbytes) > self._capacity:
             # Doubling bounds the outgrown blocks, all together, by the size of the last.
             self._grow(end, max(end, min(2 * self._capacity, ceiling)) if self._keep_outgrown else end)
+        self._is_used = True
+        return self._block, self._address + self._top
 
     def _carve(self, requests: tuple[Request, ...]) -> tuple[tuple[Array, ...], int]:
         """Views from the top of the stack on, and where they end."""
@@ -98,13 +102,13 @@ class Arena:
         except (KeyError, TypeError):
             parsed = tuple(map(_parse, requests))
         end = self._top + footprint(parsed)
-        self._make_room(end - self._top)
+        self._lend(end - self._top)
         if self._block is None:
             self._block = self._allocate(0)
         views, at = [], self._top
         for shape, dtype in parsed:
             views.append(self._block[at : at + math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape))
-            at += _padded(shape, dtype)
+            at += padded_bytes(shape, dtype)
         if len(self._views) >= _REMEMBERED:
             self._views.clear()
         carved = self._views[self._top, parsed] = tuple(views), end

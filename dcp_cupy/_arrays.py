@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import ml_dtypes
 import numpy as np
 
-Array: TypeAlias = Any  # a NumPy or a CuPy array
+Array: TypeAlias = Any  # a NumPy or a CuPy array or, while launches are built, a Ref
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
 
@@ -17,6 +17,7 @@ FLOAT32 = np.dtype(np.float32)
 FLOAT16 = np.dtype(np.float16)
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 INT32 = np.dtype(np.int32)
+UINT64 = np.dtype(np.uint64)
 BYTE = np.dtype(np.uint8)
 DATA_TYPES = (BFLOAT16, FLOAT16, FLOAT32)
 SUM_TYPES = (*DATA_TYPES, *map(np.dtype, ("float64", "int8", "uint8", "int32", "uint32", "int64", "uint64")))
@@ -40,14 +41,26 @@ def reach(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
 
 def host_view(address: int, shape: Shape, itemsize: int, strides: Shape | None, owner: Any = None) -> Array:
     """A NumPy array of untyped elements at any address."""
-    interface = {
-        "version": 3,
-        "data": (address, False),
-        "shape": shape,
-        "strides": strides,
-        "typestr": f"|V{itemsize}",
-    }
+    interface = {"version": 3, "data": (address, False), "shape": shape, "strides": strides}
+    interface["typestr"] = f"|V{itemsize}"
     return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=owner))
+
+
+def address_of(array: Array) -> int:
+    return array.ctypes.data if type(array) is np.ndarray else array.data.ptr
+
+
+def is_ref(value: Any) -> bool:
+    return hasattr(type(value), "is_whole")
+
+
+def type_name(value: Any) -> str:
+    """For messages, in which a Ref is the caller's array."""
+    return "ndarray" if is_ref(value) else type(value).__name__
+
+
+def are_arrays(count: int, value: Any) -> bool:
+    return isinstance(value, tuple | list) and len(value) == count and all(each is not None for each in value)
 
 
 def is_on_gpu(value: Any) -> bool:
@@ -110,7 +123,7 @@ def host_lengths(name: str, values: Any) -> Array:
     """A new int64 vector of lengths, each of which fits an int32."""
     array = host_integers(name, values, 1)
     lengths = array.astype(np.int64)
-    if np.bitwise_or.reduce(lengths) >> 31:  # one pass finds both the negative and the huge
+    if int(np.bitwise_or.reduce(lengths)) >> 31:  # one pass finds both the negative and the huge
         at = int(np.argmax((array < 0) | (array > INT32_MAX)))
         raise ValueError(f"{name}[{at}] must be from 0 to {INT32_MAX}, got {array[at]}")
     return lengths
@@ -119,42 +132,30 @@ def host_lengths(name: str, values: Any) -> Array:
 def check_array(
     xp: Any, name: str, array: Any, shape: tuple[int | str, ...] | None, dtype: Any = None
 ) -> None:
-    """Checks device, shape and type. A string in `shape` stands for any size; `dtype` may be a tuple."""
-    if not isinstance(array, xp.ndarray):
+    """Checks an array or a Ref. A string in `shape` stands for any size; `dtype` may be a tuple."""
+    if not is_ref(array) and not isinstance(array, xp.ndarray):
         got = f"{type(array).__module__}.{type(array).__name__}".removeprefix("builtins.")
         raise TypeError(f"{name} must be a {xp.__name__} array, got {got}")
-    if (
-        xp is not np
-        and (gpu := array.data.device_id) != (current := xp.cuda.runtime.getDevice())
-        and array.size
-    ):
-        raise ValueError(f"{name} must be on GPU {current}, got one on GPU {gpu}")
+    if xp is not np and array.size:
+        gpu, current = array.gpu if is_ref(array) else array.data.device_id, xp.cuda.runtime.getDevice()
+        if gpu != current:
+            raise ValueError(f"{name} must be on GPU {current}, got one on GPU {gpu}")
     actual = array.shape
     if shape is not None and actual != shape and not _fits(actual, shape):
         raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(actual)}")
     if dtype is not None and array.dtype is not dtype:
-        allowed = dtype if isinstance(dtype, tuple) else (dtype,)
+        allowed = dtype if isinstance(dtype, tuple | list) else (dtype,)
         if array.dtype not in allowed:
             raise TypeError(f"{name} must be {' or '.join(map(str, allowed))}, got {array.dtype}")
 
 
 def _fits(actual: Shape, shape: tuple[int | str, ...]) -> bool:
-    if len(actual) != len(shape):
-        return False
-    for size, wanted in zip(actual, shape, strict=True):
-        if size != wanted and type(wanted) is not str:
-            return False
-    return True
+    pairs = zip(actual, shape, strict=True)
+    return len(actual) == len(shape) and all(size == wanted or type(wanted) is str for size, wanted in pairs)
 
 
-def check_writable(name: str, array: Array) -> None:
-    on_host = isinstance(array, np.ndarray)
-    if not array.flags.writeable if on_host else hasattr(array.data.mem, "is_read_only"):
+def check_writable(name: str, ref: Any) -> None:
+    if not ref.flags.writeable:
         raise ValueError(f"{name} must be writable, got a read-only array")
-    strides = array.strides
-    if (
-        0 in strides
-        and array.size
-        and any(n > 1 and not s for n, s in zip(array.shape, strides, strict=True))
-    ):
+    if ref.size and any(n > 1 and not stride for n, stride in zip(ref.shape, ref.strides, strict=True)):
         raise ValueError(f"{name} must be writable, got a broadcast view")

@@ -25,9 +25,8 @@ _COMPLAINTS = {
     Status.PAGE_OUTSIDE: "a step was planned with page ids that its cache does not have; they were skipped",
     Status.BAD_INDEX: "indices must be positions or -1, but one was below -1; it was skipped",
     Status.BAD_LENGTH: "local_lens must be from 0 to the width of scores, but one was not; it was clipped",
-    Status.BAD_REJECTED: (
-        "rejected must be from 0 to a request's earlier tokens, but one was not; it was clipped"
-    ),
+    Status.BAD_REJECTED: "rejected must be from 0 to a request's earlier tokens, but one was not; "
+    "it was clipped",
 }
 _SILENT_RANK = int(Status.SILENT_RANK)  # read in every call, and an enum is slow to look up
 _SPIN_SECONDS = 0.02
@@ -77,9 +76,9 @@ class ErrorState:
         self.mark_failed(f"{what} did not finish in {self.timeout:g} s: a rank has failed, stalled or left")
 
     def check(self) -> None:
-        self.look()
-        if self.failure is not None:
-            self.fail(self.failure)
+        if self.failure is not None or self._words[_SILENT_RANK]:
+            self.look()
+            self.fail(self.failure or "")
 
     def check_values(self) -> None:
         """Raises, once, what kernels found wrong with values that the host could not check."""

@@ -1,7 +1,10 @@
-"""The exceptions of this package. Wrong input raises ValueError or TypeError instead."""
+"""The exceptions and the logger of this package. Wrong input raises ValueError or TypeError instead."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
+
+log = logging.getLogger("dcp_cupy")
 
 
 class GroupError(RuntimeError):

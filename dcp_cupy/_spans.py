@@ -7,13 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from dcp_cupy._arrays import Array, DType, Shape, round_up
+from dcp_cupy._constants import MAX_RANKS
 from dcp_cupy._layout import Layout, local_lens
 from dcp_cupy._step import clip_runs, starts_of
 
-
-@functools.cache
-def _column_of_ranks(size: int) -> Array:
-    return np.arange(size)[:, None]
+_RANKS = np.arange(MAX_RANKS)[:, None]
 
 
 class Spans:
@@ -27,7 +25,7 @@ class Spans:
 
     def __init__(self, layout: Layout, starts: Array, lens: Array) -> None:
         self.layout, self.starts, self.lens = layout, starts, lens
-        ranks = _column_of_ranks(layout.size)
+        ranks = _RANKS[: layout.size]
         self.firsts = local_lens(layout, starts, ranks)
         self.counts = local_lens(layout, starts + lens, ranks) - self.firsts
         self.totals: list[int] = np.add.reduce(self.counts, axis=1).tolist()

@@ -119,10 +119,9 @@ class Step:
     def visible_keys(self, g: Geometry, request: Array, position: Array) -> tuple[Array, Array]:
         """The local keys [begin, end) that a query of this request at this position sees."""
         bounds = np.array([g.scoring.first_visible(position), np.maximum(position + 1, 0)])
-        bounds = (
-            local_lens(g.layout, bounds, g.rank) if g.paged else np.minimum(bounds, self.key_counts[request])
-        )
-        return bounds[0], bounds[1]
+        if not g.paged:
+            return tuple(np.minimum(bounds, self.key_counts[request]))
+        return tuple(local_lens(g.layout, bounds, g.rank))
 
 
 def largest(values: Array) -> int:

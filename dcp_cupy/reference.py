@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dcp_cupy._ops.foreign import takes_foreign
+from dcp_cupy._interop.foreign import takes_foreign
 
 __all__ = ["attention"]
 

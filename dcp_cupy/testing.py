@@ -5,11 +5,7 @@ from typing import Any
 import numpy as np
 
 from dcp_cupy._arrays import Array, is_on_gpu
-from dcp_cupy._ops.foreign import from_dlpack
-from dcp_cupy._verify import whole
-from dcp_cupy._verify.dump import Options
-from dcp_cupy._verify.files import Tensors
-from dcp_cupy._verify.verdict import judge
+from dcp_cupy._interop.foreign import from_dlpack
 
 __all__ = ["assert_attention_close"]
 
@@ -39,14 +35,18 @@ def assert_attention_close(out: Any, q: Any, k: Any, v: Any, **options: Any) -> 
         dtype: whose tolerance applies; by default the coarsest that the values fit.
         tolerance: the relative error allowed, in the place of that.
     """
+    # Only now, so that `import dcp_cupy` does not load the verifier.
+    from dcp_cupy._verify import dump, files, verdict, whole
+
     __tracebackhide__ = True  # pytest then shows the caller's line
     given = {"out": out, "q": q, "k": k, "v": v} | {name: options.pop(name, None) for name in _ARRAYS}
-    if unknown := options.keys() - vars(Options()).keys():
+    if unknown := options.keys() - vars(dump.Options()).keys():
         raise TypeError(f"assert_attention_close has no option {sorted(unknown)[0]!r}")
-    arrays, stated = {name: _on_host(x) for name, x in given.items() if x is not None}, Options(**options)
-    verdict = judge(whole.read(Tensors("the call", arrays, arrays.__getitem__, stated.dtype), stated), stated)
-    if verdict.stage is not None:
-        raise AssertionError(f"attention does not match float64\n{verdict}")
+    arrays = {name: _on_host(x) for name, x in given.items() if x is not None}
+    stated = dump.Options(**options)
+    tensors = files.Tensors("the call", arrays, arrays.__getitem__, stated.dtype)
+    if (found := verdict.judge(whole.read(tensors, stated), stated)).stage is not None:
+        raise AssertionError(f"attention does not match float64\n{found}")
 
 
 def _on_host(value: Any) -> Array:

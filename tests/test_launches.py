@@ -1,4 +1,4 @@
-"""A `run` on arrays like those of an earlier one skips its checks. Nothing else about it may differ."""
+"""A call on arrays like those of an earlier one repeats its launches. Nothing else about it may differ."""
 
 import gc
 import weakref
@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 import dcp_cupy as dcp
-from tests.support.harness import put, refill, run, wide
+from dcp_cupy._launches import HostCall, LaunchList
+from tests.support.harness import bits, put, refill, run, wide
 from tests.support.scenario import Counting, row_values
+from tests.support.selection import HEADS, make_indexer
 
 
 def test_repeats_follow_the_plan_and_the_data(device, strategy):
@@ -118,3 +120,95 @@ def test_nothing_of_the_callers_is_kept_alive(device, strategy):
         assert [reference() for reference in references] == [None] * 5
 
     run(2, body, device)
+
+
+@pytest.fixture
+def built(monkeypatch):
+    """The launch lists that calls have built."""
+    lists, real = [], LaunchList.__init__
+    monkeypatch.setattr(LaunchList, "__init__", lambda self, *x: real(self, *x) or lists.append(self))
+    return lists
+
+
+def every_call(group, strategy):
+    """Each function that uses the launch cache, on new arrays at every call."""
+    layer, indexer = Counting(group, strategy), make_indexer(group, topk=2, dtype="float32")
+    layer.plan([2], [2]), indexer.plan([2], [2], [[0]])
+
+    def ones(*shape):
+        return put(group, np.ones(shape))
+
+    return [
+        lambda: layer.run(*layer.inputs([2], [2])),
+        lambda: layer.attn.run(group.xp.zeros((2, 2, 64), "float16"), None, layer.attn.new_cache(64)),
+        lambda: layer.attn.prefill(group.xp.zeros((2, 2, 64), "float16"), None, layer.cache),
+        lambda: indexer.run(ones(2, HEADS, 128), ones(2, HEADS), ones(2, 128), indexer.new_cache(1)),
+        lambda: dcp.combine(ones(3, 2, 8), ones(3, 2), group, strategy=strategy),
+        lambda: dcp.gather_heads(ones(3, 2, 8), group, strategy=strategy),
+        lambda: dcp.global_topk(ones(3, 5), [5] * 3, 2, group),
+    ]
+
+
+def test_each_kind_of_call_is_built_once(device, strategy, built):
+    def body(group):
+        calls = every_call(group, strategy)
+        first = [bits(call()) for call in calls]
+        assert [bits(call()) for call in calls] == first
+        return len(calls)
+
+    assert sum(run(2, body, device)) == len(built) and all(each.entries for each in built)
+
+
+def test_a_launch_list_is_data(device, built):
+    def name_of(entry):
+        return entry.function.__name__ if isinstance(entry, HostCall) else entry.kernel.name
+
+    run(2, lambda group: Counting(group, "a2a").step([2], [2]), device)
+    first = ["send"] if device == "cuda" else ["concatenate", "store"]
+    names = [name_of(entry).removesuffix("_partials").lstrip("_") for entry in built[0].entries]
+    assert names == [*first, "all_gather", "attend", "pack", "all_to_all", "unpack"]
+
+
+def test_calls_that_differ_only_in_layout_or_option_are_told_apart(device, strategy):
+    def body(group):
+        values = put(group, np.arange(8).reshape(2, 2, 2) + 10 * group.rank)
+        lse, mine = put(group, np.full((2, 2), group.rank)), slice(group.rank, group.rank + 1)
+        for partial in (values, values.swapaxes(0, 2), values[::-1]):
+            for base, weight in ("e", np.e), ("2", 2):
+                out = dcp.combine(partial, lse, group, strategy=strategy, lse_base=base)
+                expected = wide(partial)[:, mine] + 10 * (weight / (1 + weight) - group.rank)
+                np.testing.assert_allclose(wide(out), expected, rtol=1e-5)
+
+    run(2, body, device)
+
+
+def test_views_of_arguments_follow_them_to_other_addresses(device, strategy):
+    def body(group):
+        parts = [put(group, np.full((2, 1, 4), i)) for i in range(6)]
+        outs = [dcp.gather_heads(parts[i : i + 3], group, strategy=strategy) for i in (0, 3)]
+        assert [wide(out)[1, 1, ::4].tolist() for out in outs] == [[0, 1, 2], [3, 4, 5]]
+
+    run(2, body, device)
+
+
+def test_caches_that_are_alike_share_launches_but_not_pages_or_scales(device):
+    def body(group):
+        attn = dcp.Attention(
+            dcp.GQA(64, 1, 64, kv_format="fp8"), group, max_tokens=1, max_requests=1, max_context=1
+        )
+        attn.plan([1], [1], [[0]])
+        for byte, scale, expected in (0x38, 1, 1), (0x40, 1, 2), (0x40, 4, 8):
+            stored = put(group, np.full((1, 16, 1, 64), byte), "uint8")
+            cache = attn.wrap_cache(stored, stored, v_scale=scale)
+            assert row_values(attn.run(group.xp.zeros((1, 64, 64), "bfloat16"), None, cache)) == [expected]
+
+    run(1, body, device)
+
+
+def test_the_launch_cache_is_bounded(built):
+    def body(group):
+        for size in [*range(1, 1100), 1099, 1]:
+            group.all_reduce(np.ones(size))
+
+    run(1, body, "cpu")
+    assert len(built) == 1100

@@ -1,3 +1,4 @@
+import collections
 import re
 import sys
 
@@ -23,3 +24,38 @@ def test_nothing_imports_torch():
 
 def test_only_the_public_api_has_public_names():
     assert {name for name in vars(dcp) if not name.startswith("_")} == set(dcp.__all__)
+
+
+def test_importing_does_not_load_the_verifier():
+    program = "import sys, dcp_cupy; print([name for name in sys.modules if '_verify' in name])"
+    assert command(sys.executable, "-c", program).stdout == "[]\n"
+
+
+def test_imports_point_one_way():
+    levels = {
+        "_cli": 5,
+        "_verify": 4,
+        "_attention": 4,
+        "_exchange": 3,
+        "_groups": 2,
+        "_interop": 1,
+        "_ops": 0,
+    }
+    for path in (ROOT / "dcp_cupy").rglob("*.py"):
+        part = path.relative_to(ROOT / "dcp_cupy").parts[0]
+        if part in levels or re.fullmatch(r"_[a-z]\w+\.py", part):
+            used = re.findall(r"from dcp_cupy\.(\w+)", path.read_text())
+            assert all(levels.get(each, -1) <= levels.get(part, -1) for each in used), path
+
+
+def test_modules_share_a_name_only_as_twins_for_the_two_devices():
+    places = collections.defaultdict(set)
+    for path in (ROOT / "dcp_cupy").rglob("*.py"):
+        if not path.stem.startswith("__"):
+            places[path.stem.lstrip("_")].add(path.parent.name)
+    assert not {name for name, folders in places.items() if len(folders) > 1 and folders != {"cpu", "cuda"}}
+
+
+def test_no_test_imports_another():
+    sources = list((ROOT / "tests").rglob("*.py"))
+    assert sources and not [x for x in sources if re.search(r"^(from|import) .*\btest_", x.read_text(), re.M)]

@@ -2,50 +2,32 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 from dcp_cupy._arena import Request, footprint
 from dcp_cupy._arrays import INT32, Array
 from dcp_cupy._attention import workspace
 from dcp_cupy._exchange.heads import scratch_for_gather, send_heads
-from dcp_cupy._exchange.merge import Job, merge_ranks, scratch_bytes
+from dcp_cupy._exchange.merge import Job, merge_ranks
 from dcp_cupy._exchange.reserve import load_kernels, merge_bytes
-from dcp_cupy._exchange.strategy import resolve
-from dcp_cupy._groups.group import Group
-from dcp_cupy._ops.interface import Picks, Result, Store
+from dcp_cupy._exchange.strategy import choose, resolve
+from dcp_cupy._groups.context import Context
+from dcp_cupy._launches import LaunchList
+from dcp_cupy._ops.operands import Pages, Picks, Result, Rows, Store
 from dcp_cupy._step import Geometry
 
 
-class Call(NamedTuple):
-    """The checked arguments of `run`."""
-
-    q: Sequence[Array]
-    indices: Array
-    store: Store | None
-    pages: Any
-    scatter: bool
-    result: Result
-
-    def rows(self, rows: slice) -> "Call":
-        # The first launch stores all tokens, since a request may read a prefix that a later one writes.
-        return self._replace(
-            q=[part[rows] for part in self.q],
-            indices=None if self.indices is None else self.indices[rows],
-            store=None if rows.start else self.store,
-            result=self.result.rows(rows),
-        )
-
-
 class Decoder:
-    """Construction is collective. It loads the kernels and sizes the arena."""
+    """Construction is collective. It loads the kernels and sizes the arena.
 
-    def __init__(self, group: Group, g: Geometry, strategy: str, workspace_bytes: int | None) -> None:
-        self._group, self._geometry, self._strategy = group, g, strategy
-        divides = group.size > 1 and g.q_heads % group.size == 0
-        self.head_counts = (
-            (g.q_heads // group.size, g.q_heads) if divides else (g.q_heads,)
-        )  # that q may have
-        load_kernels(group, g.dtype)
+    Attributes:
+        head_counts: those that `q` may have.
+    """
+
+    def __init__(self, ctx: Context, g: Geometry, strategy: str, workspace_bytes: int | None) -> None:
+        self._ctx, self._geometry, self._strategy = ctx, g, strategy
+        divides = ctx.size > 1 and g.q_heads % ctx.size == 0
+        self.head_counts = (g.q_heads // ctx.size, g.q_heads) if divides else (g.q_heads,)
+        load_kernels(ctx, g.dtype)
         if workspace_bytes is not None:
             split_bytes = workspace.split_share(workspace_bytes)
             rows = workspace.most_rows(g.max_tokens, self._bytes_for, workspace_bytes - split_bytes)
@@ -55,54 +37,47 @@ class Decoder:
                     f"workspace_bytes must be at least {least} for this layer, got {workspace_bytes}"
                 )
             g = self._geometry = dataclasses.replace(g, chunk_rows=rows, split_bytes=split_bytes)
-        self.attender = group._ops.attender(g, group._errors)
-        needed = self._bytes_for(min(g.max_tokens, g.chunk_rows)) + footprint(self.attender.split_scratch)
-        group.arena.reserve(workspace_bytes or needed)
-        self._needs: dict[tuple[int, int, bool], tuple[tuple[Request, ...], int]] = {}
+        self.attender = ctx.ops.attender(g, ctx.errors, ctx.log_once)
+        self._most_rows = min(g.max_tokens, g.chunk_rows)
+        self._scratch_bytes = self._bytes_for(self._most_rows) + footprint(self.attender.split_scratch)
+        ctx.arena.reserve(workspace_bytes or self._scratch_bytes)
 
-    def __call__(self, call: Call) -> None:
-        rows, step = len(call.q[0]), self._geometry.chunk_rows
-        for first in range(0, rows, step):
-            self._chunk(call if rows <= step else call.rows(slice(first, first + step)), first, rows)
+    def build(
+        self, launches: LaunchList, q: Sequence[Array], kv: Sequence[Array], pages: Pages, indices: Array,
+        variant: int, scatter: bool, result: Result,
+    ) -> None:  # fmt: skip
+        """A decode layer's whole sequence. It is done once for each chunk of rows that fits the workspace."""
+        ctx, g, attender, (batch, heads, _) = self._ctx, self._geometry, self.attender, q[0].shape
+        for first in range(0, batch, g.chunk_rows):
+            chunk, rows = slice(first, first + g.chunk_rows), Rows(first, batch)
+            parts, merged = [part[chunk] for part in q], result.rows(chunk)
+            with launches.scope(*self._scratch(len(parts[0]), heads)) as (own, queries, picked, out, lse):
+                # 1. Store the new tokens and gather the queries. The first chunk stores for all, since a
+                # request may read a prefix that a later one writes.
+                picks = None if indices is None else Picks(indices[chunk], picked, rows)
+                store = Store(attender, pages, () if first else kv, picks)
+                if len(queries) == len(parts) == 1 and attender.takes_as_it_lies(parts[0]):
+                    queries = parts[0][None]
+                    ctx.ops.store(launches, store)
+                else:
+                    route = "local" if len(queries) == 1 else resolve(ctx, self._strategy, queries.nbytes)
+                    send_heads(launches, ctx, route, parts, own, queries, store)
 
-    def can_be_taped(self, rows: int, scatter: bool) -> bool:
-        """A tape follows the caller's arrays only as kernels get them whole.
+                # 2. Attend with all heads over this rank's shard, in KV splits.
+                out = merged.out if ctx.size == 1 and self._can_hold_splits(merged) else out
+                partials = attender.attend(launches, queries, pages, rows, variant, out, lse, picks)
 
-        Chunks take slices of them, and the strategies that let the transport sum hand it the output.
-        """
-        if rows > self._geometry.chunk_rows:
-            return False
-        nbytes = self._job(rows, scatter).nbytes
-        return resolve(self._group, self._strategy, nbytes, scatter) not in ("ag_rs", "all_reduce")
+                # 3. Reduce the splits, exchange the results and merge them by their LSEs.
+                merge_ranks(launches, ctx, self._strategy, partials, scatter, merged)
 
-    def _chunk(self, call: Call, first: int, batch: int) -> None:
-        group, (q, indices, store, pages, scatter, result) = self._group, call
-        rows, heads, _ = q[0].shape
-        requests, nbytes = self._needs_of(rows, heads, scatter)
-        group.arena._make_room(nbytes)  # or refuse, before anything is written
-        with group.arena.scratch(*requests) as (own, by_rank, picked, out, *scratch):
-            picks = None if indices is None else Picks(indices, picked, first, batch)
-            if picks:
-                store = Store(self.attender, pages, store.parts if store else (), picks)
-            if len(by_rank) == len(q) == 1 and self.attender.takes_as_it_lies(q[0]):
-                by_rank = q[0][None]
-                if store:
-                    group._ops.store(store)
-            else:
-                route = "local" if len(by_rank) == 1 else resolve(group, self._strategy, by_rank.nbytes)
-                send_heads(group, route, q, own, by_rank, store)
-            if group.size == 1 and self._can_hold_splits(result):
-                out = result.out
-            partials = self.attender.attend(by_rank, pages, (out, *scratch), first, batch, picks)
-            merge_ranks(group, self._strategy, partials, scatter, result)
-
-    def _needs_of(self, rows: int, heads: int, scatter: bool) -> tuple[tuple[Request, ...], int]:
-        """A chunk's own scratch, and its bytes together with those of the merge."""
-        if (needs := self._needs.get((rows, heads, scatter))) is None:
-            requests = self._scratch(rows, heads) + self.attender.split_scratch
-            for_merge = scratch_bytes(self._group, self._strategy, self._job(rows, scatter))
-            needs = self._needs[rows, heads, scatter] = requests, footprint(requests) + for_merge
-        return needs
+    def describe(self) -> list[str]:
+        sizes, scatter = dict.fromkeys((1, self._most_rows)), len(self.head_counts) > 1
+        ways = {choose(self._ctx, self._strategy, self._job(n).nbytes, scatter): n for n in reversed(sizes)}
+        lines = [
+            f"strategy{f' at T = {rows}' * (len(ways) > 1)}: {name}, since {why}"
+            for (name, why), rows in reversed(ways.items())
+        ]
+        return [*lines, f"scratch for run: {self._scratch_bytes} bytes, for {self._most_rows} rows at a time"]
 
     def _can_hold_splits(self, result: Result) -> bool:
         """Whether attention may write to the output itself, which leaves unsplit rows nothing to do after."""
@@ -113,20 +88,16 @@ class Decoder:
     def _scratch(self, rows: int, heads: int) -> tuple[Request, ...]:
         """This rank's queries, all queries, the picked keys, and an output with its LSE."""
         g = self._geometry
-        own, by_rank = scratch_for_gather(g.q_heads // heads, (rows, heads, g.qk_dim), g.dtype)
+        own, queries = scratch_for_gather(g.q_heads // heads, (rows, heads, g.qk_dim), g.dtype)
         picked = (rows if g.max_topk else 0, 1 + g.max_topk, 2), INT32
-        return (
-            own if heads != g.q_heads else ((0,), g.dtype),
-            by_rank,
-            picked,
-            *workspace.result_scratch(g, rows),
-        )
+        own = own if heads != g.q_heads else ((0,), g.dtype)
+        return own, queries, picked, *workspace.result_scratch(g, rows)
 
     def _bytes_for(self, rows: int) -> int:
         """All the scratch for this many rows, but for the splits."""
         local = max(footprint(self._scratch(rows, heads)) for heads in self.head_counts)
-        return local + merge_bytes(self._group, self._strategy, self._job(rows, True))
+        return local + merge_bytes(self._ctx, self._strategy, self._job(rows))
 
-    def _job(self, rows: int, scatter: bool) -> Job:
+    def _job(self, rows: int) -> Job:
         g = self._geometry
-        return Job(self._group.size, rows, g.q_heads, g.v_dim, g.dtype, scatter, True)
+        return Job(self._ctx.size, rows, g.q_heads, g.v_dim, g.dtype, scatter=True, splits=True)

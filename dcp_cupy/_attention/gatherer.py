@@ -2,15 +2,17 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 from dcp_cupy._arena import Request, footprint
 from dcp_cupy._arrays import BYTE, Array, DType, Shape
-from dcp_cupy._attention.spec import Spec
+from dcp_cupy._attention.spec import MLA, Spec
 from dcp_cupy._exchange.kv import gather_spans, scratch_for_spans
 from dcp_cupy._formats import Scales
-from dcp_cupy._groups.group import Group
-from dcp_cupy._ops.interface import Pager
+from dcp_cupy._groups.context import Context
+from dcp_cupy._launches import LaunchList
+from dcp_cupy._layout import Layout
+from dcp_cupy._ops import Attender
+from dcp_cupy._ops.operands import Pages
 from dcp_cupy._spans import Spans
 
 
@@ -21,8 +23,9 @@ class Gatherer:
         token: a token's two parts, each with an axis of KV heads.
     """
 
-    def __init__(self, group: Group, pager: Pager, spec: Spec) -> None:
-        self._group, self._pager, self._format = group, pager, spec._format
+    def __init__(self, ctx: Context, pager: Attender, spec: Spec, layout: Layout) -> None:
+        self._ctx, self._pager, self._format = ctx, pager, spec._format
+        self.layout, self.is_latent = layout, isinstance(spec, MLA)
         shapes = [(1, *shape)[-2:] for shape in spec._token_shapes().values()]
         self.token: list[tuple[Shape, DType]] = [(shape, spec.dtype) for shape in shapes]
         if self._format.row_bytes:
@@ -32,13 +35,15 @@ class Gatherer:
     def scratch_bytes(self, spans: Spans) -> int:
         return footprint(self._landing(spans) + scratch_for_spans(spans, self._stored))
 
-    def __call__(self, pages: Any, spans: Spans, outs: Sequence[Array], scales: Scales) -> None:
+    def build(
+        self, launches: LaunchList, pages: Pages, spans: Spans, outs: Sequence[Array], scales: Scales
+    ) -> None:
         """Fills two of [tokens, KV heads, width]. Quantised values are multiplied by `scales`."""
-        group = self._group
-        with group.arena.scratch(*self._landing(spans)) as stored:
-            gather_spans(group, spans, functools.partial(self._pager.read, pages, spans), stored or outs)
-            if self._format.name:
-                group._ops.dequantise(self._format, stored, scales, outs)
+        with launches.scope(*self._landing(spans)) as stored:
+            read = functools.partial(self._pager.read, launches, pages, spans)
+            gather_spans(launches, self._ctx, spans, read, stored or outs)
+            if stored:
+                self._ctx.ops.dequantise(launches, self._format, stored, scales, outs)
 
     def _landing(self, spans: Spans) -> tuple[Request, ...]:
         return tuple(((spans.tokens, *shape), dtype) for shape, dtype in self._stored if self._format.name)

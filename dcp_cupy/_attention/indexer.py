@@ -3,31 +3,40 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dcp_cupy._arena import Request, footprint
-from dcp_cupy._arrays import BYTE, FLOAT32, INT32, Array, ceil_div, check_array, data_type, integer
+from dcp_cupy._arrays import BYTE, FLOAT32, INT32, Array, ceil_div, data_type, integer
 from dcp_cupy._attention import workspace
-from dcp_cupy._attention.cache import Cache
-from dcp_cupy._attention.paged_layer import PagedLayer, checked_geometry
+from dcp_cupy._attention.paged_layer import Cache, PagedLayer, checked_geometry
 from dcp_cupy._constants import MAX_TOPK
-from dcp_cupy._exchange.arguments import device_floats, refuse_capture
-from dcp_cupy._exchange.kv import gather_spans, scratch_for_spans
+from dcp_cupy._exchange.arguments import device_floats
+from dcp_cupy._exchange.kv import gather_spans
 from dcp_cupy._exchange.reserve import load_kernels
 from dcp_cupy._exchange.topk import scratch_for_select, select
-from dcp_cupy._formats import INDEX_BLOCK, UNSCALED, find_format, index_bytes
-from dcp_cupy._groups.group import Group
+from dcp_cupy._formats import INDEX_BLOCK, UNSCALED, Scales, find_format, index_bytes
+from dcp_cupy._groups.group import Group, context_of
+from dcp_cupy._interop.foreign import takes_foreign
+from dcp_cupy._launches import Builder, Call, LaunchList
 from dcp_cupy._layout import Layout
-from dcp_cupy._ops.foreign import takes_foreign
-from dcp_cupy._ops.interface import Scorer
-from dcp_cupy._ops.results import result
+from dcp_cupy._ops import Scorer
+from dcp_cupy._ops.operands import Pages, Rows
 from dcp_cupy._spans import Spans
 from dcp_cupy._step import Scoring, Step
 
 MAX_HEAD_DIM = 256
 _ONE_RANK = Layout(1)
+
+
+class _Keys(NamedTuple):
+    """What queries are scored against: this rank's shard, or whole requests that have been gathered."""
+
+    scorer: Scorer
+    pages: Pages
+    layout: Layout
+    most: int  # that one query sees
 
 
 class Indexer(PagedLayer):
@@ -44,6 +53,8 @@ class Indexer(PagedLayer):
     The other arguments, and the attributes, are as for `Attention`. With its page size and interleave, an
     indexer can share its page table.
     """
+
+    _alike = "q", "weights", "keys"
 
     def __init__(
         self,
@@ -62,27 +73,26 @@ class Indexer(PagedLayer):
         workspace_bytes: int | None = None,
     ) -> None:
         self.heads, self.topk = integer("heads", heads), integer("topk", topk, most=MAX_TOPK)
-        self.head_dim, self.dtype = (
-            integer("head_dim", head_dim, most=MAX_HEAD_DIM),
-            data_type("dtype", dtype),
-        )
+        self.head_dim = integer("head_dim", head_dim, most=MAX_HEAD_DIM)
+        self.dtype = data_type("dtype", dtype)
         self.kv_format, stored_as = kv_format, find_format("Indexer", kv_format)
         if self.head_dim % INDEX_BLOCK:
             raise ValueError(f"head_dim must be a multiple of {INDEX_BLOCK}, got {head_dim}")
         self._budget = workspace.checked(workspace_bytes) or workspace.DEFAULT_BYTES
+        ctx = context_of(group)
         g = checked_geometry(
-            group, page_size=page_size, interleave=interleave, max_tokens=max_tokens,
+            ctx, page_size=page_size, interleave=interleave, max_tokens=max_tokens,
             max_requests=max_requests, max_context=max_context, q_heads=self.heads, heads_per_kv=self.heads,
             qk_dim=self.head_dim, v_dim=0, dtype=self.dtype, scoring=Scoring(1), format=stored_as,
         )  # fmt: skip
         self._widths = index_bytes(stored_as, self.head_dim)
-        slots = {"values": self._widths[:1], "scales": self._widths[1:]}
-        super().__init__(group, g, ("Indexer", self.head_dim, kv_format), slots, BYTE)
+        shapes = {"values": self._widths[:1], "scales": self._widths[1:]}
+        super().__init__(group, g, ("Indexer", self.head_dim, kv_format), shapes, BYTE)
         options = {name: getattr(self, name) for name in ("heads", "head_dim", "topk", "dtype", "kv_format")}
         self._agree_on(**options, workspace_bytes=self._budget)
 
-        load_kernels(group, g.dtype)
-        self._pager: Scorer = group._ops.scorer(g, group._errors)
+        load_kernels(ctx, g.dtype)
+        self._pager: Scorer = ctx.ops.scorer(g, ctx.errors, ctx.log_once)
         self._gathered: Scorer | None = None  # for `prefill`
         self._columns = g.layout.local_len(g.max_context, 0)
         self._chunk_rows = self._most_rows(g.max_tokens, self._columns, g.layout, self._budget)
@@ -109,16 +119,9 @@ class Indexer(PagedLayer):
         Returns:
             int32 `[T, topk]`, as `global_topk` gives it and `Attention.run` takes it.
         """
-        weights, pages, out = self._checked("run", q, weights, keys, cache, out)
-        self.group.arena._make_room(
-            self._row_bytes(min(len(q), self._chunk_rows), self._columns, self.layout)
-        )
-        if keys is not None:
-            self._pager.store(pages, keys)
-        for first in range(0, len(q), self._chunk_rows):
-            rows = slice(first, first + self._chunk_rows)
-            self._select(self._pager, pages, self.layout, self._columns, q, weights, rows, out[rows])
-        return out
+        self._ctx.ready()
+        arguments = q, device_floats(self._ctx, "weights", weights), keys, out
+        return self._call(self._calls, self._check_call, cache, arguments, "run")
 
     @takes_foreign
     def prefill(
@@ -128,55 +131,58 @@ class Indexer(PagedLayer):
 
         It cannot be captured.
         """
-        group = self.group
-        refuse_capture(group, "prefill")
-        weights, pages, out = self._checked("prefill", q, weights, keys, cache, out)
-        step, token = self._planned_exactly(), [((1, width), BYTE) for width in self._widths]
-        chunks = list(self._chunks(step))
-        most = max((spans.tokens for spans, *_ in chunks), default=0)
-        longest = max((int(spans.lens.max()) for spans, *_ in chunks), default=0)
-        share = self._most_rows(ceil_div(step.tokens, group.size), longest, _ONE_RANK, self._budget // 2)
-        held = tuple(((most, 1, *shape), BYTE) for shape, _ in token)
-        for_gather = max((footprint(scratch_for_spans(spans, token)) for spans, *_ in chunks), default=0)
-        for_rows = footprint(self._shared_out(share)) + self._row_bytes(share, longest, _ONE_RANK)
-        group.arena._make_room(footprint(held) + max(for_gather, for_rows), self._budget)
-        if self._gathered is None:
-            whole = dataclasses.replace(self._geometry, layout=_ONE_RANK, rank=0, page_size=1, paged=False)
-            self._gathered = group._ops.scorer(whole, group._errors)
-
-        if keys is not None:
-            self._pager.store(pages, keys)
-        out[step.tokens :] = -1
-        with group.arena.scratch(*held) as views:
-            gathered = self._gathered.bind(views[0], views[1], views, UNSCALED)
-            for spans, local, rows in chunks:
-                read = functools.partial(self._pager.read, pages, spans)
-                gather_spans(group, spans, read, [view[: spans.tokens, 0] for view in views])
-                self._gathered.plan(local)
-                self._share_queries(
-                    self._gathered, gathered, longest, share, q[rows], weights[rows], out[rows]
-                )
-        return out
+        self._ctx.ready()
+        self._ctx.refuse_capture("prefill")
+        arguments = q, device_floats(self._ctx, "weights", weights), keys, out
+        return self._call(self._step_calls, self._check_call, cache, arguments, "prefill")
 
     def _views(self, arrays: Sequence[Array]) -> tuple[Array, Array, Sequence[Array]]:
         values, scales = (array[:, :, None] for array in arrays)
         return values, scales, (values, scales)
 
-    def _checked(
-        self, method: str, q: Any, weights: Any, keys: Any, cache: Cache, out: Any
-    ) -> tuple[Array, Any, Array]:
-        """The weights in float32, the cache's pages and the output."""
-        group = self.group
-        group._ready()
-        check_array(group.xp, "q", q, ("T", self.heads, self.head_dim), self.dtype)
-        inputs = {"q": q, "weights": device_floats(group, "weights", weights, q.shape[:2])}
+    def _check_call(
+        self, call: Call, cache: Any, q: Array, weights: Array, keys: Array, out: Array, scales: Scales,
+        method: str,
+    ) -> Builder:  # fmt: skip
+        call.rows = "q", len(call.input("q", q, ("T", self.heads, self.head_dim), self.dtype))
+        call.input("weights", weights, q.shape[:2])
         if keys is not None:
-            check_array(group.xp, "keys", keys, (len(q), self.head_dim), self.dtype)
-            inputs["keys"] = keys
-        pages = self._admit(len(q), cache, inputs)
-        out = result(group._ops, "out", out, (len(q), self.topk), INT32, inputs)
-        self._begin(method, cache, inputs, ("q", "weights", "keys"))
-        return inputs["weights"], pages, out
+            call.input("keys", keys, (len(q), self.head_dim), self.dtype)
+        pages = self._admit(call, cache, scales, method)
+        call.returns = out = call.result("out", out, (len(q), self.topk), INT32)
+
+        def build(launches: LaunchList) -> None:
+            if keys is not None:
+                self._pager.store(launches, pages, keys)
+            (self._build_run if method == "run" else self._build_prefill)(launches, pages, q, weights, out)
+
+        return build
+
+    def _build_run(self, launches: LaunchList, pages: Pages, q: Array, weights: Array, out: Array) -> None:
+        keys = _Keys(self._pager, pages, self.layout, self._columns)
+        for first in range(0, len(q), self._chunk_rows):
+            rows = slice(first, first + self._chunk_rows)
+            self._select(launches, keys, q, weights, rows, out[rows])
+
+    def _build_prefill(
+        self, launches: LaunchList, pages: Pages, q: Array, weights: Array, out: Array
+    ) -> None:
+        ctx, step, launches.budget = self._ctx, self._planned_exactly(), self._budget
+        if self._gathered is None:
+            whole = dataclasses.replace(self._geometry, layout=_ONE_RANK, rank=0, page_size=1, paged=False)
+            self._gathered = ctx.ops.scorer(whole, ctx.errors, ctx.log_once)
+        chunks = list(self._chunks(step))
+        most = max((spans.tokens for spans, *_ in chunks), default=0)
+        longest = max((int(spans.lens.max()) for spans, *_ in chunks), default=0)
+        share = self._most_rows(ceil_div(step.tokens, ctx.size), longest, _ONE_RANK, self._budget // 2)
+        held = launches.scratch(*(((most, 1, 1, width), BYTE) for width in self._widths))
+        keys = _Keys(self._gathered, Pages(held[0], held[1], held, UNSCALED), _ONE_RANK, longest)
+        launches.fill(out[step.tokens :], -1)
+        for spans, local, rows in chunks:
+            read = functools.partial(self._pager.read, launches, pages, spans)
+            gather_spans(launches, ctx, spans, read, [part[: spans.tokens, 0] for part in held])
+            launches.call(self._gathered.plan, local)
+            self._divide_queries(launches, keys, share, q[rows], weights[rows], out[rows])
 
     def _chunks(self, step: Step) -> Iterator[tuple[Spans, Step, slice]]:
         """Whole requests whose keys are gathered together: their spans, their own step, and their rows."""
@@ -190,54 +196,42 @@ class Indexer(PagedLayer):
             lens = np.zeros_like(step.seq_lens)
             lens[chosen] = step.seq_lens[chosen]
             rows = slice(step.first_rows[chosen[0]], step.row_ends[chosen[-1]])
-            yield (
-                Spans(self.layout, 0 * lens, lens),
-                Step(lens[chosen], step.q_lens[chosen], lens[chosen]),
-                rows,
-            )
+            local = Step(lens[chosen], step.q_lens[chosen], lens[chosen])
+            yield Spans(self.layout, 0 * lens, lens), local, rows
             first += len(chosen)
 
-    def _share_queries(
-        self, scorer: Scorer, pages: Any, columns: int, most: int, q: Array, weights: Array, out: Array
+    def _divide_queries(
+        self, launches: LaunchList, keys: _Keys, most: int, q: Array, weights: Array, out: Array
     ) -> None:
         """The ranks take up to `most` rows each, in turns, over the same gathered keys."""
-        group = self.group
-        for first in range(0, len(q), group.size * most):
-            count = min(group.size * most, len(q) - first)
-            share = ceil_div(count, group.size)
-            rows = slice(first + group.rank * share, first + min(count, (group.rank + 1) * share))
-            with group.arena.scratch(*self._shared_out(share)) as (own, everyone):
+        ctx = self._ctx
+        for first in range(0, len(q), ctx.size * most):
+            count = min(ctx.size * most, len(q) - first)
+            share = ceil_div(count, ctx.size)
+            rows = slice(first + ctx.rank * share, first + min(count, (ctx.rank + 1) * share))
+            with launches.scope(*self._shared_out(share)) as (own, everyone):
                 if rows.start < rows.stop:
-                    self._select(
-                        scorer, pages, _ONE_RANK, columns, q, weights, rows, own[: rows.stop - rows.start]
-                    )
-                out[first : first + count] = group.all_gather(own, everyone)[:count]
+                    self._select(launches, keys, q, weights, rows, own[: rows.stop - rows.start])
+                if ctx.size > 1:
+                    launches.call(ctx.transport.all_gather, own, everyone)
+                chosen = everyone[:count] if ctx.size > 1 else own
+                launches.call(ctx.xp.copyto, out[first : first + count], chosen)
 
     def _select(
-        self,
-        scorer: Scorer,
-        pages: Any,
-        layout: Layout,
-        columns: int,
-        q: Array,
-        weights: Array,
-        rows: slice,
-        out: Array,
+        self, launches: LaunchList, keys: _Keys, q: Array, weights: Array, rows: slice, out: Array
     ) -> None:
-        with self.group.arena.scratch(*self._row_scratch(len(out), columns)) as (dense, scores, lengths):
-            self.group._ops.send([q[rows]], dense, None, None)
-            scorer.score(dense[0], weights[rows], pages, rows.start, len(q), scores, lengths)
-            select(self.group, layout, scores, lengths, out)
+        with launches.scope(*self._row_scratch(len(out), keys.most)) as (dense, scores, lengths):
+            self._ctx.ops.send(launches, [q[rows]], dense, None, None)
+            where = Rows(rows.start, len(q))
+            keys.scorer.score(launches, dense[0], weights[rows], keys.pages, where, scores, lengths)
+            select(launches, self._ctx, keys.layout, scores, lengths, out)
 
     def _shared_out(self, rows: int) -> tuple[Request, Request]:
         return ((rows, self.topk), INT32), ((self.group.size * rows, self.topk), INT32)
 
     def _row_scratch(self, rows: int, columns: int) -> tuple[Request, ...]:
-        return (
-            ((1, rows, self.heads, self.head_dim), self.dtype),
-            ((rows, columns), FLOAT32),
-            ((rows,), INT32),
-        )
+        queries = (1, rows, self.heads, self.head_dim), self.dtype
+        return queries, ((rows, columns), FLOAT32), ((rows,), INT32)
 
     def _row_bytes(self, rows: int, columns: int, layout: Layout) -> int:
         return footprint(self._row_scratch(rows, columns) + scratch_for_select(layout.size, rows, self.topk))

@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from dcp_cupy._arrays import Array, check_array, real
-from dcp_cupy._attention.spec import MLA, Spec
-from dcp_cupy._exchange.arguments import device_integers
+from dcp_cupy._arrays import Array, real, type_name
+from dcp_cupy._attention.spec import MLA, Spec, with_head_axis
 from dcp_cupy._exchange.heads import query_parts
 from dcp_cupy._formats import Scales
-from dcp_cupy._groups.group import Group
+from dcp_cupy._launches import Call
 
 
 def check_scales(spec: Spec, k_scale: Any, v_scale: Any) -> Scales:
@@ -33,54 +32,45 @@ def _scale(name: str, value: Any) -> float:
     return float(np.float32(scale))
 
 
-def check_indices(group: Group, indices: Any, rows: int, max_topk: int) -> Array:
-    indices = device_integers(group, "indices", indices, (rows, "k"))
-    if not max_topk or indices.shape[1] > max_topk:
+def check_indices(call: Call, indices: Array, rows: int, max_topk: int) -> None:
+    if call.input("indices", indices, (rows, "k")).shape[1] > max_topk or not max_topk:
         raise ValueError(f"indices has {indices.shape[1]} columns, but max_topk is {max_topk}")
-    return indices
 
 
-def check_queries(
-    group: Group, spec: Spec, q: Any, width: int, head_counts: Sequence[int]
-) -> dict[str, Array]:
-    """The one or two parts of `q`, by name."""
-    parts = query_parts(group, q, spec.dtype)
-    shapes = [part.shape for part in parts.values()]
+def check_queries(call: Call, spec: Spec, q: Any, width: int, head_counts: Sequence[int]) -> Sequence[Array]:
+    """The one or two parts of `q`."""
+    parts = query_parts(call, q, spec.dtype)
     if len(parts) > 2:
         raise ValueError(f"q must be one array or two parts, got {len(parts)}")
-    if (got := sum([shape[2] for shape in shapes])) != width:
+    if (got := sum(part.shape[2] for part in parts)) != width:
         raise ValueError(f"q must be {width} wide, got {got}")
-    if shapes[0][1] not in head_counts:
-        raise ValueError(f"q must have {' or '.join(map(str, head_counts))} heads, got {shapes[0][1]}")
+    if parts[0].shape[1] not in head_counts:
+        raise ValueError(f"q must have {' or '.join(map(str, head_counts))} heads, got {parts[0].shape[1]}")
     return parts
 
 
-def check_tokens(group: Group, spec: Spec, kv: Any, rows: int | str) -> dict[str, Array]:
-    """The two parts of `kv`, by name."""
-    shapes = spec._token_shapes()
+def check_tokens(call: Call, spec: Spec, kv: Any, rows: int | str) -> Sequence[Array]:
+    """The two parts of `kv`, each with an axis of KV heads."""
+    shapes, parts = spec._token_shapes(), []
     if not isinstance(kv, tuple | list) or len(kv) != 2:
-        raise TypeError(f"kv must be a pair ({', '.join(shapes)}), got {type(kv).__name__}")
-    parts = dict(zip(shapes, kv, strict=True))
-    for name, shape in shapes.items():
-        if parts[name] is None and shape == (0,):  # MLA with no rope part
-            parts[name] = kv[0][:, :0]
-        check_array(group.xp, name, parts[name], (rows, *shape), spec.dtype)
-        rows = len(parts[name])
-    return parts
+        raise TypeError(f"kv must be a pair ({', '.join(shapes)}), got {type_name(kv)}")
+    for (name, shape), part in zip(shapes.items(), kv, strict=True):
+        part = kv[0][:, :0] if part is None and shape == (0,) else part  # MLA with no rope part
+        parts.append(call.input(name, part, (rows, *shape), spec.dtype))
+        rows = len(part)
+    return with_head_axis(parts)
 
 
-def check_up_proj(group: Group, spec: Spec, up_proj: Any, heads: Any) -> dict[str, Array]:
-    """MLA's two weights, by name."""
+def check_up_proj(call: Call, spec: Spec, up_proj: Any, heads: int | str) -> Sequence[Array]:
+    """MLA's two weights."""
     if not isinstance(spec, MLA):
         if up_proj is not None:
             raise ValueError("up_proj is only for MLA")
-        return {}
+        return ()
     if not isinstance(up_proj, tuple | list) or len(up_proj) != 2:
-        raise TypeError(f"MLA's prefill needs up_proj=(w_uk, w_uv), got {type(up_proj).__name__}")
-    weights = dict(zip(("w_uk", "w_uv"), up_proj, strict=True))
-    for name, weight in weights.items():
-        check_array(group.xp, name, weight, (heads, spec.latent_dim, "width"), spec.dtype)
-        if not weight.size:
+        raise TypeError(f"MLA's prefill needs up_proj=(w_uk, w_uv), got {type_name(up_proj)}")
+    for name, weight in zip(("w_uk", "w_uv"), up_proj, strict=True):
+        if not call.input(name, weight, (heads, spec.latent_dim, "width"), spec.dtype).size:
             raise ValueError(f"{name} must not be empty, got shape {list(weight.shape)}")
         heads = len(weight)
-    return weights
+    return up_proj

@@ -1,31 +1,30 @@
 """`Attention`: one plan a step, one run a layer."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from dcp_cupy._arrays import BYTE, FLOAT32, Array, integer
+from dcp_cupy._arrays import BYTE, Array, integer
 from dcp_cupy._attention import workspace
-from dcp_cupy._attention.cache import Cache
-from dcp_cupy._attention.decode import Call, Decoder
+from dcp_cupy._attention.decode import Decoder
 from dcp_cupy._attention.gatherer import Gatherer
 from dcp_cupy._attention.inputs import check_indices, check_queries, check_scales, check_tokens, check_up_proj
-from dcp_cupy._attention.paged_layer import MAX_CONTEXT, PagedLayer, checked_geometry
-from dcp_cupy._attention.prefill import Prefiller, expanded, own_heads
-from dcp_cupy._attention.repeats import Repeats
+from dcp_cupy._attention.paged_layer import MAX_CONTEXT, Cache, PagedLayer, checked_geometry
+from dcp_cupy._attention.prefill import Prefiller, gathered
 from dcp_cupy._attention.spec import GQA, MLA, with_head_axis
-from dcp_cupy._exchange.arguments import merged_result, refuse_capture
+from dcp_cupy._exchange.arguments import device_floats, device_integers
+from dcp_cupy._exchange.merge import check_merged
 from dcp_cupy._exchange.strategy import check_strategy
-from dcp_cupy._groups.graph import recording
-from dcp_cupy._groups.group import Group
-from dcp_cupy._ops.foreign import takes_foreign
-from dcp_cupy._ops.interface import Attender, Store
-from dcp_cupy._ops.results import allocated
+from dcp_cupy._formats import Scales
+from dcp_cupy._groups.group import Group, context_of
+from dcp_cupy._interop.foreign import takes_foreign
+from dcp_cupy._launches import Builder, Call, LaunchList
+from dcp_cupy._ops import Attender
+from dcp_cupy._ops.operands import Store
 from dcp_cupy._spans import Spans
-from dcp_cupy._tape import record
+from dcp_cupy._step import Geometry
 
-_ALIKE = "k", "v", "latent", "rope", "indices"  # on every rank
 PREFILL_QUERIES = 1024  # for each key, from which `prefill` is the faster; measured by bench.prefill
 
 
@@ -51,6 +50,8 @@ class Attention(PagedLayer):
         page_bytes: the size of one page of a cache.
     """
 
+    _alike = "k", "v", "latent", "rope", "indices"
+
     def __init__(
         self,
         spec: GQA | MLA,
@@ -67,22 +68,22 @@ class Attention(PagedLayer):
     ) -> None:
         if not isinstance(spec, GQA | MLA):
             raise TypeError(f"spec must be a GQA or an MLA, got {type(spec).__name__}")
+        ctx = context_of(group)
         g = checked_geometry(
-            group, page_size=page_size, interleave=interleave, max_tokens=max_tokens,
+            ctx, page_size=page_size, interleave=interleave, max_tokens=max_tokens,
             max_requests=max_requests, max_context=max_context,
             max_topk=integer("max_topk", max_topk, 0, MAX_CONTEXT), **spec._geometry(),
         )  # fmt: skip
-        check_strategy(group, strategy)
+        check_strategy(ctx, strategy)
         workspace_bytes = workspace.checked(workspace_bytes)
         super().__init__(group, g, spec, spec._slot_shapes(), BYTE if spec.kv_format else spec.dtype)
         self._agree_on(**vars(spec), strategy=strategy, max_topk=g.max_topk, workspace_bytes=workspace_bytes)
         self.spec = spec
         self._workspace_bytes = workspace_bytes or workspace.DEFAULT_BYTES
-        self._decoder = Decoder(group, g, strategy, workspace_bytes)
+        self._decoder = Decoder(ctx, g, strategy, workspace_bytes)
         self._pager: Attender = self._decoder.attender
-        self._gatherer = Gatherer(group, self._pager, spec)
-        self._repeats = Repeats(group._ops)
-        self._prefillers: dict[tuple[int, int, int], Prefiller] = {}
+        self._gatherer = Gatherer(ctx, self._pager, spec, g.layout)
+        self._prefillers: dict[Geometry, Prefiller] = {}
 
     @takes_foreign
     def new_cache(
@@ -133,51 +134,30 @@ class Attention(PagedLayer):
         Returns:
             `[T, heads of q, width]`, and with `return_lse` the natural-log `[T, heads of q]` too.
         """
-        g, group = self._geometry, self.group
-        group._ready()
-        given, addresses = (q, kv, sinks, indices), list[int]()
-        call = self._identify((*given, out), addresses, cache, bool(scatter), bool(return_lse))
-        if call and (known := self._repeats.find(cache, call)):
-            if out is None:
-                out = allocated(group._ops, "the result", known.shape, g.dtype)
-                out = (out, allocated(group._ops, "the LSE", known.shape[:2], FLOAT32)) if return_lse else out
-                group._ops.layout_of(out, addresses)
-            if known.is_safe_at(addresses):
-                self._check_fit(known.shape[0], cache)
-                group._begin("Attention.run")
-                known.tape.play(addresses)
-                return tuple(out) if return_lse else out
+        ctx = self._ctx
+        ctx.ready()
+        sinks = None if sinks is None else device_floats(ctx, "sinks", sinks)
+        indices = None if indices is None else device_integers(ctx, "indices", indices, 2)
+        options = bool(scatter), bool(return_lse), self._pager.variant
+        return self._call(self._calls, self._check_run, cache, (q, kv, sinks, indices, out), *options)
 
-        inputs = check_queries(group, self.spec, q, g.qk_dim, self._decoder.head_counts)
-        parts = list(inputs.values())
-        rows, heads, _ = parts[0].shape
-        pages, store = self._checked(kv, cache, rows, inputs)
+    def _check_run(
+        self, call: Call, cache: Any, q: Any, kv: Any, sinks: Array, indices: Array, out: Any,
+        scales: Scales, scatter: bool, with_lse: bool, variant: int,
+    ) -> Builder:  # fmt: skip
+        g, ranks = self._geometry, self._ctx.size
+        q = check_queries(call, self.spec, q, g.qk_dim, self._decoder.head_counts)
+        rows, heads, _ = q[0].shape
+        kv = () if kv is None else check_tokens(call, self.spec, kv, rows)
         if indices is not None:
-            inputs["indices"] = check_indices(group, indices, rows, g.max_topk)
-        if scatter and g.q_heads % group.size:
-            raise ValueError(f"scatter=True needs the {g.q_heads} heads to divide by the {group.size} ranks")
-        scatter = heads != g.q_heads or bool(scatter)
-        shape = rows, g.q_heads // group.size if scatter else g.q_heads, g.v_dim
-        result = merged_result(group, shape, g.dtype, sinks, return_lse, out, inputs)
-        out = (result.out, result.lse) if return_lse else result.out
-        self._begin("run", cache, inputs, _ALIKE, scatter=scatter)
-        if rows:
-            tape = record(self._decoder, Call(parts, inputs.get("indices"), store, pages, scatter, result))
-            unconverted = result.sinks is sinks and inputs.get("indices") is indices
-            if call and unconverted and self._decoder.can_be_taped(rows, scatter):
-                self._repeats.add(cache, call, given, out, tape)
-        return out
-
-    def _identify(self, arrays: Any, addresses: list[int], cache: Any, *flags: bool) -> Hashable:
-        """All that decides what a `run` launches, but for the addresses. None if it cannot be repeated."""
-        if type(cache) is not Cache or self.group._check or recording.get() is not None:
-            return None
-        arena = self.group.arena
-        try:
-            layouts = self.group._ops.layout_of(arrays, addresses)
-        except LookupError:
-            return None
-        return layouts, flags, arena._top, arena._capacity, self._pager.variant
+            check_indices(call, indices, rows, g.max_topk)
+        if scatter and g.q_heads % ranks:
+            raise ValueError(f"scatter=True needs the {g.q_heads} heads to divide by the {ranks} ranks")
+        call.rows, scatter = ("q", rows), scatter or heads != g.q_heads
+        pages = self._admit(call, cache, scales, "run", scatter=scatter, sinks=sinks is not None)
+        shape = rows, g.q_heads // ranks if scatter else g.q_heads, g.v_dim
+        result = check_merged(call, shape, g.dtype, sinks, with_lse, out)
+        return lambda launches: self._decoder.build(launches, q, kv, pages, indices, variant, scatter, result)
 
     @property
     def prefers_prefill(self) -> bool:
@@ -203,39 +183,48 @@ class Attention(PagedLayer):
         For MLA, `q` is not absorbed, and `up_proj` is `(w_uk, w_uv)`, each `[heads of q, latent_dim, width]`.
         `q` is then `w_uk`'s width plus `rope_dim` wide, and the output has `w_uv`'s width.
         """
-        g, group, spec = self._geometry, self.group, self.spec
-        group._ready()
-        refuse_capture(group, "prefill")
-        weights = check_up_proj(group, spec, up_proj, "heads")
-        qk_dim, v_dim = g.qk_dim, g.v_dim
-        if isinstance(spec, MLA):
-            qk_dim, v_dim = weights["w_uk"].shape[2] + spec.rope_dim, weights["w_uv"].shape[2]
-        queries = check_queries(group, spec, q, qk_dim, self._decoder.head_counts)
-        parts = list(queries.values())
-        rows, heads, _ = parts[0].shape
-        inputs = queries | check_up_proj(group, spec, up_proj, heads)
-        pages, store = self._checked(kv, cache, rows, inputs)
-        result = merged_result(group, (rows, heads, v_dim), g.dtype, sinks, return_lse, out, inputs)
-        self._begin("prefill", cache, inputs, _ALIKE)
+        self._ctx.ready()
+        self._ctx.refuse_capture("prefill")
+        sinks = None if sinks is None else device_floats(self._ctx, "sinks", sinks)
+        arguments = q, kv, up_proj, sinks, out
+        return self._call(self._step_calls, self._check_prefill, cache, arguments, bool(return_lse))
 
-        if (heads, qk_dim, v_dim) not in self._prefillers:
-            local = expanded(own_heads(g, heads), qk_dim, v_dim) if weights else own_heads(g, heads)
-            prefiller = Prefiller(
-                group, self.layout, local, self._gatherer, self._workspace_bytes, bool(weights)
-            )
-            self._prefillers[heads, qk_dim, v_dim] = prefiller
-        self._prefillers[heads, qk_dim, v_dim](
-            self._planned_exactly(), parts, list(weights.values()), store, pages, cache._scales, result
-        )
-        return (result.out, result.lse) if return_lse else result.out
+    def _check_prefill(
+        self, call: Call, cache: Any, q: Any, kv: Any, up_proj: Any, sinks: Array, out: Any,
+        scales: Scales, with_lse: bool,
+    ) -> Builder:  # fmt: skip
+        g, spec = self._geometry, self.spec
+        weights, qk_dim, v_dim = check_up_proj(call, spec, up_proj, "heads"), g.qk_dim, g.v_dim
+        if isinstance(spec, MLA):
+            qk_dim, v_dim = weights[0].shape[2] + spec.rope_dim, weights[1].shape[2]
+        q = check_queries(call, spec, q, qk_dim, self._decoder.head_counts)
+        rows, heads, _ = q[0].shape
+        check_up_proj(call, spec, up_proj, heads)
+        kv, call.rows = () if kv is None else check_tokens(call, spec, kv, rows), ("q", rows)
+        pages = self._admit(call, cache, scales, "prefill", sinks=sinks is not None)
+        result = check_merged(call, (rows, heads, v_dim), g.dtype, sinks, with_lse, out)
+
+        def build(launches: LaunchList) -> None:
+            if (local := gathered(g, heads, qk_dim, v_dim)) not in self._prefillers:
+                self._prefillers[local] = Prefiller(self._ctx, local, self._gatherer, self._workspace_bytes)
+            step = self._planned_exactly()
+            if kv:
+                self._ctx.ops.store(launches, Store(self._pager, pages, kv))
+            self._prefillers[local].build(launches, step, q, weights, pages, result)
+
+        return build
 
     @takes_foreign
     def store(self, kv: Sequence[Array], cache: Cache) -> None:
         """Stores those of the planned new tokens that this rank owns, without attending or communicating."""
-        self.group._ready()
-        rows = len(next(iter(check_tokens(self.group, self.spec, kv, "T").values())))
-        if store := self._checked(kv, cache, rows, {}, "kv")[1]:
-            self.group._ops.store(store)
+        self._ctx.ready()
+        self._call(self._calls, self._check_store, cache, (kv,))
+
+    def _check_store(self, call: Call, cache: Any, kv: Any, scales: Scales) -> Builder:
+        parts = check_tokens(call, self.spec, kv, "T")
+        call.rows = "kv", len(parts[0])
+        store = Store(self._pager, self._admit(call, cache, scales, None), parts)
+        return lambda launches: self._ctx.ops.store(launches, store)
 
     def gather(self, cache: Cache) -> tuple[Array, Array]:
         """All planned requests, whole and in order, on every rank, in the form that `run` takes as `kv`.
@@ -243,32 +232,37 @@ class Attention(PagedLayer):
         Behind a window, tokens whose page id is not one of the cache's come back as zeros. Quantised
         tokens come back in the data type.
         """
-        group = self.group
-        group._ready()
-        refuse_capture(group, "gather")
-        step, pages = self._planned_exactly(), self._pages(cache)
-        self._check_fit(step.tokens, cache)
-        context = Spans(self.layout, np.zeros_like(step.seq_lens), step.seq_lens)
-        first, second = (
-            allocated(group._ops, "the gathered cache", (context.tokens, *shape), self.spec.dtype)
-            for shape in self.spec._token_shapes().values()
-        )
-        self._begin("gather", cache, {}, ())
-        nbytes = self._gatherer.scratch_bytes
-        for row, chunk in workspace.chunks(context, nbytes, self._workspace_bytes):
-            group.arena._make_room(nbytes(chunk), self._workspace_bytes)
-            outs = [part[row : row + chunk.tokens] for part in with_head_axis((first, second))]
-            self._gatherer(pages, chunk, outs, cache._scales)
-        return first, second
+        self._ctx.ready()
+        self._ctx.refuse_capture("gather")
+        return self._call(self._step_calls, self._check_gather, cache, ())
+
+    def _check_gather(self, call: Call, cache: Any, scales: Scales) -> Builder:
+        lengths, pages = self._planned_exactly().seq_lens, self._admit(call, cache, scales, "gather")
+        spans = Spans(self.layout, np.zeros_like(lengths), lengths)
+        shapes = [(spans.tokens, *shape) for shape in self.spec._token_shapes().values()]
+        call.returns = parts = [call.result("the gathered cache", None, x, self.spec.dtype) for x in shapes]
+
+        def build(launches: LaunchList) -> None:
+            launches.budget = self._workspace_bytes
+            for row, chunk in workspace.chunks(spans, self._gatherer.scratch_bytes, launches.budget):
+                outs = [part[row : row + chunk.tokens] for part in with_head_axis(parts)]
+                self._gatherer.build(launches, pages, chunk, outs, scales)
+
+        return build
+
+    def describe(self) -> str:
+        """The kernel that each kind of step gets and why, the strategy, and the scratch bytes, for people."""
+        g, ctx, spec = self._geometry, self._ctx, self.spec
+        ctx.ready()
+        lines = [f"{type(spec).__name__} on {self.group.device}, W = {ctx.size}, over {self.group.transport}"]
+        widths = (128 + spec.rope_dim, 128) if isinstance(spec, MLA) else (g.qk_dim, g.v_dim)
+        prefills = self._prefillers or [gathered(g, self._decoder.head_counts[0], *widths)]
+        kinds = {"run": g} | {f"prefill with heads of {each.qk_dim}": each for each in prefills}
+        for method, kind in kinds.items():
+            lines += [f"{method}, {steps}: {kernel}" for steps, kernel in ctx.ops.kernels_for(kind).items()]
+        lines += self._decoder.describe()
+        lines.append(f"scratch for prefill and gather: at most {self._workspace_bytes} bytes")
+        return "\n".join(lines)
 
     def _views(self, arrays: Sequence[Array]) -> tuple[Array, Array, Sequence[Array]]:
         return self.spec._views(arrays)
-
-    def _checked(
-        self, kv: Any, cache: Cache, rows: int, inputs: dict[str, Array], name: str = "q"
-    ) -> tuple[Any, Store | None]:
-        """Checks a call's tokens and cache against the plan, and adds their arrays to `inputs`."""
-        tokens = {} if kv is None else check_tokens(self.group, self.spec, kv, rows)
-        pages = self._admit(rows, cache, inputs, name)
-        inputs.update(tokens)
-        return pages, Store(self._pager, pages, with_head_axis(list(tokens.values()))) if tokens else None

@@ -3,62 +3,76 @@
 import abc
 import functools
 import math
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from dcp_cupy._arrays import INT32_MAX, Array, DType, Shape, check_array, check_writable, integer
-from dcp_cupy._attention.cache import Cache
 from dcp_cupy._attention.plan import make_step
 from dcp_cupy._errors import memory_for
-from dcp_cupy._exchange.arguments import refuse_capture
 from dcp_cupy._formats import Scales
+from dcp_cupy._groups.context import Context
 from dcp_cupy._groups.graph import recording
-from dcp_cupy._groups.group import Group, check_group
+from dcp_cupy._groups.group import Group, context_of
+from dcp_cupy._interop.foreign import takes_foreign
+from dcp_cupy._launches import Call, Check, LaunchCache, Slots
 from dcp_cupy._layout import Layout
-from dcp_cupy._ops.foreign import takes_foreign
-from dcp_cupy._ops.interface import Pager
+from dcp_cupy._ops import Attender, Scorer
+from dcp_cupy._ops.operands import Pages
 from dcp_cupy._step import Geometry, Step
 
 MAX_CONTEXT = 2**30  # leaves kernels room for 32-bit sums of positions
 
 
-def checked_geometry(group: Group, *, page_size: int, interleave: int, **fields: Any) -> Geometry:
-    check_group(group)
-    most = {
-        "max_tokens": INT32_MAX // fields["q_heads"],
-        "max_requests": INT32_MAX,
-        "max_context": MAX_CONTEXT,
-    }
+@dataclass(frozen=True, eq=False, repr=False)
+class Cache:
+    """Get one from the `new_cache` or `wrap_cache` of an `Attention` or an `Indexer`.
+
+    Attributes:
+        arrays: as `wrap_cache` takes them.
+        num_pages: how many pages it has.
+        k_scale, v_scale: with `kv_format="fp8"`, what stored keys and values are multiplied by; else 1.
+    """
+
+    arrays: tuple[Array, ...]
+    num_pages: int
+    k_scale: float
+    v_scale: float
+    _kind: tuple[Any, ...]  # a cache serves every layer of the same kind
+    _slots: Slots
+
+
+def checked_geometry(ctx: Context, *, page_size: int, interleave: int, **fields: Any) -> Geometry:
+    most = dict(max_tokens=INT32_MAX // fields["q_heads"], max_requests=INT32_MAX, max_context=MAX_CONTEXT)
     fields |= {name: integer(name, fields[name], most=limit) for name, limit in most.items()}
-    g = Geometry(
-        layout=Layout(group.size, integer("interleave", interleave, most=MAX_CONTEXT // group.size)),
-        rank=group.rank,
-        page_size=integer("page_size", page_size, most=MAX_CONTEXT),
-        **fields,
-    )
+    layout = Layout(ctx.size, integer("interleave", interleave, most=MAX_CONTEXT // ctx.size))
+    g = Geometry(layout, ctx.rank, integer("page_size", page_size, most=MAX_CONTEXT), **fields)
     if g.max_requests * (3 + g.pages_for(g.max_context, 0)) > INT32_MAX:
         raise ValueError("max_requests and max_context need a page table of over 2**31 entries")
     return g
 
 
 class PagedLayer(abc.ABC):
-    """`slots` names a cache's arrays and gives each one's shape of a token. A cache must also fit `kind`."""
+    """`shapes` names a cache's arrays and gives each one's shape of a token. A cache must also fit `kind`."""
 
-    _pager: Pager
+    _pager: "Attender | Scorer"
+    _alike: tuple[str, ...]  # the inputs whose values every rank has the same
 
     def __init__(
-        self, group: Group, g: Geometry, kind: Any, slots: Mapping[str, Shape], stored: DType
+        self, group: Group, g: Geometry, kind: Any, shapes: Mapping[str, Shape], stored: DType
     ) -> None:
         self.group, self.layout, self.page_size = group, g.layout, g.page_size
         self.block_tokens = group.size * math.lcm(g.layout.interleave, g.page_size)
-        self.page_bytes = g.page_size * sum(map(math.prod, slots.values())) * stored.itemsize
-        self._geometry, self._slots, self._stored = g, slots, stored
+        self.page_bytes = g.page_size * sum(map(math.prod, shapes.values())) * stored.itemsize
+        self._ctx = ctx = context_of(group)
+        self._geometry, self._shapes, self._stored = g, shapes, stored
         self._kind = kind, g.page_size, g.layout, group.device
         self._step: Step | None = None
-        self._bound: WeakKeyDictionary[Cache, Any] = WeakKeyDictionary()
+        # The launches of `run` follow any plan. Those of calls that move KV hold for one step.
+        self._calls, self._step_calls = ctx.new_launch_cache(4096), ctx.new_launch_cache(256)
 
     @takes_foreign
     def plan(self, seq_lens: Any, q_lens: Any, page_table: Any, *, rejected: Any = None) -> None:
@@ -73,71 +87,84 @@ class PagedLayer(abc.ABC):
         The lengths are host integers; the other two may be on the GPU. All are copied, in stream order. The
         ranks compare their lengths, which waits for their hosts but not for the GPU.
         """
-        self.group._ready()
-        refuse_capture(self.group, "plan")
+        ctx = self._ctx
+        ctx.ready()
+        ctx.refuse_capture("plan")
         try:
-            step, table, rejected = make_step(
-                self.group, self._geometry, seq_lens, q_lens, page_table, rejected
-            )
+            step, table, rejected = make_step(ctx, self._geometry, seq_lens, q_lens, page_table, rejected)
         except (TypeError, ValueError) as error:  # page ids differ by rank, so the others may have no cause
-            self.group._agree("plan", {}, error)
+            ctx.agree("plan", {}, error)
             raise
         facts = {"seq_lens": step.seq_lens, "q_lens": step.q_lens, "rejected on the GPU": not step.is_exact}
-        self.group._agree("plan", facts)
+        ctx.agree("plan", facts)
         self._pager.plan(step, table, rejected)
         self._step = step
+        self._step_calls.calls.clear()
 
     def _agree_on(self, **options: Any) -> None:
         """The start of a collective construction."""
         g, names = self._geometry, ("max_tokens", "max_requests", "max_context", "page_size")
         sizes = {name: getattr(g, name) for name in names} | {"interleave": g.layout.interleave}
-        self.group._agree(f"{type(self).__name__}()", sizes | options)
+        self._ctx.agree(f"{type(self).__name__}()", sizes | options)
 
-    def _begin(
-        self, method: str, cache: Cache, inputs: Mapping[str, Array], alike: Sequence[str], **options: Any
-    ) -> None:
-        """Comes after a collective call's checks. `alike` names the inputs that every rank has the same."""
-        group, operation = self.group, f"{type(self).__name__}.{method}"
-        if not group._check:
-            return group._begin(operation)
-        arrays = {name: array for name, array in inputs.items() if not name.startswith("the cache")}
-        tokens = self._planned().tokens  # padding may hold anything
-        sums = group._checksums({name: inputs[name][:tokens] for name in alike if name in inputs})
-        group._begin(operation, arrays, scales=cache._scales, **sums, **options)
+    def _call(
+        self, calls: LaunchCache, check: Check, cache: Cache, arguments: Any, *options: Hashable
+    ) -> Any:
+        """Checks a call, builds or finds its launches, and runs them. Caches that are alike share those.
+
+        The check gets the cache's arrays before the arguments, and its scales before the options.
+        """
+        if not isinstance(cache, Cache):
+            raise TypeError(f"cache must come from new_cache or wrap_cache, got {type(cache).__name__}")
+        if cache._kind is not self._kind and cache._kind != self._kind:
+            raise ValueError(f"cache was made for {cache._kind}, not for {self._kind}")
+        call, slots = calls.find(check, arguments, ((cache.k_scale, cache.v_scale), *options), cache._slots)
+        self._check_fit(call.rows, cache)
+        if (graph := recording.get()) is not None:
+            graph._guards[self, call.rows, cache] = functools.partial(self._check_fit, call.rows, cache)
+        return self._ctx.run(call, slots, self._checksums)
+
+    def _checksums(self, call: Call, slots: Slots) -> dict[str, int]:
+        """For `check=True`. It waits for the GPU, and leaves out padding, which may hold anything."""
+        tokens = self._planned().tokens
+        arrays = {name: slots.resolve([call.inputs[name]])[0] for name in self._alike if name in call.inputs}
+        on_host = {name: self._ctx.fetch(array[:tokens]) for name, array in arrays.items()}
+        return {f"the checksum of {name}": zlib.crc32(array.tobytes()) for name, array in on_host.items()}
+
+    def _admit(
+        self, call: Call, cache: Sequence[Array], scales: Scales, method: str | None, **facts: Any
+    ) -> Pages:
+        """Ends the checks of a call's inputs, and adds the cache. `method` names a collective call."""
+        if call.rows and call.rows[1] > (most := self._geometry.max_tokens):
+            raise ValueError(f"{call.rows[0]} has {call.rows[1]} rows, but max_tokens is {most}")
+        if method:
+            call.collective(f"{type(self).__name__}.{method}", call.inputs, scales=scales, **facts)
+        call.inputs.update(zip(("the cache", "the cache's second array"), cache, strict=False))
+        return Pages(*self._views(cache), scales)
 
     @abc.abstractmethod
     def _views(self, arrays: Sequence[Array]) -> tuple[Array, Array, Sequence[Array]]:
-        """A cache's arrays as `Pager.bind` takes them."""
+        """A cache's arrays as `Pages` holds them."""
 
     def _zeros(self, num_pages: int) -> list[Array]:
         outer = integer("num_pages", num_pages), self.page_size
         with memory_for("a cache", outer[0] * self.page_bytes):
-            return [self.group.xp.zeros(outer + shape, self._stored) for shape in self._slots.values()]
+            return [self.group.xp.zeros(outer + shape, self._stored) for shape in self._shapes.values()]
 
     def _wrap(self, arrays: Sequence[Array], scales: Scales) -> Cache:
-        if len(arrays) != len(self._slots):
-            wanted = "one array" if len(self._slots) == 1 else f"two arrays, {' and '.join(self._slots)}"
+        if len(arrays) != len(self._shapes):
+            wanted = "one array" if len(self._shapes) == 1 else f"two arrays, {' and '.join(self._shapes)}"
             raise TypeError(f"wrap_cache takes {wanted}, got {len(arrays)}")
-        pages: int | str = "pages"
-        for (name, shape), array in zip(self._slots.items(), arrays, strict=True):
-            check_array(self.group.xp, name, array, (pages, self.page_size, *shape), self._stored)
-            check_writable(name, array)
-            if array.size and array.shape[-1] > 1 and array.strides[-1] != array.itemsize:
-                raise ValueError(f"the last axis of {name} must be contiguous, got strides {array.strides}")
-            pages = len(array)
-        cache = Cache(self._kind, tuple(arrays), scales)
-        self._pages(cache)  # now, since it may compile
-        return cache
-
-    def _pages(self, cache: Cache) -> Any:
-        """The cache as this layer's device takes it."""
-        if not isinstance(cache, Cache):
-            raise TypeError(f"cache must come from new_cache or wrap_cache, got {type(cache).__name__}")
-        if (pages := self._bound.get(cache)) is None:
-            if cache._kind != self._kind:
-                raise ValueError(f"cache was made for {cache._kind}, not for {self._kind}")
-            pages = self._bound[cache] = self._pager.bind(*self._views(cache._arrays), cache._scales)
-        return pages
+        slots = Slots(self._ctx.ops, arrays)
+        refs, pages = slots.as_refs(arrays), "pages"
+        for (name, shape), ref in zip(self._shapes.items(), refs, strict=True):
+            check_array(self._ctx.xp, name, ref, (pages, self.page_size, *shape), self._stored)
+            check_writable(name, ref)
+            if ref.size and ref.shape[-1] > 1 and ref.strides[-1] != ref.itemsize:
+                raise ValueError(f"the last axis of {name} must be contiguous, got strides {ref.strides}")
+            pages = ref.shape[0]
+        self._pager.prepare(Pages(*self._views(refs), scales))
+        return Cache(tuple(arrays), len(arrays[0]), *scales, self._kind, slots)
 
     def _planned(self) -> Step:
         if self._step is None:
@@ -148,25 +175,13 @@ class PagedLayer(abc.ABC):
         """For calls whose messages are sized by the lengths. After `rejected` it waits for the GPU."""
         step = self._planned()
         if not step.is_exact:
-            step.seq_lens, step.is_exact = self.group._fetch(self._pager.lengths()).astype(np.int64), True
+            step.seq_lens, step.is_exact = self._ctx.fetch(self._pager.lengths()).astype(np.int64), True
         return step
 
-    def _check_fit(self, rows: int, cache: Cache, name: str = "q") -> None:
+    def _check_fit(self, rows: tuple[str, int] | None, cache: Cache) -> None:
+        """What depends on the plan, and so is checked in every call and before every replay."""
         step = self._planned()
-        if step.tokens > rows:
-            raise ValueError(f"the plan has {step.tokens} tokens, but {name} has {rows} rows")
-        if step.top_page >= cache._num_pages:
-            raise ValueError(
-                f"page_table names page {step.top_page}, but the cache has {cache._num_pages} pages"
-            )
-
-    def _admit(self, rows: int, cache: Cache, inputs: dict[str, Array], name: str = "q") -> Any:
-        """Checks a call's rows and cache against the plan, adds the cache to `inputs`, and binds it."""
-        pages = self._pages(cache)
-        if rows > self._geometry.max_tokens:
-            raise ValueError(f"{name} has {rows} rows, but max_tokens is {self._geometry.max_tokens}")
-        self._check_fit(rows, cache, name)
-        if (graph := recording.get()) is not None:
-            graph._guards[self, rows, cache] = functools.partial(self._check_fit, rows, cache, name)
-        inputs.update(zip(("the cache", "the cache's second array"), cache._arrays, strict=False))
-        return pages
+        if rows and step.tokens > rows[1]:
+            raise ValueError("the plan has {} tokens, but {} has {} rows".format(step.tokens, *rows))
+        if (page := step.top_page) >= cache.num_pages:
+            raise ValueError(f"page_table names page {page}, but the cache has {cache.num_pages} pages")

@@ -5,32 +5,24 @@ from typing import Any
 
 import numpy as np
 
-from dcp_cupy._arrays import (
-    INT32,
-    INT32_MAX,
-    Array,
-    DType,
-    check_array,
-    host_integers,
-    host_lengths,
-    is_on_gpu,
-)
+from dcp_cupy import _arrays
+from dcp_cupy._arrays import INT32, INT32_MAX, Array, DType, check_array, host_lengths, is_on_gpu
 from dcp_cupy._constants import NO_WINDOW
 from dcp_cupy._exchange.arguments import device_integers
-from dcp_cupy._groups.group import Group
+from dcp_cupy._groups.context import Context
 from dcp_cupy._layout import local_lens
 from dcp_cupy._step import Geometry, Step, largest
 
 
 def make_step(
-    group: Group, g: Geometry, seq_lens: Any, q_lens: Any, page_table: Any, rejected: Any
+    ctx: Context, g: Geometry, seq_lens: Any, q_lens: Any, page_table: Any, rejected: Any
 ) -> tuple[Step, Array, Array]:
     """Also gives the table's columns that the step needs, and `rejected` if it is still to be subtracted.
 
     Both may be the caller's own memory.
     """
     step = Step(host_lengths("seq_lens", seq_lens), host_lengths("q_lens", q_lens))
-    table = _integers(group, "page_table", page_table, ("requests", "width"))
+    table = _integers(ctx, "page_table", page_table, ("requests", "width"))
     # The limits hold before `rejected`, which the host may never see.
     longest = largest(step.seq_lens)
     _check_lengths(g, step, len(table), longest)
@@ -42,8 +34,8 @@ def make_step(
         )
     needed = table[:, : step.width]
     if rejected is not None:
-        rejected = _integers(group, "rejected", rejected, ("requests",))
-        check_array(group.xp if is_on_gpu(rejected) else np, "rejected", rejected, step.seq_lens.shape)
+        rejected = _integers(ctx, "rejected", rejected, ("requests",))
+        check_array(ctx.xp if is_on_gpu(rejected) else np, "rejected", rejected, step.seq_lens.shape)
         if not is_on_gpu(rejected):
             step.seq_lens -= _checked_rejected(step, host_lengths("rejected", rejected))
             rejected = None
@@ -59,12 +51,13 @@ def make_step(
     return step, needed, None
 
 
-def _integers(group: Group, name: str, values: Any, axes: tuple[str, ...]) -> Array:
+def _integers(ctx: Context, name: str, values: Any, axes: tuple[str, ...]) -> Array:
     """Left where they are, except that `check=True` waits for them and so gets the host's stricter checks."""
     if not is_on_gpu(values):
-        return host_integers(name, values, len(axes))
-    values = device_integers(group, name, values, axes)
-    return group._fetch(values) if group._check else values
+        return _arrays.host_integers(name, values, len(axes))
+    values = device_integers(ctx, name, values, len(axes))
+    check_array(ctx.xp, name, values, axes)
+    return ctx.fetch(values) if ctx.compares_calls else values
 
 
 def _checked_rejected(step: Step, rejected: Array) -> Array:

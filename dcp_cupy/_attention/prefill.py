@@ -1,8 +1,8 @@
 """Attention that moves KV instead of Q: each rank gathers the context, and attends with its own heads."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,11 +10,12 @@ from dcp_cupy._arena import Request, footprint
 from dcp_cupy._arrays import FLOAT32, Array
 from dcp_cupy._attention import workspace
 from dcp_cupy._attention.gatherer import Gatherer
-from dcp_cupy._errors import ArenaError, memory_for
-from dcp_cupy._formats import PLAIN, UNSCALED, Scales
-from dcp_cupy._groups.group import Group
+from dcp_cupy._errors import ArenaError
+from dcp_cupy._formats import PLAIN, UNSCALED
+from dcp_cupy._groups.context import Context
+from dcp_cupy._launches import LaunchList
 from dcp_cupy._layout import Layout
-from dcp_cupy._ops.interface import Result, Store
+from dcp_cupy._ops.operands import Pages, Result, Rows
 from dcp_cupy._spans import Spans
 from dcp_cupy._step import Geometry, Step
 
@@ -25,48 +26,24 @@ class Chunk(NamedTuple):
     first_row: int  # of their queries
 
 
-def own_heads(g: Geometry, heads: int) -> Geometry:
+def gathered(g: Geometry, heads: int, qk_dim: int, v_dim: int) -> Geometry:
     """The layer as one rank sees it when it has a chunk of the whole context, and `heads` query heads."""
-    first = 0 if heads == g.q_heads else g.rank * heads
-    scoring = dataclasses.replace(
-        g.scoring, slopes=g.scoring.slopes and g.scoring.slopes[first : first + heads]
-    )
+    first, slopes = 0 if heads == g.q_heads else g.rank * heads, g.scoring.slopes
+    if g.values_in_keys:  # once MLA's latent is projected, every head has keys and values of its own
+        g, first = dataclasses.replace(g, heads_per_kv=1, values_in_keys=False), 0
     return dataclasses.replace(
-        g,
-        layout=Layout(1),
-        rank=0,
-        page_size=1,
-        paged=False,
-        q_heads=heads,
-        first_head=first,
-        format=PLAIN,
-        max_topk=0,
-        scoring=scoring,
-    )
-
-
-def expanded(g: Geometry, qk_dim: int, v_dim: int) -> Geometry:
-    """MLA once the latent has been projected: every head has keys and values of its own."""
-    return dataclasses.replace(
-        g, heads_per_kv=1, first_head=0, qk_dim=qk_dim, v_dim=v_dim, values_in_keys=False
-    )
+        g, layout=Layout(1), rank=0, page_size=1, paged=False, format=PLAIN, max_topk=0,
+        q_heads=heads, first_head=first, qk_dim=qk_dim, v_dim=v_dim,
+        scoring=dataclasses.replace(g.scoring, slopes=slopes and slopes[first : first + heads]),
+    )  # fmt: skip
 
 
 class Prefiller:
     """For one `Attention` and one shape of query."""
 
-    def __init__(
-        self,
-        group: Group,
-        layout: Layout,
-        g: Geometry,
-        gatherer: Gatherer,
-        budget: int,
-        expands: bool,
-    ) -> None:
-        self._group, self._layout, self._gatherer, self._expands = group, layout, gatherer, expands
-        self._budget = budget
-        self._context_bytes = workspace.context_share(budget)
+    def __init__(self, ctx: Context, g: Geometry, gatherer: Gatherer, budget: int) -> None:
+        self._ctx, self._gatherer, self._budget = ctx, gatherer, budget
+        self._context_bytes = budget // 2  # the queries get what this and the splits leave
         row_bytes = budget - self._context_bytes - workspace.split_share(budget)
         rows = workspace.most_rows(g.max_tokens, lambda n: footprint(self._row_scratch(g, n)), row_bytes)
         if not rows:
@@ -75,60 +52,33 @@ class Prefiller:
                 f"one query needs {needed} bytes of scratch, but workspace_bytes leaves it {row_bytes}"
             )
         self._geometry = dataclasses.replace(g, chunk_rows=rows, split_bytes=workspace.split_share(budget))
-        self._attender = group._ops.attender(self._geometry, group._errors)
-        self._cut_for: Step | None = None
+        self._attender = ctx.ops.attender(self._geometry, ctx.errors, ctx.log_once)
 
-    def __call__(
-        self,
-        step: Step,
-        q: Sequence[Array],
-        up_proj: Sequence[Array],
-        store: Store | None,
-        pages: Any,
-        scales: Scales,
+    def build(
+        self, launches: LaunchList, step: Step, q: Sequence[Array], up_proj: Sequence[Array], pages: Pages,
         result: Result,
-    ) -> None:
-        g, group, xp = self._geometry, self._group, self._group.xp
-        if step is not self._cut_for:  # once a step, not once a layer
-            self._chunks, self._scratch_bytes = self._cut(step)
-            self._cut_for = step
-        chunks = self._chunks
-        group.arena._make_room(self._scratch_bytes, self._budget)  # or refuse, before anything is written
-        # In float32, or every chunk would add a rounding.
-        shape, running = (step.tokens, g.q_heads, g.v_dim), None
-        if len(chunks) > 1:
-            with memory_for("the sum of prefill's chunks", 4 * step.tokens * g.q_heads * (g.v_dim + 1)):
-                running = Result(xp.zeros(shape, FLOAT32), xp.full(shape[:2], -np.inf, FLOAT32))
-
-        if store:
-            group._ops.store(store)
-        padding = result.rows(slice(step.tokens, None))
-        padding.out.fill(0)
-        if padding.lse is not None:
-            padding.lse.fill(-np.inf)
-        weights = self._side_by_side(up_proj) if self._expands else None
+    ) -> None:  # fmt: skip
+        g, chunks, running = self._geometry, list(self._chunks(step)), None
+        launches.budget = self._budget
+        if len(chunks) > 1:  # in float32, or every chunk would add a rounding
+            shapes = (step.tokens, g.q_heads, g.v_dim), (step.tokens, g.q_heads)
+            running = Result(*(launches.allocate("the sum of prefill's chunks", x, FLOAT32) for x in shapes))
+            _clear(launches, running)
+        _clear(launches, result.rows(slice(step.tokens, None)))
+        weights = self._side_by_side(launches, *up_proj) if up_proj else None
         for chunk in chunks:
-            with group.arena.scratch(*self._chunk_scratch(chunk.spans.tokens)) as (first, second, *room):
+            with launches.scope(*self._chunk_scratch(chunk.spans.tokens)) as parts:
                 # Without the cache's scales e4m3 fits the data type exactly, so attention applies them.
-                self._gatherer(pages, chunk.spans, (first, second), UNSCALED)
-                parts = self._expand(first, second, weights, *room) if self._expands else (first, second)
-                k, v = (part[:, None] for part in parts)
-                self._attend(chunk, q, self._attender.bind(k, v, (k, v), scales), running, result)
+                self._gatherer.build(launches, pages, chunk.spans, parts[:2], UNSCALED)
+                k, v = (x[:, None] for x in (self._expand(launches, weights, *parts) if up_proj else parts))
+                self._attend(launches, chunk, q, Pages(k, v, (k, v), pages.scales), running, result)
 
-    def _cut(self, step: Step) -> tuple[list[Chunk], int]:
-        """The step's chunks, and the scratch that the largest needs."""
-        g, chunks = self._geometry, []
-        context = Spans(self._layout, *step.context(g.scoring))
+    def _chunks(self, step: Step) -> Iterator[Chunk]:
+        context = Spans(self._gatherer.layout, *step.context(self._geometry.scoring))
         for _, spans in workspace.chunks(context, self._chunk_bytes, self._context_bytes):
             present = np.flatnonzero(spans.lens)
-            lengths = (step.seq_lens - spans.starts)[present], step.q_lens[present]
-            chunks.append(
-                Chunk(spans, Step(*lengths, key_counts=spans.lens[present]), int(step.first_rows[present[0]]))
-            )
-        for_rows = self._row_scratch(g, min(step.tokens, g.chunk_rows)) + self._attender.split_scratch
-        return chunks, footprint(for_rows) + max(
-            (self._chunk_bytes(chunk.spans) for chunk in chunks), default=0
-        )
+            local = Step((step.seq_lens - spans.starts)[present], step.q_lens[present], spans.lens[present])
+            yield Chunk(spans, local, int(step.first_rows[present[0]]))
 
     @staticmethod
     def _row_scratch(g: Geometry, rows: int) -> tuple[Request, ...]:
@@ -138,47 +88,53 @@ class Prefiller:
     def _chunk_scratch(self, tokens: int) -> tuple[Request, ...]:
         g = self._geometry
         parts = tuple(((tokens, *shape), dtype) for shape, dtype in self._gatherer.token)
-        if not self._expands:
+        if not self._gatherer.is_latent:
             return parts
-        projected = (
-            g.qk_dim - self._gatherer.token[1][0][1] + g.v_dim
-        )  # a key without its rope part, and a value
+        rope_dim = self._gatherer.token[1][0][1]
+        projected = g.qk_dim - rope_dim + g.v_dim
         return *parts, ((tokens, g.q_heads, projected), g.dtype), ((1, tokens, g.q_heads, g.qk_dim), g.dtype)
 
     def _chunk_bytes(self, chunk: Spans) -> int:
         return footprint(self._chunk_scratch(chunk.tokens)) + self._gatherer.scratch_bytes(chunk)
 
-    def _side_by_side(self, up_proj: Sequence[Array]) -> Array:
+    def _side_by_side(self, launches: LaunchList, w_uk: Array, w_uv: Array) -> Array:
         """Both projections of all heads as one matrix."""
-        w_uk, w_uv = up_proj
         heads, latent_dim, width = w_uk.shape
-        weights = self._group.xp.empty((latent_dim, heads, width + w_uv.shape[2]), w_uk.dtype)
-        self._group._ops.send([w_uk, w_uv], weights.swapaxes(0, 1)[None], None, None)
+        shape = latent_dim, heads, width + w_uv.shape[2]
+        weights = launches.allocate("a copy of up_proj", shape, w_uk.dtype)
+        self._ctx.ops.send(launches, [w_uk, w_uv], weights.swapaxes(0, 1)[None], None, None)
         return weights.reshape(latent_dim, -1)
 
     def _expand(
-        self, latent: Array, rope: Array, weights: Array, projected: Array, keys: Array
+        self, launches: LaunchList, weights: Array, latent: Array, rope: Array, projected: Array, keys: Array
     ) -> tuple[Array, Array]:
-        ops, (tokens, heads, _), v_dim = self._group._ops, projected.shape, self._geometry.v_dim
-        ops.multiply(latent[:, 0], weights, projected.reshape(tokens, -1))
-        shared_rope = ops.xp.broadcast_to(rope, (tokens, heads, rope.shape[2]))
-        ops.send([projected[..., :-v_dim], shared_rope], keys, None, None)
+        ops, (tokens, heads, _), v_dim = self._ctx.ops, projected.shape, self._geometry.v_dim
+        launches.call(ops.multiply, latent[:, 0], weights, projected.reshape(tokens, -1))
+        shared_rope = rope.broadcast_to((tokens, heads, rope.shape[2]))
+        ops.send(launches, [projected[..., :-v_dim], shared_rope], keys, None, None)
         return keys[0], projected[..., -v_dim:]
 
     def _attend(
-        self, chunk: Chunk, q: Sequence[Array], pages: Any, running: Result | None, result: Result
-    ) -> None:
-        g, ops, attender, (_, local, base) = self._geometry, self._group._ops, self._attender, chunk
-        attender.plan(local)
+        self, launches: LaunchList, chunk: Chunk, q: Sequence[Array], pages: Pages, running: Result | None,
+        result: Result,
+    ) -> None:  # fmt: skip
+        g, ops, attender, (_, local, base) = self._geometry, self._ctx.ops, self._attender, chunk
+        launches.call(attender.plan, local)
+        variant = attender.variant_for(local)
         for first in range(0, local.tokens, g.chunk_rows):
             count = min(g.chunk_rows, local.tokens - first)
-            rows = slice(base + first, base + first + count)
-            requests = *self._row_scratch(g, count), *attender.split_scratch
-            with self._group.arena.scratch(*requests) as (queries, out, lse, *scratch):
-                ops.send([part[rows] for part in q], queries, None, None)
-                partials = attender.attend(queries, pages, scratch, first, local.tokens)
+            rows, batch = slice(base + first, base + first + count), Rows(first, local.tokens)
+            with launches.scope(*self._row_scratch(g, count)) as (queries, out, lse, *splits):
+                ops.send(launches, [part[rows] for part in q], queries, None, None)
+                partials = attender.attend(launches, queries, pages, batch, variant, splits[0], splits[1])
                 if running is None:
-                    ops.reduce(partials, result.rows(rows))
+                    ops.reduce(launches, partials, result.rows(rows))
                 else:
-                    ops.reduce(partials, part := Result(g.unpadded(out), lse))
-                    ops.accumulate(part, running.rows(rows), result.rows(rows))
+                    ops.reduce(launches, partials, part := Result(g.unpadded(out), lse))
+                    ops.accumulate(launches, part, running.rows(rows), result.rows(rows))
+
+
+def _clear(launches: LaunchList, state: Result) -> None:
+    launches.fill(state.out, 0)
+    if state.lse is not None:
+        launches.fill(state.lse, -np.inf)

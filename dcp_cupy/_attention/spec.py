@@ -9,7 +9,7 @@ import numpy as np
 from dcp_cupy._arrays import Array, DType, Shape, data_type, integer, is_on_gpu, real
 from dcp_cupy._constants import LATENT_DIM, NO_WINDOW, ROPE_DIM
 from dcp_cupy._formats import Format, find_format
-from dcp_cupy._ops.foreign import takes_foreign
+from dcp_cupy._interop.foreign import takes_foreign
 from dcp_cupy._step import Scoring
 
 

@@ -25,11 +25,6 @@ def split_share(workspace: int) -> int:
     return workspace // 4
 
 
-def context_share(workspace: int) -> int:
-    """For the gathered KV of `prefill`. Its queries get what this and the splits leave."""
-    return workspace // 2
-
-
 def result_scratch(g: Geometry, rows: int) -> tuple[Request, Request]:
     return ((rows, g.q_heads, g.padded_v_dim), g.dtype), ((rows, g.q_heads), FLOAT32)
 

@@ -9,23 +9,17 @@ import numpy as np
 
 import dcp_cupy as dcp
 from dcp_cupy._arrays import Array, ceil_div
-from dcp_cupy._cli.common import (
-    DTYPES,
-    add_group_arguments,
-    on_every_rank,
-    positive,
-    say,
-    say_setting,
-    worst_of_ranks,
-)
+from dcp_cupy._cli import common
+from dcp_cupy._cli.common import DTYPES, on_every_rank, positive, say, say_setting, worst_of_ranks
 from dcp_cupy._exchange.strategy import available
+from dcp_cupy._groups.group import context_of
 
 _SHORTEST = 1024
 _WARM_UPS = 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_group_arguments(parser)
+    common.add_group_arguments(parser)
     parser.add_argument("--batch", type=positive, default=8, help="requests (default 8)")
     parser.add_argument("--heads-per-rank", type=positive, default=8, help="query heads (default 8)")
     parser.add_argument("--head-dim", type=positive, default=128, help="default 128")
@@ -43,7 +37,7 @@ def run(group: dcp.Group, args: argparse.Namespace) -> int:
     longest = args.max_context or (131072 if on_gpu else 4096)
     layers, samples = args.layers or (8 if on_gpu else 1), args.samples or (200 if on_gpu else 10)
     contexts = [n for n in (_SHORTEST << i for i in range(longest.bit_length())) if n < longest] + [longest]
-    strategies = available(group)
+    strategies = available(context_of(group))
 
     say_setting(group)
     say(group, f"Microseconds a layer on the slowest rank, p50 / p99. {args.batch} requests, one KV head.")

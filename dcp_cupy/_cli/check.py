@@ -9,6 +9,7 @@ import dcp_cupy as dcp
 from dcp_cupy._arrays import Array, DType
 from dcp_cupy._cli.common import add_group_arguments, on_every_rank, say, say_setting, to_host, worst_of_ranks
 from dcp_cupy._exchange.strategy import available
+from dcp_cupy._groups.group import context_of
 
 LIMITS = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 1e-5}
 LSE_LIMIT = 1e-3
@@ -45,7 +46,7 @@ def run(group: dcp.Group, args: argparse.Namespace) -> int:
     wrong = 0
     for name in args.dtype or LIMITS:
         requests = _requests(group, np.dtype(name))
-        for strategy in available(group):
+        for strategy in available(context_of(group)):
             error, lse_error = worst_of_ranks(group, _errors(group, strategy, requests))
             right = bool(error < LIMITS[name] and lse_error < LSE_LIMIT)
             wrong += not right
@@ -54,8 +55,8 @@ def run(group: dcp.Group, args: argparse.Namespace) -> int:
                 group,
                 f"{label}{error:9.1e}{LIMITS[name]:9.0e}{lse_error:11.1e}  {'ok' if right else 'MISMATCH'}",
             )
-    if group.device == "cuda" and "direct" not in available(group):
-        say(group, f"\ndirect was left out: {group._transport.no_peers_because}")
+    if context_of(group).transport.can_have_peers and "direct" not in available(context_of(group)):
+        say(group, f"\ndirect was left out: {context_of(group).transport.no_peers_because}")
     say(group, f"\nFAILED: {wrong} rows do not match float64" if wrong else "\nall rows match float64")
     return 1 if wrong else 0
 

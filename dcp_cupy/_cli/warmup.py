@@ -9,7 +9,7 @@ from typing import Any
 
 import dcp_cupy as dcp
 from dcp_cupy._arrays import BYTE, FLOAT32
-from dcp_cupy._attention.prefill import expanded, own_heads
+from dcp_cupy._attention.prefill import gathered
 from dcp_cupy._attention.spec import Spec
 from dcp_cupy._cli.common import DTYPES, positive
 from dcp_cupy._formats import find_format, names_for
@@ -117,9 +117,8 @@ def _programs(device: Device, args: argparse.Namespace) -> list[Program]:
     common: dict[str, Any] = dict.fromkeys(("max_tokens", "max_requests", "max_context"), 1)
     common |= {"layout": dcp.Layout(args.ranks), "rank": 0, "page_size": args.page_size}
     g = Geometry(max_topk=args.sparse, **spec._geometry(), **common)
-    for_prefill = own_heads(g, g.q_heads)
-    if args.mla:
-        for_prefill = expanded(for_prefill, args.head_dim or 192, args.v_dim or 128)
+    widths = (args.head_dim or 192, args.v_dim or 128) if args.mla else (g.qk_dim, g.v_dim)
+    for_prefill = gathered(g, g.q_heads, *widths)
     found = dispatch.for_attention(device, g) + dispatch.for_attention(device, for_prefill)
     found += kernels.for_exchanges(g.dtype) + kernels.for_exchanges(FLOAT32)  # which tests peer memory
     found += [each.program(t) for each in (kernels.PULL, kernels.TOKENS) for t in (g.dtype, FLOAT32, BYTE)]

@@ -1,17 +1,20 @@
 """`combine` and `merge_states`, for stacks that bring their own attention kernel."""
 
+import functools
+import threading
 from collections.abc import Sequence
 from typing import Any
 
-from dcp_cupy._arrays import DATA_TYPES, FLOAT32, Array, check_array, one_of
-from dcp_cupy._exchange.arguments import merged_result, row_lengths
-from dcp_cupy._exchange.merge import merge_ranks
+from dcp_cupy._arrays import DATA_TYPES, FLOAT32, Array, one_of
+from dcp_cupy._exchange.arguments import device_floats, row_lengths
+from dcp_cupy._exchange.merge import check_merged, merge_ranks
 from dcp_cupy._exchange.strategy import check_strategy
-from dcp_cupy._groups.group import Group, check_group
-from dcp_cupy._ops import for_array
-from dcp_cupy._ops.foreign import takes_foreign
-from dcp_cupy._ops.interface import LOG2_E, Partials
-from dcp_cupy._ops.results import state_result
+from dcp_cupy._groups.context import Context
+from dcp_cupy._groups.group import Group, context_of
+from dcp_cupy._interop.foreign import takes_foreign
+from dcp_cupy._launches import Builder, Call, LaunchCache
+from dcp_cupy._ops import Ops, for_array
+from dcp_cupy._ops.operands import LOG2_E, Partials, Result
 
 _LOG2_OF_BASE = {"e": LOG2_E, "2": 1.0}
 
@@ -20,11 +23,11 @@ def _log2_of(base: Any) -> float:
     return _LOG2_OF_BASE[one_of("lse_base", base, ("e", "2"))]
 
 
-def _check_state(xp: Any, names: tuple[str, str], out: Array, lse: Array) -> None:
-    check_array(xp, names[0], out, ("T", "H", "D"), DATA_TYPES)
+def _check_state(call: Call, names: tuple[str, str], out: Array, lse: Array) -> None:
+    call.input(names[0], out, ("T", "H", "D"), DATA_TYPES)
     if 0 in out.shape[1:]:
         raise ValueError(f"{names[0]} must have heads and columns, got shape {list(out.shape)}")
-    check_array(xp, names[1], lse, out.shape[:2], FLOAT32)
+    call.input(names[1], lse, out.shape[:2], FLOAT32)
 
 
 @takes_foreign
@@ -53,30 +56,40 @@ def combine(
         sinks: a natural-log logit for each head of the output. It joins the softmax once, with value 0.
         out: filled and returned; the pair `(o, lse)` with `return_lse`.
     """
-    check_group(group)
-    check_strategy(group, strategy)
-    log2_base = _log2_of(lse_base)
-    _check_state(group.xp, ("partial", "lse"), partial, lse)
+    ctx = context_of(group)
+    check_strategy(ctx, strategy)
+    local_lens = None if local_lens is None else row_lengths(ctx, local_lens)
+    sinks = None if sinks is None else device_floats(ctx, "sinks", sinks)
+    options = strategy, one_of("lse_base", lse_base, ("e", "2")), bool(scatter), bool(return_lse)
+    return ctx.call(_check_combine, (partial, lse, local_lens, sinks, out), *options)
+
+
+def _check_combine(
+    call: Call, partial: Array, lse: Array, local_lens: Array, sinks: Array, out: Any,
+    ctx: Context, strategy: str, lse_base: str, scatter: bool, with_lse: bool,
+) -> Builder:  # fmt: skip
+    _check_state(call, ("partial", "lse"), partial, lse)
     tokens, heads, dim = partial.shape
-    if scatter and heads % group.size:
-        raise ValueError(
-            f"partial's {heads} heads must divide by the {group.size} ranks, unless scatter=False"
-        )
-    inputs = {"partial": partial, "lse": lse}
+    if scatter and heads % ctx.size:
+        raise ValueError(f"partial's {heads} heads must divide by the {ctx.size} ranks, unless scatter=False")
     if local_lens is not None:
-        inputs["local_lens"] = local_lens = row_lengths(group, local_lens, tokens)
-    shape = tokens, heads // group.size if scatter else heads, dim
-    result = merged_result(group, shape, partial.dtype, sinks, return_lse, out, inputs)
-    options = {
-        "strategy": strategy,
-        "lse_base": lse_base,
-        "scatter": bool(scatter),
-        "sinks": sinks is not None,
-    }
-    group._begin("combine", {"partial": partial}, **options)
-    if tokens:
-        merge_ranks(group, strategy, Partials(partial, lse, log2_base, local_lens), bool(scatter), result)
-    return (result.out, result.lse) if return_lse else result.out
+        call.input("local_lens", local_lens, (tokens,))
+    shape = tokens, heads // ctx.size if scatter else heads, dim
+    result = check_merged(call, shape, partial.dtype, sinks, with_lse, out)
+    options = {"strategy": strategy, "lse_base": lse_base, "scatter": scatter, "sinks": sinks is not None}
+    call.collective("combine", {"partial": partial}, **options)
+    partials = Partials(partial, lse, _log2_of(lse_base), local_lens)
+    return lambda launches: merge_ranks(launches, ctx, strategy, partials, scatter, result)
+
+
+class _LocalCalls(threading.local):
+    """`merge_states` has no group, so each thread has a launch cache for each device."""
+
+    def __init__(self) -> None:
+        self.on = functools.cache(lambda ops, gpu: LaunchCache(ops, 256))
+
+
+_local_calls = _LocalCalls()
 
 
 @takes_foreign
@@ -101,14 +114,19 @@ def merge_states(
     else:
         log2_base, rebase = _log2_of(lse_base), [1.0] * len(partials)
 
-    ops, inputs = for_array(partials[0]), {}
+    ops = for_array(partials[0])
+    calls = _local_calls.on(ops, ops.current_gpu())
+    call, slots = calls.find(_check_merge_states, (partials, lses, out), (ops, log2_base, *rebase))
+    return call.run(slots)
+
+
+def _check_merge_states(
+    call: Call, partials: Sequence[Array], lses: Array, out: Any, ops: Ops, log2_base: float, *rebase: float
+) -> Builder:
     for i, (partial, lse) in enumerate(zip(partials, lses, strict=True)):
-        names = f"partials[{i}]", f"lses[{i}]"
         if i:
-            check_array(ops.xp, names[0], partial, partials[0].shape, partials[0].dtype)
-        _check_state(ops.xp, names, partial, lse)
-        inputs.update({names[0]: partial, names[1]: lse})
-    o, merged_lse = state_result(ops, out, partials[0].shape, partials[0].dtype, True, inputs)
-    if o.size:
-        ops.merge_states(partials, lses, rebase, log2_base, o, merged_lse)
-    return o, merged_lse
+            call.input(f"partials[{i}]", partial, partials[0].shape, partials[0].dtype)
+        _check_state(call, (f"partials[{i}]", f"lses[{i}]"), partial, lse)
+    result = Result(*call.state(out, partials[0].shape, partials[0].dtype, True))
+    states = list(zip(partials, lses, rebase, strict=True))
+    return lambda launches: ops.merge_states(launches, states, log2_base, result)

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from dcp_cupy._arena import Request
-from dcp_cupy._arrays import BYTE, INT32_MAX, Array, DType, Shape, check_array, host_lengths, integer
-from dcp_cupy._exchange.arguments import refuse_capture
-from dcp_cupy._groups.group import Group, check_group
+from dcp_cupy._arrays import BYTE, INT32_MAX, Array, DType, Shape, are_arrays, host_lengths, integer
+from dcp_cupy._groups.context import Context
+from dcp_cupy._groups.group import Group, context_of
+from dcp_cupy._interop.foreign import takes_foreign
+from dcp_cupy._launches import Builder, Call, LaunchList
 from dcp_cupy._layout import Layout
-from dcp_cupy._ops.foreign import takes_foreign
-from dcp_cupy._ops.results import result
 from dcp_cupy._spans import Spans
 
 
@@ -39,40 +39,52 @@ def gather_kv(
     Returns:
         `[sum(lens), ...]`, in request and position order.
     """
-    check_group(group)
-    refuse_capture(group, "gather_kv")
+    ctx = context_of(group)
+    ctx.refuse_capture("gather_kv")
     lens = host_lengths("lens", lens)
-    starts = None if starts is None else _one_each("starts", starts, lens).tobytes()
-    spans = _spans(group.size, integer("interleave", interleave), starts, lens.tobytes())
-
-    several = isinstance(rows, tuple | list)
-    parts: dict[str, Array] = (
-        {f"rows[{i}]": part for i, part in enumerate(rows)} if several else {"rows": rows}
-    )
-    for name, part in parts.items():
-        check_array(group.xp, name, part, None)
-        if part.shape[:1] != (spans.totals[group.rank],) or part.dtype.hasobject:
-            wanted = f"the {spans.totals[group.rank]} rows that rank {group.rank} owns"
-            raise ValueError(f"{name} must be plain data with {wanted}, got {part.dtype} {list(part.shape)}")
+    starts = None if starts is None else _one_each("starts", starts, lens)
+    spans = _spans(ctx.size, integer("interleave", interleave), starts, lens.tobytes())
     out_starts = None if out_starts is None else _one_each("out_starts", out_starts, lens)
-    outs = _outs(group, parts, out, several, spans, out_starts)
+    return ctx.run(*ctx.step_calls.find(_check_gather_kv, (rows, out), (ctx, spans, out_starts)))
 
-    rows_are = [f"{part.dtype} {list(part.shape[1:])}" for part in parts.values()] if group._check else None
-    group._begin(
-        "gather_kv", lens=spans.lens, starts=spans.starts, interleave=spans.layout.interleave, rows=rows_are
-    )
 
-    def pack(packed: Sequence[Array]) -> None:
-        for target, part in zip(packed, parts.values(), strict=True):
-            group.xp.copyto(target, part)
+def _check_gather_kv(
+    call: Call, rows: Any, out: Any, ctx: Context, spans: Spans, packed_starts: bytes | None
+) -> Builder:
+    several, count = isinstance(rows, tuple | list), spans.totals[ctx.rank]
+    parts = {f"[{i}]": part for i, part in enumerate(rows)} if several else {"": rows}
+    for index, part in parts.items():
+        if call.input(f"rows{index}", part, None).shape[:1] != (count,) or part.dtype.hasobject:
+            wanted = f"plain data with the {count} rows that rank {ctx.rank} owns"
+            raise ValueError(f"rows{index} must be {wanted}, got {part.dtype} {list(part.shape)}")
+    if several and out is not None and not are_arrays(len(parts), out):
+        raise TypeError(f"out must be a tuple of {len(parts)} arrays, as rows is")
+    out_starts = None if packed_starts is None else np.frombuffer(packed_starts, np.int64)
+    needed = spans.tokens if out_starts is None else _rows_reached(spans.lens, out_starts)
+    outs = []
+    for i, (index, part) in enumerate(parts.items()):
+        given = out[i] if several and out else out
+        height = needed if out_starts is None else max(needed, *getattr(given, "shape", ())[:1], 0)
+        outs.append(call.result(f"out{index}", given, (height, *part.shape[1:]), part.dtype))
+    call.returns = tuple(outs) if several else outs[0]
+    kinds = [f"{x.dtype} {list(x.shape[1:])}" for x in parts.values()] if ctx.compares_calls else None
+    interleave = spans.layout.interleave
+    call.collective("gather_kv", {}, lens=spans.lens, starts=spans.starts, interleave=interleave, rows=kinds)
 
-    if spans.tokens and any(each.size for each in outs):
-        only, *more = parts.values()
-        as_it_is = (
-            not more and only.flags.c_contiguous and len(only) == max(spans.totals) and only.nbytes % 16 == 0
-        )
-        gather_spans(group, spans, only if as_it_is else pack, outs, out_starts)
-    return tuple(outs) if several else outs[0]
+    def build(launches: LaunchList) -> None:
+        def pack(packed: Sequence[Array]) -> None:
+            for target, part in zip(packed, parts.values(), strict=True):
+                launches.call(ctx.xp.copyto, target, part)
+
+        for each in outs if out is None and out_starts is not None else ():
+            launches.fill(each, 0)
+        if spans.tokens and any(each.size for each in outs):
+            only, *more = parts.values()
+            fills_slot = count == max(spans.totals) and only.nbytes % 16 == 0
+            is_slot = fills_slot and only.flags.c_contiguous and not more
+            gather_spans(launches, ctx, spans, only if is_slot else pack, outs, out_starts)
+
+    return build
 
 
 @functools.lru_cache(maxsize=64)  # every layer of a step gathers the same spans
@@ -84,28 +96,11 @@ def _spans(size: int, interleave: int, packed_starts: bytes | None, packed_lens:
     return Spans(Layout(size, interleave), starts, lens)
 
 
-def _one_each(name: str, values: Any, lens: Array) -> Array:
+def _one_each(name: str, values: Any, lens: Array) -> bytes:
     values = host_lengths(name, values)
     if len(values) != len(lens):
         raise ValueError(f"{name} must have an entry for each of {len(lens)} requests, got {len(values)}")
-    return values
-
-
-def _outs(
-    group: Group, parts: dict[str, Array], out: Any, several: bool, spans: Spans, out_starts: Array
-) -> list[Array]:
-    is_whole = isinstance(out, tuple | list) and [each is not None for each in out] == [True] * len(parts)
-    if several and out is not None and not is_whole:
-        raise TypeError(f"out must be a tuple of {len(parts)} arrays, as rows is")
-    needed = spans.tokens if out_starts is None else _rows_reached(spans.lens, out_starts)
-    outs: dict[str, Array] = {}
-    for i, (name, part) in enumerate(parts.items()):
-        name, given, rows = name.replace("rows", "out"), out[i] if several and out else out, needed
-        if out_starts is not None:
-            given = group.xp.zeros((needed, *part.shape[1:]), part.dtype) if given is None else given
-            rows = max(needed, *getattr(given, "shape", ())[:1], 0)
-        outs[name] = result(group._ops, name, given, (rows, *part.shape[1:]), part.dtype, parts | outs)
-    return list(outs.values())
+    return values.tobytes()
 
 
 def _rows_reached(lens: Array, out_starts: Array) -> int:
@@ -121,31 +116,26 @@ def scratch_for_spans(spans: Spans, rows: Sequence[tuple[Shape, DType]]) -> tupl
 
 
 def _buffer_scratch(size: int, slot: int) -> tuple[Request, Request]:
-    """An send, and an recv unless there is only one rank."""
+    """A send buffer, and a receive buffer unless there is only one rank."""
     return ((1, slot), BYTE), ((size if size > 1 else 0, slot), BYTE)
 
 
 def gather_spans(
-    group: Group,
-    spans: Spans,
-    source: Array | Callable[[Sequence[Array]], None],
-    outs: Sequence[Array],
-    out_starts: Array = None,
-) -> None:
+    launches: LaunchList, ctx: Context, spans: Spans, source: Array | Callable[[Sequence[Array]], None],
+    outs: Sequence[Array], out_starts: Array = None,
+) -> None:  # fmt: skip
     """`source` fills dense arrays with this rank's rows for each of `outs`, or is a whole slot already."""
     rows = [(out.shape[1:], out.dtype) for out in outs]
-    offsets, count = spans.slot_offsets(rows), spans.totals[group.rank]
-    with group.arena.scratch(*_buffer_scratch(group.size, offsets[-1])) as (send, recv):
+    offsets, count = spans.slot_offsets(rows), spans.totals[ctx.rank]
+    with launches.scope(*_buffer_scratch(ctx.size, offsets[-1])) as (send, recv):
         if callable(source):
-            packed = [
-                send[0, offset : offset + count * math.prod(shape) * dtype.itemsize]
-                .view(dtype)
-                .reshape(count, *shape)
-                for offset, (shape, dtype) in zip(offsets, rows, strict=False)
-            ]
+            packed = []
+            for offset, (shape, dtype) in zip(offsets, rows, strict=False):
+                room = send[0, offset : offset + count * math.prod(shape) * dtype.itemsize]
+                packed.append(room.view(dtype).reshape(count, *shape))
             source(packed)
         else:
             send = source.reshape(1, -1).view(BYTE)
-        if group.size > 1:
-            group._transport.all_gather(send, recv)
-        group._ops.deinterleave(recv if group.size > 1 else send, offsets, spans, outs, out_starts)
+        if ctx.size > 1:
+            launches.call(ctx.transport.all_gather, send, recv)
+        ctx.ops.deinterleave(launches, recv if ctx.size > 1 else send, offsets, spans, outs, out_starts)

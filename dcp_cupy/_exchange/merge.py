@@ -1,15 +1,14 @@
 """From each rank's partial results to the merged output: the strategies, and the scratch that they need."""
 
-import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from dcp_cupy import _tape
 from dcp_cupy._arena import Request, footprint
-from dcp_cupy._arrays import BYTE, FLOAT32, DType, ceil_div
-from dcp_cupy._exchange.strategy import LARGE_BYTES, resolve
-from dcp_cupy._groups.group import Group
-from dcp_cupy._messages import SymmetricBuffer, message_bytes
-from dcp_cupy._ops.interface import Cut, Partials, Result
+from dcp_cupy._arrays import BYTE, FLOAT32, Array, DType, Shape, ceil_div
+from dcp_cupy._exchange.strategy import LARGE_BYTES, over_peer_memory, resolve
+from dcp_cupy._groups.context import Context
+from dcp_cupy._launches import Call, LaunchList
+from dcp_cupy._messages import SymmetricBuffer, message_layout
+from dcp_cupy._ops.operands import Cut, Partials, Result
 
 
 class Job(NamedTuple):
@@ -32,29 +31,39 @@ class Job(NamedTuple):
         return Cut(first_token, tokens, self.heads // messages, messages)
 
 
-def merge_ranks(group: Group, strategy: str, partials: Partials, scatter: bool, result: Result) -> None:
+def check_merged(call: Call, shape: Shape, dtype: DType, sinks: Array, with_lse: bool, out: Any) -> Result:
+    """Where a merge of `shape` goes, with its sinks."""
+    if sinks is not None:
+        call.input("sinks", sinks, shape[1:2])
+    return Result(*call.state(out, shape, dtype, with_lse), sinks)
+
+
+def merge_ranks(
+    launches: LaunchList, ctx: Context, strategy: str, partials: Partials, scatter: bool, result: Result
+) -> None:
     """Merges every rank's `partials` into `result`."""
     tokens, heads, dim = partials.out.shape
-    job = Job(group.size, tokens, heads, dim, result.out.dtype, scatter, partials.splits is not None)
-    strategy = resolve(group, strategy, job.nbytes, scatter)
+    if not tokens:
+        return
+    job = Job(ctx.size, tokens, heads, dim, result.out.dtype, scatter, partials.splits is not None)
+    strategy = resolve(ctx, strategy, job.nbytes, scatter)
     if strategy == "local":
-        group._ops.reduce(partials, result)
+        ctx.ops.reduce(launches, partials, result)
     elif strategy == "direct":
-        transport = group._transport
-        group._ops.warm_up(job.dtype)
-        with transport.together("a direct combine", tokens, heads, dim, job.dtype.char, scatter):
-            group._ops.exchange_direct(partials, job.cut(0, job.tokens), transport.peer_buffer(), result)
+        what = f"a direct combine of {tokens, heads, dim, job.dtype.char, scatter}"
+        with over_peer_memory(launches, ctx, what) as buffer:
+            ctx.ops.exchange_direct(launches, partials, job.cut(0, tokens), buffer, result)
     elif strategy == "a2a":
-        _packed(group, job, partials, result)
+        _packed(launches, ctx, job, partials, result)
     else:
-        _weighted_sum(group, strategy, job, partials, result)
+        _weighted_sum(launches, ctx, strategy, job, partials, result)
 
 
-def scratch_bytes(group: Group, strategy: str, job: Job) -> int:
+def scratch_bytes(ctx: Context, strategy: str, job: Job) -> int:
     """The most scratch that `merge_ranks` takes for up to `job.tokens` rows. It may set up peer memory."""
     needs = [0]
     # "auto" goes one way for few rows and may go another for many.
-    for chosen in {resolve(group, strategy, 0), resolve(group, strategy, job.nbytes, job.scatter)}:
+    for chosen in {resolve(ctx, strategy, 0), resolve(ctx, strategy, job.nbytes, job.scatter)}:
         if chosen == "a2a":
             needs.append(footprint(_packed_scratch(job, _rounds(job)[0])))
         elif chosen in ("ag_rs", "all_reduce"):
@@ -62,30 +71,27 @@ def scratch_bytes(group: Group, strategy: str, job: Job) -> int:
     return max(needs)
 
 
-@functools.lru_cache(maxsize=1024)
 def _rounds(job: Job) -> list[Cut]:
-    """When every rank gets all heads an recv is W times the output, so many rows go in several rounds."""
+    """When every rank gets all heads it receives W times the output, so many rows go in several rounds."""
     step = job.tokens if job.scatter else max(1, LARGE_BYTES // (job.ranks * job._replace(tokens=1).nbytes))
     return [job.cut(first, min(step, job.tokens - first)) for first in range(0, job.tokens, step)]
 
 
 def _packed_scratch(job: Job, cut: Cut) -> tuple[Request, ...]:
-    slot = message_bytes(cut.tokens * cut.heads, job.dim * job.dtype.itemsize)
+    slot = message_layout(cut.tokens * cut.heads, job.dim * job.dtype.itemsize)[-1]
     return ((job.ranks, slot), BYTE), ((cut.messages, slot), BYTE)
 
 
-def _packed(group: Group, job: Job, partials: Partials, result: Result) -> None:
+def _packed(launches: LaunchList, ctx: Context, job: Job, partials: Partials, result: Result) -> None:
     """Output and LSE bits travel in one collective, and the receiver merges."""
-    ops, transport = group._ops, group._transport
     for cut in _rounds(job):
-        with group.arena.scratch(*_packed_scratch(job, cut)) as (recv, send):
-            buffer = SymmetricBuffer(group.rank, recv, send)
-            ops.pack(partials, cut, buffer)
-            _tape.call(transport.all_to_all if job.scatter else transport.all_gather, send, recv)
-            ops.unpack(partials, cut, buffer, result)
+        with launches.scope(*_packed_scratch(job, cut)) as (recv, send):
+            buffer = SymmetricBuffer(ctx.rank, recv, send)
+            ctx.ops.pack(launches, partials, cut, buffer)
+            launches.call(ctx.transport.all_to_all if job.scatter else ctx.transport.all_gather, send, recv)
+            ctx.ops.unpack(launches, partials, cut, buffer, result)
 
 
-@functools.lru_cache(maxsize=1024)
 def _weighted_scratch(strategy: str, job: Job) -> tuple[Request, ...]:
     count, lse_shape = job.tokens * job.heads * job.dim, (job.tokens + 1, job.heads)  # a row for the sinks
     block = ceil_div(count, job.ranks)
@@ -98,34 +104,34 @@ def _weighted_scratch(strategy: str, job: Job) -> tuple[Request, ...]:
     )
 
 
-def _weighted_sum(group: Group, strategy: str, job: Job, partials: Partials, result: Result) -> None:
+def _weighted_sum(
+    launches: LaunchList, ctx: Context, strategy: str, job: Job, partials: Partials, result: Result
+) -> None:
     """The LSEs are gathered, each rank weights its own output, and the transport sums."""
-    ops, transport = group._ops, group._transport
+    ops, transport = ctx.ops, ctx.transport
     _, _, heads, messages = job.cut(0, job.tokens)
     out, lse, sinks = result
-    first_head = group.rank * heads if job.scatter else 0
-    with group.arena.scratch(*_weighted_scratch(strategy, job)) as (own_lse, lses, reduced, flat, summed):
-        ops.reduce(partials, Result(reduced if job.splits else None, own_lse[:-1]))
+    first_head = ctx.rank * heads if job.scatter else 0
+    with launches.scope(*_weighted_scratch(strategy, job)) as (own_lse, lses, reduced, flat, summed):
+        ops.reduce(launches, partials, Result(reduced if job.splits else None, own_lse[:-1]))
         if sinks is not None:  # a rank has only the sinks of its own heads, but weights them all
-            own_lse[-1, :heads] = sinks
+            launches.call(ctx.xp.copyto, own_lse[-1, :heads], sinks)
             sinks = lses[:messages, -1, :heads]
-        transport.all_gather(own_lse, lses)
+        launches.call(transport.all_gather, own_lse, lses)
         weighted = flat[: messages * out.size].reshape(messages, *out.shape)
-        partial = reduced if job.splits else partials.out
-        ops.rescale(
-            partial, lses[:, :-1], group.rank, partials.log2_base, Result(weighted, lse, sinks), first_head
-        )
+        own = partials._replace(out=reduced) if job.splits else partials
+        ops.rescale(launches, own, lses[:, :-1], ctx.rank, Result(weighted, lse, sinks), first_head)
 
         if strategy == "all_reduce":
             merged = out if out.flags.c_contiguous and not job.scatter else summed
-            transport.all_reduce(weighted, merged)
+            launches.call(transport.all_reduce, weighted, merged)
         elif job.scatter:
             merged = out if out.flags.c_contiguous else summed
-            transport.reduce_scatter(weighted, merged)
+            launches.call(transport.reduce_scatter, weighted, merged)
         else:
             # Whatever pads `flat` to W equal blocks is summed too, and dropped.
-            transport.reduce_scatter(flat, summed)
-            transport.all_gather(summed, merged := flat)
+            launches.call(transport.reduce_scatter, flat, summed)
+            launches.call(transport.all_gather, summed, merged := flat)
         if merged is not out:
             start = first_head // heads * out.size if strategy == "all_reduce" else 0
-            ops.copy(merged[start : start + out.size].reshape(1, *out.shape), out[None])
+            ops.copy(launches, merged[start : start + out.size].reshape(1, *out.shape), out[None])

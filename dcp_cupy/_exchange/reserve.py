@@ -7,7 +7,8 @@ from dcp_cupy._arrays import DType, data_type, integer
 from dcp_cupy._exchange.heads import scratch_for_gather
 from dcp_cupy._exchange.merge import Job, scratch_bytes
 from dcp_cupy._exchange.strategy import STRATEGIES
-from dcp_cupy._groups.group import Group, check_group
+from dcp_cupy._groups.context import Context
+from dcp_cupy._groups.group import Group, context_of
 
 
 def reserve(group: Group, *, max_tokens: int, heads: int, q_dim: int, v_dim: int, dtype: Any) -> None:
@@ -15,29 +16,25 @@ def reserve(group: Group, *, max_tokens: int, heads: int, q_dim: int, v_dim: int
 
     `heads` is H, the whole group's. Afterwards calls with `out=` neither allocate nor compile.
     """
-    check_group(group)
+    ctx = context_of(group)
     max_tokens, heads = integer("max_tokens", max_tokens), integer("heads", heads)
     q_dim, v_dim, dtype = integer("q_dim", q_dim), integer("v_dim", v_dim), data_type("dtype", dtype)
-    load_kernels(group, dtype)
-    needs = [
-        merge_bytes(group, strategy, Job(group.size, max_tokens, heads, v_dim, dtype, True, False))
-        for strategy in STRATEGIES
-        if strategy != "direct"  # needs no scratch, and "auto" sets it up where it can be had
-    ]
-    if heads % group.size == 0:
-        needs.append(
-            footprint(scratch_for_gather(group.size, (max_tokens, heads // group.size, q_dim), dtype))
-        )
-    group.arena.reserve(max(needs))
+    load_kernels(ctx, dtype)
+    job = Job(ctx.size, max_tokens, heads, v_dim, dtype, scatter=True, splits=False)
+    # "direct" needs no scratch, and "auto" sets it up where it can be had.
+    needs = [merge_bytes(ctx, strategy, job) for strategy in STRATEGIES if strategy != "direct"]
+    if heads % ctx.size == 0:
+        needs.append(footprint(scratch_for_gather(ctx.size, (max_tokens, heads // ctx.size, q_dim), dtype)))
+    ctx.arena.reserve(max(needs))
 
 
-def load_kernels(group: Group, dtype: DType) -> None:
-    group._ops.warm_up(dtype)
-    if group.size > 1:
-        group._transport.prepare(dtype)
+def load_kernels(ctx: Context, dtype: DType) -> None:
+    ctx.ops.warm_up(dtype)
+    if ctx.size > 1:
+        ctx.transport.prepare(dtype)
 
 
-def merge_bytes(group: Group, strategy: str, job: Job) -> int:
+def merge_bytes(ctx: Context, strategy: str, job: Job) -> int:
     """The scratch for `job`, whether or not a call scatters."""
     choices = (False, True) if job.heads % job.ranks == 0 else (False,)
-    return max(scratch_bytes(group, strategy, job._replace(scatter=scatter)) for scatter in choices)
+    return max(scratch_bytes(ctx, strategy, job._replace(scatter=scatter)) for scatter in choices)

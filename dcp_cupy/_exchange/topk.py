@@ -2,16 +2,15 @@
 
 from typing import Any
 
-import numpy as np
-
 from dcp_cupy._arena import Request
-from dcp_cupy._arrays import DATA_TYPES, INT32, INT32_MAX, Array, check_array, integer
+from dcp_cupy._arrays import DATA_TYPES, INT32, INT32_MAX, UINT64, Array, check_array, integer
 from dcp_cupy._constants import MAX_TOPK
 from dcp_cupy._exchange.arguments import device_integers, row_lengths
-from dcp_cupy._groups.group import Group, check_group
+from dcp_cupy._groups.context import Context
+from dcp_cupy._groups.group import Group, context_of
+from dcp_cupy._interop.foreign import takes_foreign
+from dcp_cupy._launches import Builder, Call, LaunchList
 from dcp_cupy._layout import Layout
-from dcp_cupy._ops.foreign import takes_foreign
-from dcp_cupy._ops.results import pair, result
 
 
 @takes_foreign
@@ -28,32 +27,39 @@ def global_topk(
         int32 `[T, k]`, the same on every rank: ascending, then -1 for what is missing. A tie goes to the
         lower position, and NaN comes last.
     """
-    check_group(group)
-    check_array(group.xp, "scores", scores, ("T", "n"), DATA_TYPES)
-    k, layout = integer("k", k, most=MAX_TOPK), Layout(group.size, interleave)
-    rows, width = scores.shape
-    if layout.position(width, group.size - 1) > INT32_MAX:
+    ctx = context_of(group)
+    check_array(ctx.xp, "scores", scores, ("T", "n"), DATA_TYPES)
+    lengths = row_lengths(ctx, local_lens, most=scores.shape[1])
+    options = integer("k", k, most=MAX_TOPK), integer("interleave", interleave)
+    return ctx.call(_check_global_topk, (scores, lengths, out), *options)
+
+
+def _check_global_topk(
+    call: Call, scores: Array, lengths: Array, out: Array, ctx: Context, k: int, interleave: int
+) -> Builder:
+    (rows, width), layout = call.input("scores", scores, None).shape, Layout(ctx.size, interleave)
+    if layout.position(width, ctx.size - 1) > INT32_MAX:
         raise ValueError(f"positions must fit an int32, but scores has {width} columns")
-    lengths = row_lengths(group, local_lens, rows, most=width)
-    out = result(group._ops, "out", out, (rows, k), INT32, {"scores": scores, "local_lens": lengths})
-    group._begin("global_topk", rows=rows, k=k, interleave=layout.interleave)
-    if rows:
-        select(group, layout, scores, lengths, out)
-    return out
+    call.input("local_lens", lengths, (rows,))
+    call.returns = out = call.result("out", out, (rows, k), INT32)
+    call.collective("global_topk", {}, rows=rows, k=k, interleave=interleave)
+    return lambda launches: select(launches, ctx, layout, scores, lengths, out) if rows else None
 
 
 def scratch_for_select(ranks: int, rows: int, k: int) -> tuple[Request, Request]:
     """This rank's candidates, and every rank's unless there is only one."""
-    return ((1, rows, k), np.uint64), ((ranks if ranks > 1 else 0, rows, k), np.uint64)
+    return ((1, rows, k), UINT64), ((ranks if ranks > 1 else 0, rows, k), UINT64)
 
 
-def select(group: Group, layout: Layout, scores: Array, lengths: Array, out: Array) -> None:
+def select(
+    launches: LaunchList, ctx: Context, layout: Layout, scores: Array, lengths: Array, out: Array
+) -> None:
     """With a layout of one rank, this rank has all the scores and nothing is exchanged."""
-    with group.arena.scratch(*scratch_for_select(layout.size, *out.shape)) as (own, everyone):
-        group._ops.local_topk(scores, lengths, layout, group.rank % layout.size, own[0], group._errors)
+    with launches.scope(*scratch_for_select(layout.size, *out.shape)) as (own, everyone):
+        ctx.ops.local_topk(launches, scores, lengths, layout, ctx.rank % layout.size, own[0], ctx.errors)
         if layout.size > 1:
-            group._transport.all_gather(own, everyone)
-        group._ops.global_topk(everyone if layout.size > 1 else own, out)
+            launches.call(ctx.transport.all_gather, own, everyone)
+        ctx.ops.global_topk(launches, everyone if layout.size > 1 else own, out)
 
 
 @takes_foreign
@@ -64,10 +70,12 @@ def local_indices(top: Any, group: Group, *, interleave: int = 1, out: Any = Non
         int32 `[T, k]`, their local indices in the order given and then -1; and int32 `[T]`, how many
         they are. `out` is that pair.
     """
-    check_group(group)
-    layout, top = Layout(group.size, interleave), device_integers(group, "top", top, ("T", "k"))
-    given = pair(out, "(indices, counts)")
-    mine = result(group._ops, "out[0]", given[0], top.shape, INT32, {"top": top})
-    counts = result(group._ops, "out[1]", given[1], top.shape[:1], INT32, {"top": top, "out[0]": mine})
-    group._ops.localise(top, layout, group.rank, mine, counts, group._errors)
-    return mine, counts
+    ctx = context_of(group)
+    top = device_integers(ctx, "top", top, 2)
+    return ctx.call(_check_local_indices, (top, out), integer("interleave", interleave))
+
+
+def _check_local_indices(call: Call, top: Array, out: Any, ctx: Context, interleave: int) -> Builder:
+    shape, layout = call.input("top", top, ("T", "k")).shape, Layout(ctx.size, interleave)
+    mine, counts = call.pair(out, "(indices, counts)", (shape, INT32), (shape[:1], INT32))
+    return lambda launches: ctx.ops.localise(launches, top, layout, ctx.rank, mine, counts, ctx.errors)

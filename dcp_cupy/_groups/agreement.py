@@ -26,9 +26,8 @@ def agree(transport: Transport, what: str, facts: Facts, refusal: Exception | No
         if len(set(digests)) > 1:
             everyone = transport.share(what, facts)
             rank = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
-            transport.errors.fail(
-                f"ranks disagree in {what}: {_differences(everyone[0], everyone[rank], rank)}"
-            )
+            differences = _differences(everyone[0], everyone[rank], rank)
+            transport.errors.fail(f"ranks disagree in {what}: {differences}")
     if refusal:
         raise refusal
 

@@ -8,6 +8,7 @@ from dcp_cupy._constants import MAX_RANKS
 from dcp_cupy._error_state import ErrorState
 from dcp_cupy._errors import GroupError
 from dcp_cupy._groups.agreement import agree
+from dcp_cupy._groups.context import Context
 from dcp_cupy._groups.exit import hook_into_exit, keep
 from dcp_cupy._groups.group import Group, check_pool
 from dcp_cupy._groups.placement import place_on_gpu, share_cores
@@ -103,7 +104,7 @@ def _group(host: Transport, device: str, check: bool, memory_pool: Any) -> Group
         from dcp_cupy._groups.nccl import NcclTransport
 
         host = NcclTransport(host)
-    return keep(Group(host, check, memory_pool))
+    return Group(keep(Context(host, check, memory_pool)))
 
 
 def foreign_launcher(world_size: int) -> str | None:

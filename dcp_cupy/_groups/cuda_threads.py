@@ -6,13 +6,13 @@ from typing import Any
 
 import cupy
 
-from dcp_cupy import _tape
 from dcp_cupy._arrays import FLOAT32, Array, DType
 from dcp_cupy._error_state import ErrorState
 from dcp_cupy._errors import GroupError
 from dcp_cupy._groups.peers import CudaTransport
 from dcp_cupy._groups.threads import ThreadTransport
-from dcp_cupy._ops.cuda import exchange
+from dcp_cupy._launches import AT_ONCE
+from dcp_cupy._ops.cuda import pull
 
 # Streams are kept: each has its own hardware queue and its own free list in CuPy's memory pool.
 _spare_streams: dict[int, list[Any]] = {}
@@ -41,7 +41,7 @@ def rank_streams(count: int) -> Iterator[list[Any]]:
 
 
 class CudaThreadTransport(ThreadTransport, CudaTransport):
-    ranks_share_process = True
+    ranks_share_process = must_meet = True
 
     def __init__(self, rank: int, size: int, errors: ErrorState) -> None:
         super().__init__(rank, size, errors)
@@ -54,23 +54,16 @@ class CudaThreadTransport(ThreadTransport, CudaTransport):
         return [each.data.ptr + self.rank * recv.shape[1] for each in self._recv_buffers]
 
     def prepare(self, dtype: DType) -> None:
-        exchange.warm_up_pulls(dtype)
+        pull.warm_up(dtype)
         self.peer_buffer()
 
-    @contextlib.contextmanager
-    def together(self, what: str, *sizes: object) -> Iterator[None]:
+    def meet(self, what: str) -> None:
         """Between two meetings the ranks do nothing but launch.
 
         Loading a module or allocating can wait for a spinning kernel while it holds the driver's lock, and
         so keep the peer that the kernel waits for from launching. If a meeting fails the launch still goes
         ahead, gives up and writes NaN, as it would between processes.
         """
-        what = f"{what} of {sizes}" if sizes else what
-        _tape.call(self._meet, what)
-        yield
-        _tape.call(self._meet, what)
-
-    def _meet(self, what: str) -> None:
         if not self._ops.capturing():
             with contextlib.suppress(GroupError):
                 self.share(what, None)
@@ -81,7 +74,7 @@ class CudaThreadTransport(ThreadTransport, CudaTransport):
             # Events cannot order separate graphs, so the ranks knock at each other on the device.
             if (buffer := self.peer_buffer()) is None:
                 raise ValueError(f"thread ranks cannot be captured: {self.no_peers_because}")
-            self._ops.send([self._knocks[-1]], self._knocks[:-1], buffer, None)
+            self._ops.send(AT_ONCE, [self._knocks[-1]], self._knocks[:-1], buffer, None)
             return self.share(f"{what}, captured", value)
         stream = cupy.cuda.get_current_stream()
         event.record(stream)
@@ -94,7 +87,7 @@ class CudaThreadTransport(ThreadTransport, CudaTransport):
         self.peer_buffer()  # now, in case the next call is captured
         offset = self.rank * (x.nbytes // self.size) if scatters else 0
         addresses = [address + offset for address in self._fence(what, x.data.ptr, self._events[0])]
-        (exchange.pull_sum if sums else exchange.pull_concatenation)(addresses, out)
+        (pull.add_up if sums else pull.concatenate)(addresses, out)
         self._fence(what, None, self._events[1])
 
     def close(self) -> None:

@@ -8,19 +8,19 @@ import time
 from typing import Any
 
 from dcp_cupy._error_state import ErrorState
-from dcp_cupy._groups.group import Group
+from dcp_cupy._groups.context import Context
 
 _FORWARDING_SECONDS = 0.2  # for the launcher to pass on the traceback; an abort drops what it has not
 _FAREWELL_SECONDS = 10  # for the other ranks to come to their own end, after a failure that was handled
 
-_groups: list[Group] = []  # the open ones are held, since collecting an NCCL communicator can block
+_contexts: list[Context] = []  # the open ones are held, since collecting an NCCL communicator can block
 _statuses: list[int] = []
 _uses_mpi = False  # through us: a host that only calls `connect` keeps its MPI to itself
 
 
-def keep(group: Group) -> Group:
-    _groups[:] = [*(each for each in _groups if not each._closed), group]
-    return group
+def keep(context: Context) -> Context:
+    _contexts[:] = [*(each for each in _contexts if not each.closed), context]
+    return context
 
 
 def end_job_at_exit(status: int) -> None:
@@ -36,10 +36,10 @@ def _at_exit() -> None:
         _flush()
         time.sleep(_FORWARDING_SECONDS)
         mpi.COMM_WORLD.Abort(_statuses[0])
-    for group in reversed(_groups):
+    for context in reversed(_contexts):
         if _statuses or (_uses_mpi and mpi.Is_finalized()):
-            group._errors.mark_failed("the process is ending")  # so wait for nobody
-        group.close()
+            context.errors.mark_failed("the process is ending")  # so wait for nobody
+        context.close()
     if has_peers and ErrorState.any_timed_out:
         # MPI's own exit waits for every rank, and one of them may never come. The alarm then ends this
         # process, and so the job.

@@ -1,13 +1,24 @@
 """Recorded work that can be replayed."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, Self
 
 from dcp_cupy._groups.transport import Transport
-from dcp_cupy._ops.interface import Ops, Recording
+from dcp_cupy._ops import Ops
 
 recording: ContextVar["Graph | None"] = ContextVar("recording", default=None)
+warming_up = ContextVar("warming_up", default=False)  # during the call that comes before the recorded one
+
+
+@contextlib.contextmanager
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 class Graph:
@@ -15,16 +26,15 @@ class Graph:
 
     def __init__(self, transport: Transport, begin: Callable[[], None]) -> None:
         self._transport, self._begin = transport, begin
-        self._recording: Recording | None = None
+        self._recording: Any = None
         # Run before each replay. They also keep alive whatever the recorded kernels point to.
         self._guards: dict[Any, Callable[[], None]] = {}
 
     def _record(self, ops: Ops, fn: Callable[[], Any]) -> None:
-        token = recording.set(self)
-        try:
+        with _setting(warming_up, True):
+            fn()
+        with _setting(recording, self):
             self._recording = ops.record(fn)
-        finally:
-            recording.reset(token)
 
     def replay(self) -> Any:
         """Runs the work again, on the current stream, and returns what the captured function returned."""
@@ -33,8 +43,9 @@ class Graph:
         if self._recording is None:
             raise ValueError("the graph is closed")
         self._begin()
-        with self._transport.together("a graph replay"):
-            result = self._recording.launch()
+        self._transport.meet("a graph replay")
+        result = self._recording.launch()
+        self._transport.meet("a graph replay")
         self._transport.launched()
         return result
 

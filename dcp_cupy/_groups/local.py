@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from dcp_cupy._arrays import integer, real
 from dcp_cupy._constants import MAX_RANKS
 from dcp_cupy._error_state import poll
+from dcp_cupy._groups.context import Context
 from dcp_cupy._groups.group import Group, check_pool
 from dcp_cupy._groups.threads import CpuThreadTransport, Crew, Meeting, ThreadTransport
 from dcp_cupy._ops import for_device
@@ -56,12 +57,11 @@ def run_local(
         with contextlib.ExitStack() as stack:
             try:
                 stack.enter_context(place)
-                group = Group(
-                    kind.at(meeting, rank, for_device(chosen).new_error_state(timeout)), check, memory_pool
-                )
+                transport = kind.at(meeting, rank, for_device(chosen).new_error_state(timeout))
+                group = Group(context := Context(transport, check, memory_pool))
                 stack.callback(group.close)
                 results[rank] = fn(group)
-                if not group._closed and not group._errors.reported:
+                if not context.closed and not context.errors.reported:
                     group.synchronize()
             except BaseException as error:
                 raised.append(error)

@@ -131,19 +131,12 @@ class NcclTransport(CudaTransport):
             nccl.groupEnd()
 
     def reduce_scatter(self, x: Array, out: Array) -> None:
-        self._call(
-            nccl.NcclCommunicator.reduceScatter,
-            x.data.ptr,
-            out.data.ptr,
-            out.size,
-            self._type(x),
-            nccl.NCCL_SUM,
-        )
+        arguments = x.data.ptr, out.data.ptr, out.size, self._type(x), nccl.NCCL_SUM
+        self._call(nccl.NcclCommunicator.reduceScatter, *arguments)
 
     def all_reduce(self, x: Array, out: Array) -> None:
-        self._call(
-            nccl.NcclCommunicator.allReduce, x.data.ptr, out.data.ptr, x.size, self._type(x), nccl.NCCL_SUM
-        )
+        arguments = x.data.ptr, out.data.ptr, out.size, self._type(x), nccl.NCCL_SUM
+        self._call(nccl.NcclCommunicator.allReduce, *arguments)
 
     def share(self, what: str, value: Any) -> list[Any]:
         return self._host.share(what, value)

@@ -1,7 +1,6 @@
 """Peer memory: a symmetric buffer that the other ranks' kernels write into. See docs/direct.md."""
 
 import abc
-import dataclasses
 import itertools
 import threading
 
@@ -12,9 +11,10 @@ from dcp_cupy._arrays import BYTE, FLOAT32, Array
 from dcp_cupy._constants import BLOCK_THREADS, CHUNK_BYTES, MAX_PEERS, SEND_BLOCKS_PER_SM
 from dcp_cupy._error_state import ErrorState, Status, poll
 from dcp_cupy._groups.transport import Transport
+from dcp_cupy._launches import AT_ONCE
 from dcp_cupy._messages import PeerMemory, SymmetricBuffer
 from dcp_cupy._ops import for_device
-from dcp_cupy._ops.cuda import launcher, memory
+from dcp_cupy._ops.cuda import launcher
 
 _SELF_TEST_SECONDS = 5.0
 _SELF_TEST_LAUNCHES = 2
@@ -56,6 +56,7 @@ class CudaTransport(Transport):
     """A transport that sets up peer memory when it is first asked for."""
 
     device = "cuda"
+    can_have_peers = True
     ranks_share_process = False
 
     def __init__(self, rank: int, size: int, errors: ErrorState) -> None:
@@ -89,42 +90,36 @@ class CudaTransport(Transport):
         self._ops.warm_up(FLOAT32)
         if self.rank == 0 or not self.ranks_share_process:
             self._level = _sm_budgets.take_level()
-        levels, counts = zip(
-            *self.share("peer set-up", (self._level or 0, launcher.device().sms)), strict=True
-        )
+        everyone = self.share("peer set-up", (self._level or 0, launcher.device().sms))
+        levels, counts = zip(*everyone, strict=True)
         owns_gpu = max(levels) == 0 and not self.ranks_share_process
         budget = (min(counts) >> max(levels) + 1) // (self.size if self.ranks_share_process else 1)
         channels = SEND_BLOCKS_PER_SM * min(counts) if owns_gpu else max(1, budget)
 
         # An IPC handle names a whole allocation, so this one comes from no pool.
         shape = self.size, 2 * channels * CHUNK_BYTES
-        self._recv = cupy.ndarray(
-            shape, BYTE, cupy.cuda.MemoryPointer(cupy.cuda.Memory(shape[0] * shape[1]), 0)
-        )
+        block = cupy.cuda.Memory(shape[0] * shape[1])
+        self._recv = cupy.ndarray(shape, BYTE, cupy.cuda.MemoryPointer(block, 0))
         self._recv.data.memset_async(0xFF, self._recv.nbytes)
         control = cupy.zeros(1 + channels, np.uint32)
         self.errors.wait(self._ops.idle, "peer set-up")
-        destinations = self._map_peers(self._recv)
-        status = memory.seen_from_device(self.errors.status)
-        peers = PeerMemory(destinations, control, status, channels, owns_gpu, self.errors.timeout)
+        peers = PeerMemory(self._map_peers(self._recv), control, self.errors, channels, owns_gpu)
         self._self_test(peers)
         return SymmetricBuffer(self.rank, self._recv, peers=peers)
 
     def _self_test(self, peers: PeerMemory) -> None:
         """Gathers known values over every channel, in enough rounds to use each buffer twice."""
         trial = self._ops.new_error_state(_SELF_TEST_SECONDS)
-        peers = dataclasses.replace(
-            peers, status=memory.seen_from_device(trial.status), timeout=trial.timeout
-        )
-        buffer = SymmetricBuffer(self.rank, self._recv, peers=peers)
+        buffer = SymmetricBuffer(self.rank, self._recv, peers=peers._replace(errors=trial))
         shape = _SELF_TEST_LAUNCHES, 2 * peers.channels, 1, 4 * BLOCK_THREADS
         pattern = np.arange(np.prod(shape), dtype=FLOAT32).reshape(shape)
         mine = cupy.asarray(pattern + self.rank)
         gathered = cupy.empty((_SELF_TEST_LAUNCHES, self.size, *shape[1:]), FLOAT32)
         ranks = self.share("the peer self-test", self.rank)
         for part, out in zip(mine, gathered, strict=True):
-            with self.together("the peer self-test"):
-                self._ops.send([part], out, buffer, None)
+            self.meet("the peer self-test")
+            self._ops.send(AT_ONCE, [part], out, buffer, None)
+            self.meet("the peer self-test")
         if not poll(self._ops.idle, 2 * _SELF_TEST_SECONDS + self.errors.timeout):
             self.errors.fail("the peer self-test did not end")
         right = all(np.array_equal(gathered[:, i].get(), pattern + rank) for i, rank in enumerate(ranks))

@@ -5,8 +5,9 @@ import socket
 import warnings
 from typing import Any, NamedTuple
 
+from dcp_cupy._errors import log
 from dcp_cupy._groups.transport import Transport
-from dcp_cupy._ops.devices import SHARED_GPU_WARNING, log
+from dcp_cupy._ops.devices import SHARED_GPU_WARNING
 
 
 def share_cores(world: Transport) -> None:

@@ -104,9 +104,8 @@ def call(rendezvous: Rendezvous, rank: int, size: int, deadline: float) -> Conne
                     sock.connect(rendezvous.local_name())
                 connection = Connection(sock)
                 connection.send(rendezvous.proof("caller") + _RANK.pack(rank, size), deadline)
-                if not hmac.compare_digest(
-                    connection.receive(deadline, _PROOF_BYTES), rendezvous.proof("listener")
-                ):
+                proof = connection.receive(deadline, _PROOF_BYTES)
+                if not hmac.compare_digest(proof, rendezvous.proof("listener")):
                     raise ConnectionError("something else listens there")
                 on_failure.pop_all()
                 return connection

@@ -119,11 +119,8 @@ class SocketTransport(SharingTransport):
         try:
             return listen(rendezvous)
         except OSError as error:
-            where = (
-                f"{rendezvous.host}:{rendezvous.port}"
-                if rendezvous.host
-                else "its socket; is another process rank 0?"
-            )
+            _, host, port = rendezvous
+            where = f"{host}:{port}" if host else "its socket; is another process rank 0?"
             self._fail(f"rank 0 cannot listen on {where} ({error})")
 
     def _admit(self, listener: socket.socket) -> None:
@@ -147,9 +144,8 @@ class SocketTransport(SharingTransport):
 
     def _call(self) -> None:
         try:
-            self._connections[0] = call(
-                self._rendezvous, self.rank, self.size, time.monotonic() + self.errors.timeout
-            )
+            deadline = time.monotonic() + self.errors.timeout
+            self._connections[0] = call(self._rendezvous, self.rank, self.size, deadline)
         except OSError as error:
             hint = "" if self._rendezvous.host else "; across nodes, give unique_id an address"
             self._fail(

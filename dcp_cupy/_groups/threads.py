@@ -16,6 +16,7 @@ class Crew:
         self.changed = threading.Condition()
         self.failure: str | None = None
         self.finished: set[int] = set()
+        self.logged: dict[str, object] = {}
         self.error_states: list[ErrorState] = []
 
     def fail(self, reason: str) -> None:
@@ -57,11 +58,8 @@ class Meeting:
             if len(present) < crew.size:
                 missing = sorted(set(range(crew.size)) - present.keys())
                 gone = [other for other in missing if other in crew.finished]
-                cause = (
-                    f"rank {gone[0]} has returned"
-                    if gone
-                    else f"rank {missing[0]} took over {errors.timeout:g} s"
-                )
+                late = f"rank {missing[0]} took over {errors.timeout:g} s"
+                cause = f"rank {gone[0]} has returned" if gone else late
                 crew.fail(f"{what} cannot finish: {cause}")
             elif problem := mismatch([present[other][0] for other in range(crew.size)]):
                 crew.fail(problem)
@@ -79,7 +77,7 @@ class ThreadTransport(PullingTransport):
     @classmethod
     def at(cls, meeting: Meeting, rank: int, errors: ErrorState) -> Self:
         transport = cls(rank, meeting.crew.size, errors)
-        transport._meeting = meeting
+        transport._meeting, transport.logged = meeting, meeting.crew.logged
         meeting.crew.error_states.append(errors)
         return transport
 

@@ -1,15 +1,12 @@
 """What carries a group's messages."""
 
 import abc
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 from dcp_cupy._arrays import Array, DType
 from dcp_cupy._error_state import ErrorState
 from dcp_cupy._messages import SymmetricBuffer
-
-_AT_ONCE = contextlib.nullcontext()
 
 
 def mismatch(doings: Sequence[str]) -> str | None:
@@ -24,10 +21,12 @@ class Transport(abc.ABC):
     name: str
     device: str
     reduces_in_place = True  # whether `all_reduce` may have `x` itself as `out`
+    can_have_peers = must_meet = False
     no_peers_because = "the CPU has no peer memory"
 
     def __init__(self, rank: int, size: int, errors: ErrorState) -> None:
         self.rank, self.size, self.errors = rank, size, errors
+        self.logged: dict[str, object] = {}  # the messages that the group has logged in this process
 
     @abc.abstractmethod
     def all_gather(self, x: Array, out: Array) -> None: ...
@@ -60,12 +59,8 @@ class Transport(abc.ABC):
     def prepare(self, dtype: DType) -> None:  # noqa: B027 - most transports need nothing
         """Does now whatever the collectives would do on first use, so that they can be captured."""
 
-    def together(self, what: str, *sizes: object) -> contextlib.AbstractContextManager[None]:
-        """Goes around the launch of anything that waits on the device for other ranks.
-
-        `sizes` are what the ranks must agree on.
-        """
-        return _AT_ONCE
+    def meet(self, what: str) -> None:  # noqa: B027
+        """With `must_meet`, comes before and after the launch of whatever waits on the device for peers."""
 
     def launched(self) -> None:  # noqa: B027
         """Follows the launch of a graph that may hold this transport's collectives."""

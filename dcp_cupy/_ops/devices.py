@@ -4,12 +4,11 @@ import ctypes
 import functools
 import glob
 import importlib
-import logging
 from typing import Any
 
 from dcp_cupy._arrays import one_of
+from dcp_cupy._errors import log
 
-log = logging.getLogger("dcp_cupy")
 SHARED_GPU_WARNING = "several ranks share one GPU: results are right, but timings mean nothing"
 _STUB_LIBRARY, _NO_DEVICE = 34, 100  # from cuInit
 _ADVICE = 'Install the "cuda12" or "cuda13" extra to match the driver, or pass device="cpu".'
@@ -49,6 +48,9 @@ def choose_device(device: Any, *, needs_nccl: bool) -> str:
     except Exception as error:
         raise RuntimeError(f"there is a GPU, but it cannot be used: {error}. {_ADVICE}") from error
     return "cuda"
+
+
+usable_device = functools.cache(functools.partial(choose_device, needs_nccl=False))
 
 
 @functools.cache

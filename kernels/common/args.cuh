@@ -167,9 +167,11 @@ struct States {
   int count;
 };
 
+struct Strided;  // bytes of an array that need not be contiguous
+
 // Arrays that gathered rows go to. A row is `runs` runs of contiguous bytes.
 struct Targets {
-  unsigned long long address[MAX_TARGETS];
+  Strided* data[MAX_TARGETS];
   long long row_stride[MAX_TARGETS];
   long long run_stride[MAX_TARGETS];
   long long offset[MAX_TARGETS];  // of the array's rows in a rank's slot

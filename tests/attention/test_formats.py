@@ -103,8 +103,8 @@ def stored_and_gathered(device, ranks, spec, rows, **scales):
         cache, sent = attn.new_cache(len(table[0]), **scales), []
         attn.plan([len(rows)], [len(rows)], table)
         attn.store([group.xp.asarray(x.copy()) for x in (rows[:, :512], rows[:, 512:])], cache)
-        all_gather = group._transport.all_gather
-        group._transport.all_gather = lambda x, out: sent.append(x.nbytes) or all_gather(x, out)
+        all_gather = group._context.transport.all_gather
+        group._context.transport.all_gather = lambda x, out: sent.append(x.nbytes) or all_gather(x, out)
         gathered = np.hstack([host(x) for x in attn.gather(cache)])
         return host(cache.arrays[0]).reshape(-1, attn.page_bytes // 16), gathered, sum(sent)
 

@@ -190,3 +190,20 @@ def test_bad_input(device):
 def test_direct_needs_cuda():
     with pytest.raises(ValueError, match="needs device"):
         known("cpu", "direct", [0, 1], [0, 0])
+
+
+def test_both_devices_lay_a_message_out_alike(device):
+    """Rows padded to 16 bytes, and then their LSEs."""
+
+    def body(group):
+        transport, sent = group._context.transport, []
+        real = transport.all_to_all
+        transport.all_to_all = lambda x, out: sent.append(host(x)) or real(x, out)
+        partial, lse = np.arange(24).reshape(2, 4, 3), np.arange(8).reshape(2, 4)
+        dcp.combine(put(group, partial), put(group, lse), group, strategy="a2a")
+        for rank, message in enumerate(sent[0].view(np.float32)):
+            heads = slice(2 * rank, 2 * rank + 2)
+            assert message[:16].reshape(2, 2, 4)[..., :3].tolist() == partial[:, heads].tolist()
+            assert message[16:].tolist() == lse[:, heads].reshape(-1).tolist()
+
+    run(2, body, device)

@@ -47,14 +47,14 @@ def test_100000_replays_with_changing_data_lengths_and_pauses():
         # The sizes use different numbers of channels, so those count their rounds apart.
         graphs = [group.capture(lambda tokens=tokens: step(tokens)) for tokens in (1, 3, 10, 24)]
         group.synchronize()
-        everyone = group._transport.share(
+        everyone = group._context.transport.share(
             "graphs", ([g._recording._graph for g in graphs], cupy.cuda.get_current_stream())
         )
         if group.rank == 0:  # one thread launches for all, as fast as it can
             for choice in np.random.default_rng(0).integers(0, len(graphs), replays):
                 for theirs, stream in everyone:
                     theirs[choice].launch(stream)
-        group._transport.share("launched", None)
+        group._context.transport.share("launched", None)
         group.synchronize()
         return host(tally).tolist()
 
@@ -113,10 +113,10 @@ def test_an_empty_shard_sends_no_payload():
         dcp.combine(partial, lse, group, strategy="direct")
         lens = put(group, [0, 0], "int32")
         graph = group.capture(lambda: dcp.combine(partial, lse, group, strategy="direct", local_lens=lens))
-        recv = group._transport.peer_buffer().recv
+        recv = group._context.transport.peer_buffer().recv
         group.synchronize()
         assert set(bits(recv)) == {255}  # every word is vacant between calls
-        group._transport.share("both have looked", None)
+        group._context.transport.share("both have looked", None)
         if group.rank == 0:
             graph._recording.launch()
         else:

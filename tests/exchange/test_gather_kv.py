@@ -75,8 +75,8 @@ def test_random_gathers(device, ranks, interleave, requests, kinds, strides, wit
 
 def test_values_and_scales_share_one_collective(device):
     def body(group):
-        calls, real = [], group._transport.all_gather
-        group._transport.all_gather = lambda *arrays: calls.append(real(*arrays))
+        calls, real = [], group._context.transport.all_gather
+        group._context.transport.all_gather = lambda *arrays: calls.append(real(*arrays))
         mine = host(positions(group, [5, 4], [0, 0]))
         rows = put(group, mine[:, None] + np.arange(3), "uint8"), put(group, mine / 2)
         values, scales = dcp.gather_kv(rows, [5, 4], group)

@@ -200,7 +200,9 @@ def test_launches_in_a_decode_layer(strategy, launches, collectives):
         out, called = group.xp.empty_like(q), []
         layer.plan([9, 5], [1, 1])
         # Counted and left out, so that the nodes are our own launches.
-        group._transport.all_gather = group._transport.all_to_all = lambda *_: called.append(1)
+        group._context.transport.all_gather = group._context.transport.all_to_all = lambda *_: called.append(
+            1
+        )
         kinds = node_kinds(
             group.xp.cuda.get_current_stream(), lambda: layer.attn.run(q, (k, v), layer.cache, out=out)
         )
@@ -226,7 +228,7 @@ def test_a_step_neither_allocates_nor_compiles(strategy):
         layer = Counting(group, strategy)
         q, k, v = map(group.xp.asarray, layer.inputs([64], [64]))
         out, capacity = group.xp.empty_like(q), group.arena.capacity
-        group._transport.share("all are built", None)
+        group._context.transport.share("all are built", None)
         loaded = set(launcher._loaded)
         with Allocations() as allocations:
             for rows in (64, 1, 7):
@@ -241,3 +243,25 @@ def test_a_step_neither_allocates_nor_compiles(strategy):
             assert allocations.count == 1  # so the hook does see them
 
     run(2, body, "cuda")
+
+
+def test_the_cpu_warns_once_about_what_the_gpu_would_not_capture(caplog):
+    def body(group):
+        layer = Counting(group)
+        q, k, v = layer.inputs([1], [1])
+        layer.plan([1], [1])
+        allowed = {"sinks": np.zeros(2, "f4")}
+        group.capture(lambda: layer.attn.run(q, (k, v), layer.cache, **allowed))
+        group.capture(lambda: dcp.global_topk(np.ones((1, 2), "f4"), np.array([2]), 1, group))
+        for _ in range(2):
+            group.capture(lambda: layer.plan([1], [1])).replay()
+            group.capture(lambda: layer.attn.run(q, None, layer.cache, sinks=[0, 0])).replay()
+        layer.attn.prefill(q, None, layer.cache)  # outside a capture
+
+    run(2, body, "cpu")
+    assert [
+        (each.levelname, each.message.split(" cannot be captured on a GPU")[0]) for each in caplog.records
+    ] == [
+        ("WARNING", "dcp_cupy: plan"),
+        ("WARNING", "dcp_cupy: a call with sinks that are not on the device"),
+    ]

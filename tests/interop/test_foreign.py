@@ -271,7 +271,7 @@ def test_another_gpu_is_refused(monkeypatch):
         with pytest.raises(ValueError, match="x must be on GPU 0, got one on GPU 1"):
             group.all_reduce(cupy.ndarray(1, "f4", elsewhere))
         with monkeypatch.context() as patch, pytest.raises(ValueError, match="the group is on GPU 1"):
-            patch.setattr(group, "_gpu", 1)
+            patch.setattr(group._context, "gpu", 1)
             group.all_reduce(x)
 
     run(1, body, "cuda")

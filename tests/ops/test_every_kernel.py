@@ -4,11 +4,13 @@ It runs one kernel at a time, so no ranks here wait for each other on the device
 """
 
 import dataclasses
+from pathlib import PurePath
 
 import numpy as np
 import pytest
 
 import dcp_cupy as dcp
+from dcp_cupy._ops.cuda.kernels import ATTENTION
 from tests.support.harness import host, put, run, wide
 from tests.support.scenario import Counting, Scenario, play, requests_of, row_values
 from tests.support.selection import HEADS, check_topk, make_indexer
@@ -16,30 +18,57 @@ from tests.support.selection import HEADS, check_topk, make_indexer
 pytestmark = pytest.mark.gpu
 GQA = Scenario(1, (300, 0), ((9, 2), (1, 1)), kv_heads=1, heads_per_kv=8, dim=128, padding=1)
 MLA = {"mla": (512, 64), "steps": ((1, 2),)}
+# What differs from GQA, and the files of kernels/attend/ that then run on Hopper.
 CASES = {
-    "sm90_gqa and mma": {},
-    "mma with tall units": {"page_size": 4, "window": 200, "alibi": True},
-    "mma in fp8, sparse": {"kv_format": "fp8", "topk": 150},
-    "portable": {"dtype": "float32"},
-    "sm90_mla with twins": {**MLA, "heads_per_kv": 128},
-    "sm90_mla with several pieces": {**MLA, "workspace": 200_000},
-    "sm90_mla_rows": {**MLA, "page_size": 4},
-    "sm90_mla_rows in fp8, sparse": {**MLA, "kv_format": "fp8_ds_mla", "topk": 300, "workspace": 200_000},
-    "sm90_mla_any": {**MLA, "mla": (128, 24)},
-    "4 bits": {**MLA, "kv_format": "nvfp4_ds_mla"},
-    "prefill": {"method": "prefill", "kv_format": "fp8", "workspace": 150_000},
+    "tall and short steps": ({}, {"sm90_gqa", "mma"}),
+    "mma with tall work tiles": ({"page_size": 4, "window": 200, "alibi": True}, {"mma"}),
+    "mma in fp8, sparse": ({"kv_format": "fp8", "topk": 150}, {"mma"}),
+    "float32": ({"dtype": "float32"}, {"portable"}),
+    "an unaligned cache": ({"cache_strides": "odd"}, {"portable"}),
+    "a 2-CTA cluster": ({**MLA, "heads_per_kv": 128}, {"sm90_mla"}),
+    "several splits in a range": ({**MLA, "workspace": 200_000}, {"sm90_mla"}),
+    "small pages": ({**MLA, "page_size": 4}, {"sm90_mla_rows"}),
+    "sparse fp8 MLA": (
+        {**MLA, "kv_format": "fp8_ds_mla", "topk": 300, "workspace": 200_000},
+        {"sm90_mla_rows"},
+    ),
+    "a small latent": ({**MLA, "mla": (128, 24)}, {"sm90_mla_any"}),
+    "4 bits": ({**MLA, "kv_format": "nvfp4_ds_mla"}, {"portable"}),
+    "prefill": ({"method": "prefill", "kv_format": "fp8", "workspace": 150_000}, {"sm90_gqa", "mma"}),
 }
 
 
+@pytest.fixture
+def ran(monkeypatch):
+    """The kernels that have been launched: the file's name for attention, and else the kernel's own."""
+    from dcp_cupy._ops.cuda.launcher import KernelLaunch
+
+    names, real = set(), KernelLaunch.run
+
+    def run_and_note(launch, slots):
+        kernel = launch.kernel
+        names.add(PurePath(kernel.program.path).stem if kernel.name == "attend" else kernel.name)
+        real(launch, slots)
+
+    monkeypatch.setattr(KernelLaunch, "run", run_and_note)
+    return names
+
+
 @pytest.mark.parametrize("name", CASES)
-def test_attention(name):
-    scenario = dataclasses.replace(GQA, **CASES[name])
+def test_attention(name, ran):
+    from dcp_cupy._ops.cuda import launcher
+
+    (options, expected), loops = CASES[name], {source.name for source in ATTENTION}
+    scenario = dataclasses.replace(GQA, **options)
     requests_of(scenario)
     run(1, lambda group: play(scenario, group), "cuda", timeout=300)
+    assert ran & loops == expected or launcher.device().arch != 90
+    assert {"schedule", "send", "reduce"} <= ran
+    assert name != "prefill" or {"read_pages", "deinterleave", "dequantise", "accumulate"} <= ran
 
 
 @pytest.mark.parametrize("strategy", ["direct", "a2a", "ag_rs"])
-def test_exchanges(strategy):
+def test_exchanges(strategy, ran):
     """Over a free wire this rank hears itself from every peer."""
     from bench.wire import free_wire_group
 
@@ -50,10 +79,16 @@ def test_exchanges(strategy):
         assert row_values(dcp.combine(ones, lse, group, strategy=strategy)) == [1, 1]
         assert (wide(dcp.gather_heads(ones, group, tokens=slice(1, 2), strategy=strategy)) == 1).all()
         assert row_values(dcp.merge_states([ones] * 2, [lse] * 2)[0]) == [1, 1]
+    merges = {
+        "direct": {"exchange", "exchange_once"},
+        "a2a": {"pack_partials", "unpack_partials"},
+        "ag_rs": {"reduce", "rescale"},
+    }
+    assert ran - {"mma", "portable", "schedule"} == {"send", "copy", "merge_states", *merges[strategy]}
 
 
 @pytest.mark.parametrize("strategy", ["direct", "a2a"])
-def test_a_merge_in_which_threads_take_several_messages(strategy):
+def test_a_merge_in_which_threads_take_several_messages(strategy, ran):
     from bench.wire import free_wire_group
 
     with free_wire_group(8) as group:
@@ -63,21 +98,23 @@ def test_a_merge_in_which_threads_take_several_messages(strategy):
         attn.plan([8192], [2], [range(64)])
         out = attn.run(ones[:, :, 0], None, attn.wrap_cache(ones, ones))
         assert row_values(out) == pytest.approx([1] * 2 + [0] * 62, abs=2e-3)
+    assert {"direct": "exchange", "a2a": "pack_partials"}[strategy] in ran
 
 
-def test_the_collectives_of_thread_ranks():
-    from dcp_cupy._ops.cuda import exchange
+def test_the_collectives_of_thread_ranks(ran):
+    from dcp_cupy._ops.cuda import pull
 
     def body(group):
         x, out = put(group, np.arange(70)), put(group, np.zeros(140))
-        exchange.pull_concatenation([x.data.ptr] * 2, out)
-        exchange.pull_sum([x.data.ptr] * 2, out[:70])
+        pull.concatenate([x.data.ptr] * 2, out)
+        pull.add_up([x.data.ptr] * 2, out[:70])
         assert host(out).tolist() == [*range(0, 140, 2), *range(70)]
 
     run(1, body, "cuda")
+    assert ran == {"concatenate", "sum"}
 
 
-def test_a_plan_on_the_device():
+def test_a_plan_on_the_device(ran):
     def body(group):
         layer = Counting(group)
         layer.step([9], [9])
@@ -85,9 +122,10 @@ def test_a_plan_on_the_device():
         assert row_values(layer.run(*layer.inputs([5], [1]))) == pytest.approx([2], rel=2e-3)
 
     run(1, body, "cuda", timeout=300)
+    assert "amend" in ran
 
 
-def test_selection():
+def test_selection(ran):
     check_topk("cuda", 1, np.random.default_rng(0).integers(0, 9, (2, 1500)).astype("f4"), [1500, 3], 70)
 
     def body(group):
@@ -97,3 +135,4 @@ def test_selection():
         assert host(indexer.run(q, q[..., 0], q[:, 0], indexer.new_cache(1)))[1].tolist() == [0, 1, 2, 7, 8]
 
     run(1, body, "cuda", timeout=300)
+    assert ran == {"local_topk", "global_topk", "localise", "place", "store", "send", "score"}

@@ -26,11 +26,11 @@ def failing(group, fault):
     attn = dcp.Attention(dcp.GQA(1, 1, 8), group, max_tokens=1, max_requests=1, max_context=1)
     group.all_reduce(put(group, np.ones(1))), group.synchronize()
     attn.plan([1], [1], [[0]])  # so that no rank is still in the all_reduce when one fails
-    usual, group._errors.timeout = group._errors.timeout, 2
+    usual, group._context.errors.timeout = group._context.errors.timeout, 2
     if group.rank == group.size - 1:
         FAULTS[fault]()
     report(lambda: attn.plan([1], [1], [[0]]))
-    group._errors.timeout = usual  # NCCL can take longer to shut down on a busy GPU
+    group._context.errors.timeout = usual  # NCCL can take longer to shut down on a busy GPU
 
 
 if __name__ == "__main__":

@@ -35,9 +35,7 @@ def start(device):
     """Starting takes longer than the faults should be waited for."""
     group = dcp.init(device=device)
     dcp.reserve(group, max_tokens=1, heads=2, q_dim=8, v_dim=8, dtype="float32")
-    group._errors.timeout = 3
-    if buffer := group._transport.peer_buffer():
-        buffer.peers.timeout, buffer.packed = 3, None
+    group._context.errors.timeout = 3
     return group
 
 

@@ -38,7 +38,7 @@ def everything(device):
                 replays.check_replays_follow_the_plan(group, "a2a", by_hand=True).__dict__.clear()
             replays.check_forks_overlap(group, "direct")
         start = time.monotonic()
-    assert alive.graph and time.monotonic() - start < 10 and group._errors.failure is None
+    assert alive.graph and time.monotonic() - start < 10 and group._context.errors.failure is None
 
 
 def _heads_from_wider_storage(group, strategy):
@@ -65,6 +65,7 @@ def recorded(device, path):
         attn = dcp.Attention(
             dcp.GQA(9, 3, 64), group, max_tokens=1200, max_requests=1, max_context=2000, strategy=strategy
         )
+        assert device == "cpu" or "steps: portable" not in attn.describe()
         caches = [attn.new_cache(125) for _ in layers]
         for start, end in itertools.pairwise([0, 1200, 1994, 1998, 1999, 2000]):
             attn.plan([end], [end - start], [range(125)])

@@ -26,8 +26,9 @@ class Replayed(Counting):
         self.graph.upload()
 
         def launch():
-            with self.group._transport.together("a launch"):
-                self.graph.launch()
+            self.group._context.transport.meet("a launch")
+            self.graph.launch()
+            self.group._context.transport.meet("a launch")
 
         self.launch = launch
 

@@ -1,68 +1,59 @@
 """Attention over one rank's pages, in blocks through BLAS. Working memory does not grow with the context."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
 from dcp_cupy._arena import Request
 from dcp_cupy._arrays import FLOAT32, Array
-from dcp_cupy._error_state import ErrorState
+from dcp_cupy._launches import LaunchList
 from dcp_cupy._ops.cpu import codecs, select
-from dcp_cupy._ops.cpu.paging import CpuPager, Pages
+from dcp_cupy._ops.cpu.paging import CpuPager
 from dcp_cupy._ops.cpu.softmax import Softmax
-from dcp_cupy._ops.interface import LOG2_E, Partials, Picks
-from dcp_cupy._step import Geometry
+from dcp_cupy._ops.operands import LOG2_E, Pages, Partials, Picks, Rows
+from dcp_cupy._step import Step
 
 _BLOCK_KEYS = 1024
 _BLOCK_ROWS = 2048  # tokens times heads
 
 
 class CpuAttender(CpuPager):
-    split_scratch: tuple[Request, ...] = ()
-    variant: Hashable = None
+    split_scratch: tuple[Request, ...] = ()  # what `attend` takes for itself
+    variant = 0
 
-    def __init__(self, geometry: Geometry, errors: ErrorState) -> None:
-        super().__init__(geometry)
-        g, self._errors = geometry, errors
-        self._kv_heads = g.kv_head(np.arange(0, g.q_heads, g.head_group))  # of each group of heads
-
-    def store(self, pages: Pages, new: Sequence[Array]) -> None:
-        cache_format = self._geometry.format
-        self._write(
-            pages, lambda rows: codecs.encode(cache_format, [part[rows] for part in new], pages.scales)
-        )
+    def variant_for(self, step: Step) -> int:
+        """Which kernel suits a step. It is all that a plan changes about a launch."""
+        return 0
 
     def takes_as_it_lies(self, array: Array) -> bool:
+        """Whether the rows of a caller's array are dense and aligned enough for `attend`."""
         return True
 
     def attend(
-        self,
-        q: Array,
-        pages: Pages,
-        scratch: Sequence[Array],
-        first_row: int,
-        batch_rows: int,
+        self, launches: LaunchList, q: Array, pages: Pages, rows: Rows, variant: int, out: Array, lse: Array,
         picks: Picks | None = None,
-    ) -> Partials:
+    ) -> Partials:  # fmt: skip
+        """`q` is [ranks, T, H / ranks, D]. A `Store` has had any `picks`."""
+        out = self._geometry.unpadded(out)
+        launches.call(self._attend, q, pages, rows.first, out, lse, picks and picks.indices)
+        return Partials(out, lse, LOG2_E, splits=1)
+
+    def _attend(self, q: Array, pages: Pages, first_row: int, out: Array, lse: Array, indices: Array) -> None:
         step = self._step.only_rows(first_row, q.shape[1])
-        out, lse = self._geometry.unpadded(scratch[0]), scratch[1]
         out[step.tokens :], lse[step.tokens :] = 0, -np.inf
-        block = max(1, _BLOCK_ROWS // self._geometry.q_heads) if picks is None else 1
+        block = max(1, _BLOCK_ROWS // self._geometry.q_heads) if indices is None else 1
         for request in np.flatnonzero(step.q_lens).tolist():
             count, row = step.q_lens[request], step.first_rows[request]
             for first in range(0, count, block):
                 positions = step.seq_lens[request] - count + np.arange(first, min(first + block, count))
                 rows = slice(row + first, row + first + len(positions))
-                picked = None if picks is None else picks.indices[rows.start]
+                picked = None if indices is None else indices[rows.start]
                 out[rows], lse[rows] = self._attend_block(q[:, rows], request, positions, pages, picked)
-        return Partials(out, lse, LOG2_E, splits=1)
 
     def _key_blocks(self, begin: int, end: int, picked: Array) -> Iterator[Array]:
         """The local keys in [begin, end), or only those at the positions `picked`; ascending."""
         if picked is None:
-            return (
-                np.arange(first, min(first + _BLOCK_KEYS, end)) for first in range(begin, end, _BLOCK_KEYS)
-            )
+            return (np.arange(at, min(at + _BLOCK_KEYS, end)) for at in range(begin, end, _BLOCK_KEYS))
         keys = np.sort(select.own_keys(picked, self._geometry.layout, self._geometry.rank, self._errors))
         keys = keys[(keys >= begin) & (keys < end)]
         return (keys[first : first + _BLOCK_KEYS] for first in range(0, len(keys), _BLOCK_KEYS))
@@ -71,7 +62,8 @@ class CpuAttender(CpuPager):
     def _attend_block(
         self, q: Array, request: int, positions: Array, pages: Pages, picked: Array
     ) -> tuple[Array, Array]:
-        g, tokens, groups = self._geometry, len(positions), len(self._kv_heads)
+        g, tokens = self._geometry, len(positions)
+        groups = len(kv_heads := g.kv_head(np.arange(0, g.q_heads, g.head_group)))
         # Rows are [group of heads, token, head of the group].
         by_group = q.swapaxes(0, 1).reshape(tokens, groups, -1, g.qk_dim).swapaxes(0, 1)
         queries = by_group.astype(FLOAT32, order="C").reshape(groups, -1, g.qk_dim)
@@ -80,16 +72,15 @@ class CpuAttender(CpuPager):
         total = np.zeros((*queries.shape[:2], g.v_dim), FLOAT32)
 
         for keys in self._key_blocks(begins[0], ends[-1], picked):
-            where = *self._locate(request, keys), self._kv_heads[:, None]
+            where = *self._locate(request, keys), kv_heads[:, None]
             k = codecs.decode(g.format, g.dtype, pages.k[where])
             v = k[..., : g.v_dim] if g.values_in_keys else codecs.decode(g.format, g.dtype, pages.v[where])
             scores = queries @ k.swapaxes(1, 2)
             by_head = scores.reshape(groups, tokens, -1, len(keys))
             self._score(by_head, positions, keys, pages.scales[0])
             if keys[-1] >= ends[0] or keys[0] < begins[-1]:
-                np.copyto(
-                    by_head, -np.inf, where=(keys < begins[:, None, None]) | (keys >= ends[:, None, None])
-                )
+                hidden = (keys < begins[:, None, None]) | (keys >= ends[:, None, None])
+                np.copyto(by_head, -np.inf, where=hidden)
             total *= softmax.add(scores)
             total += scores @ v
 

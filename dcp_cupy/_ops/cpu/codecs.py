@@ -5,19 +5,10 @@ from collections.abc import Callable, Sequence
 import ml_dtypes
 import numpy as np
 
+from dcp_cupy import _formats
 from dcp_cupy._arrays import BFLOAT16, BYTE, FLOAT32, Array, DType
 from dcp_cupy._constants import LATENT_DIM
-from dcp_cupy._formats import (
-    FP8,
-    FP8_DS_MLA,
-    INDEX_BLOCK,
-    INDEX_FP8,
-    INDEX_MXFP4,
-    NVFP4_DS_MLA,
-    PLAIN,
-    Format,
-    Scales,
-)
+from dcp_cupy._formats import INDEX_BLOCK, PLAIN, Format, Scales
 
 _E4M3_MAX, _E2M1_MAX = np.float32(448), np.float32(6)
 _E4M3_NAN, _E8M0_NAN = 0x7F, 0xFF
@@ -77,7 +68,7 @@ def _decode_fp8_ds_mla(rows: Array) -> Array:
 
 
 def _encode_nvfp4_ds_mla(latent: Array, rope: Array) -> Sequence[Array]:
-    blocks, rows = _blocks(latent, 16), np.empty((*latent.shape[:-1], NVFP4_DS_MLA.row_bytes), BYTE)
+    blocks, rows = _blocks(latent, 16), np.empty((*latent.shape[:-1], _formats.NVFP4_DS_MLA.row_bytes), BYTE)
     codes = _to_e4m3(np.maximum(np.abs(blocks).max(axis=-1) / _E2M1_MAX, np.float32(2**-9)))
     rows[..., :256] = _to_e2m1_pairs(_flat(blocks / _E4M3[codes][..., None]))
     rows[..., 256:320], rows[..., _NVFP4_SCALE_AT] = _to_e4m3(rope), codes
@@ -102,11 +93,11 @@ def _decode_mxfp4(values: Array, scales: Array) -> Array:
 
 # An encoder makes a token's two stored parts from float32. A decoder gives float32 for one row.
 _CODECS: dict[Format, tuple[Callable[..., Sequence[Array]], Callable[..., Array]]] = {
-    FP8: (lambda *parts: [_to_e4m3(part) for part in parts], lambda rows: _E4M3[rows]),
-    FP8_DS_MLA: (_encode_fp8_ds_mla, _decode_fp8_ds_mla),
-    NVFP4_DS_MLA: (_encode_nvfp4_ds_mla, _decode_nvfp4_ds_mla),
-    INDEX_FP8: (lambda k: _scaled_e4m3(k, k.shape[-1]), lambda k, scales: _E4M3[k] * _as(FLOAT32, scales)),
-    INDEX_MXFP4: (_encode_mxfp4, _decode_mxfp4),
+    _formats.FP8: (lambda *parts: [_to_e4m3(part) for part in parts], lambda rows: _E4M3[rows]),
+    _formats.FP8_DS_MLA: (_encode_fp8_ds_mla, _decode_fp8_ds_mla),
+    _formats.NVFP4_DS_MLA: (_encode_nvfp4_ds_mla, _decode_nvfp4_ds_mla),
+    _formats.INDEX_FP8: (lambda k: _scaled_e4m3(k, k.shape[-1]), lambda k, by: _E4M3[k] * _as(FLOAT32, by)),
+    _formats.INDEX_MXFP4: (_encode_mxfp4, _decode_mxfp4),
 }
 
 
@@ -126,14 +117,13 @@ def decode(cache_format: Format, dtype: DType, *stored: Array) -> Array:
         return stored[0].astype(FLOAT32, copy=False)
     values = _CODECS[cache_format][1](*stored)
     # Only this format can hold more digits than the tensor cores get.
-    return values.astype(dtype).astype(FLOAT32) if cache_format is FP8_DS_MLA else values
+    return values.astype(dtype).astype(FLOAT32) if cache_format is _formats.FP8_DS_MLA else values
 
 
 @np.errstate(all="ignore")
 def dequantise(cache_format: Format, stored: Sequence[Array], scales: Scales, outs: Sequence[Array]) -> None:
-    parts = [
-        decode(cache_format, outs[0].dtype, part) for part in stored[: 1 if cache_format.row_bytes else 2]
-    ]
+    """Decodes the two stored parts of gathered tokens."""
+    parts = [decode(cache_format, outs[0].dtype, x) for x in stored[: 1 if cache_format.row_bytes else 2]]
     if cache_format.row_bytes:
         parts = np.split(parts[0], [LATENT_DIM], axis=-1)
     for out, part, scale in zip(outs, parts, scales, strict=True):

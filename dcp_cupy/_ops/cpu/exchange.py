@@ -1,13 +1,15 @@
-"""Packing and merging of attention states. See `Ops` for what each function does."""
+"""Moves rows, and packs and merges attention states."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from dcp_cupy._arrays import FLOAT32, Array
-from dcp_cupy._messages import SymmetricBuffer
+from dcp_cupy._messages import SymmetricBuffer, message_layout
 from dcp_cupy._ops.cpu.softmax import Softmax
-from dcp_cupy._ops.interface import LOG2_E, Cut, Partials, Result
+from dcp_cupy._ops.operands import LOG2_E, Cut, Partials, Result
+from dcp_cupy._spans import Spans
+from dcp_cupy._step import ragged
 
 
 def _incoming(lse: Array) -> Array:
@@ -27,13 +29,12 @@ def _lse_of(partials: Partials) -> Array:
 
 def _weighted(out: Array, lse: Array, weight: Array) -> Array:
     """`out * weight` in float32, but 0 for an empty state whatever it holds."""
-    return np.where(
-        lse[..., None] == -np.inf, np.float32(0), out.astype(FLOAT32, copy=False) * weight[..., None]
-    )
+    weighted = out.astype(FLOAT32, copy=False) * weight[..., None]
+    return np.where(lse[..., None] == -np.inf, np.float32(0), weighted)
 
 
 @np.errstate(all="ignore")
-def _blend(outs: Sequence[Array], lses: Sequence[Array], log2_base: float, result: Result) -> None:
+def _merge(outs: Sequence[Array], lses: Sequence[Array], log2_base: float, result: Result) -> None:
     weights = np.stack(lses, axis=-1)
     softmax = Softmax(weights.shape[:-1], log2_base)
     softmax.add(weights)
@@ -46,39 +47,35 @@ def _blend(outs: Sequence[Array], lses: Sequence[Array], log2_base: float, resul
 
 
 def accumulate(part: Result, running: Result, result: Result) -> None:
-    _blend([running.out, part.out], [running.lse, part.lse], LOG2_E, running)
-    _blend([running.out], [running.lse], LOG2_E, result)
+    """Merges the state `part` into the dense float32 state `running`, and writes that to `result`."""
+    _merge([running.out, part.out], [running.lse, part.lse], LOG2_E, running)
+    _merge([running.out], [running.lse], LOG2_E, result)
 
 
-def merge_states(
-    outs: Sequence[Array],
-    lses: Sequence[Array],
-    rebase: Sequence[float],
-    log2_base: float,
-    out: Array,
-    lse: Array,
-) -> None:
-    rebased = [_incoming(each) * np.float32(factor) for each, factor in zip(lses, rebase, strict=True)]
-    _blend(outs, rebased, log2_base, Result(out, lse))
+def merge_states(states: Sequence[tuple[Array, Array, float]], log2_base: float, result: Result) -> None:
+    """Each state is a caller's output, its LSE, and the factor that takes that to the result's base."""
+    lses = [_incoming(lse) * np.float32(factor) for _, lse, factor in states]
+    _merge([out for out, *_ in states], lses, log2_base, result)
 
 
 def reduce(partials: Partials, result: Result) -> None:
+    """Makes a plain state, with LSE -inf where it is empty. `result.out` may be None."""
     if result.out is None:
         result.lse[...] = _lse_of(partials)
     else:
-        _blend([partials.out], [_lse_of(partials)], partials.log2_base, result)
+        _merge([partials.out], [_lse_of(partials)], partials.log2_base, result)
 
 
 def _message(slot: Array, partials: Partials, cut: Cut) -> tuple[Array, Array]:
-    """A buffer slot as (output, LSE). The LSE's bits come first."""
+    """A slot of a symmetric buffer as (output, LSE)."""
     rows, dim = cut.tokens * cut.heads, partials.out.shape[2]
-    out = slot[4 * rows :][: rows * dim * partials.out.itemsize].view(partials.out.dtype)
-    return out.reshape(cut.tokens, cut.heads, dim), slot[: 4 * rows].view(FLOAT32).reshape(
-        cut.tokens, cut.heads
-    )
+    pitch, lse_at, _ = message_layout(rows, dim * partials.out.itemsize)
+    out = slot[:lse_at].reshape(cut.tokens, cut.heads, pitch).view(partials.out.dtype)[..., :dim]
+    return out, slot[lse_at : lse_at + 4 * rows].view(FLOAT32).reshape(cut.tokens, cut.heads)
 
 
 def pack(partials: Partials, cut: Cut, buffer: SymmetricBuffer) -> None:
+    """Reduces into the send buffer, a message for each of its slots."""
     rows, all_lse = slice(cut.first_token, cut.first_token + cut.tokens), _lse_of(partials)
     for index, slot in enumerate(buffer.send):
         heads = slice(index * cut.heads, (index + 1) * cut.heads)
@@ -87,19 +84,45 @@ def pack(partials: Partials, cut: Cut, buffer: SymmetricBuffer) -> None:
 
 
 def unpack(partials: Partials, cut: Cut, buffer: SymmetricBuffer, result: Result) -> None:
+    """Merges what the ranks packed into the cut's rows of `result`."""
     outs, lses = zip(*(_message(slot, partials, cut) for slot in buffer.recv), strict=True)
-    _blend(outs, lses, partials.log2_base, result.rows(slice(cut.first_token, cut.first_token + cut.tokens)))
+    _merge(outs, lses, partials.log2_base, result.rows(slice(cut.first_token, cut.first_token + cut.tokens)))
 
 
 @np.errstate(all="ignore")
-def rescale(partial: Array, lses: Array, rank: int, log2_base: float, result: Result, lse_first: int) -> None:
+def rescale(own: Partials, lses: Array, rank: int, result: Result, lse_first: int) -> None:
+    """Weights `own.out` by its share among `lses` [W, T, H].
+
+    Here `result.out` is [n, T, H / n, D] and `result.sinks` is [n, H / n]. `result.lse` gets the merged
+    LSE of the H / n heads from `lse_first` on.
+    """
     weights = np.moveaxis(lses, 0, -1).copy()
-    softmax = Softmax(weights.shape[:-1], log2_base)
+    softmax = Softmax(weights.shape[:-1], own.log2_base)
     softmax.add(weights)
     if result.sinks is not None:
         weights *= softmax.add_sinks(result.sinks.reshape(-1))
-    weighted = _weighted(partial, lses[rank], softmax.normalise(weights)[..., rank])
+    weighted = _weighted(own.out, lses[rank], softmax.normalise(weights)[..., rank])
     groups, tokens, heads, dim = result.out.shape
     result.out[...] = weighted.reshape(tokens, groups, heads, dim).swapaxes(0, 1)
     if result.lse is not None:
         result.lse[...] = softmax.lse()[:, lse_first : lse_first + heads]
+
+
+def copy(source: Array, target: Array) -> None:
+    """Copies between two layouts of [n, T, heads, D]. If `target` has more tokens, they become zeros."""
+    target[:, : source.shape[1]], target[:, source.shape[1] :] = source, 0
+
+
+def deinterleave(
+    recv: Array, offsets: Sequence[int], spans: Spans, outs: Sequence[Array], out_starts: Array
+) -> None:
+    """Puts every rank's rows in position order. Those for `outs[i]` start at `offsets[i]` of a slot."""
+    span, index = ragged(spans.lens)
+    position = spans.starts[span] + index
+    rank = spans.layout.owner(position)
+    row = spans.row_shifts[rank, span] + spans.layout.local_index(position)
+    where = slice(None) if out_starts is None else out_starts[span] + index
+    for out, offset in zip(outs, offsets, strict=False):
+        if out.size:
+            rows = recv[:, offset : offset + max(spans.totals) * out[:1].nbytes].view(out.dtype)
+            out[where] = rows.reshape(len(recv), -1, *out.shape[1:])[rank, row]

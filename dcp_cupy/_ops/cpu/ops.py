@@ -1,97 +1,77 @@
 """Local work in NumPy."""
 
 import contextlib
+import types
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from dcp_cupy._arena import ALIGNMENT
 from dcp_cupy._arrays import FLOAT32, Array, DType, Shape, host_view
 from dcp_cupy._error_state import ErrorState
-from dcp_cupy._messages import SymmetricBuffer
+from dcp_cupy._launches import LaunchList
 from dcp_cupy._ops.cpu import codecs, exchange, select
 from dcp_cupy._ops.cpu.attention import CpuAttender
-from dcp_cupy._ops.cpu.scoring import CpuScorer
-from dcp_cupy._ops.interface import Store
-from dcp_cupy._spans import Spans
-from dcp_cupy._step import Geometry, ragged
+from dcp_cupy._ops.cpu.select import CpuScorer
+from dcp_cupy._ops.operands import Store
+from dcp_cupy._refs import Ref
+from dcp_cupy._step import Geometry
 
 
-class _Repeat:
-    def __init__(self, fn: Callable[[], Any]) -> None:
-        self._fn = fn
-
-    def launch(self) -> Any:
-        return self._fn()
-
-    def close(self, timeout: float) -> None:
-        del self._fn
+def _launched(kernel: Callable[..., None]) -> Any:
+    """A NumPy kernel joins a launch list as it is, and gets arrays for its Refs when the list runs."""
+    return staticmethod(lambda launches, *arguments: launches.call(kernel, *arguments))
 
 
 class CpuOps:
-    device = "cpu"
     xp: Any = np
 
-    reduce = staticmethod(exchange.reduce)
-    pack = staticmethod(exchange.pack)
-    unpack = staticmethod(exchange.unpack)
-    rescale = staticmethod(exchange.rescale)
-    accumulate = staticmethod(exchange.accumulate)
-    merge_states = staticmethod(exchange.merge_states)
-    dequantise = staticmethod(codecs.dequantise)
-    local_topk = staticmethod(select.local_topk)
-    global_topk = staticmethod(select.global_topk)
-    localise = staticmethod(select.localise)
+    copy = _launched(exchange.copy)
+    reduce = _launched(exchange.reduce)
+    pack = _launched(exchange.pack)
+    unpack = _launched(exchange.unpack)
+    rescale = _launched(exchange.rescale)
+    accumulate = _launched(exchange.accumulate)
+    merge_states = _launched(exchange.merge_states)
+    deinterleave = _launched(exchange.deinterleave)
+    dequantise = _launched(codecs.dequantise)
+    local_topk = _launched(select.local_topk)
+    global_topk = _launched(select.global_topk)
+    localise = _launched(select.localise)
+    attender = staticmethod(CpuAttender)
+    scorer = staticmethod(CpuScorer)
 
     def new_error_state(self, timeout: float) -> ErrorState:
         return ErrorState(timeout)
 
     def allocate(self, nbytes: int, pool: Any = None) -> Array:
+        """Uninitialised bytes, aligned for the arena."""
         block = np.empty(nbytes + ALIGNMENT, np.uint8)
         return block[-block.ctypes.data % ALIGNMENT :][:nbytes]
 
     def view(
-        self,
-        address: int,
-        shape: Shape,
-        dtype: DType,
-        strides: Shape | None,
-        owner: Any,
+        self, address: int, shape: Shape, dtype: DType, strides: Shape | None, owner: Any,
         writable: bool = True,
-    ) -> Array:
+    ) -> Array:  # fmt: skip
+        """An array over someone else's memory, which keeps `owner` alive."""
         if not all(shape):
             return np.empty(shape, dtype)
         array = host_view(address, shape, dtype.itemsize, strides, owner).view(dtype)
         array.flags.writeable = writable
         return array
 
-    def holds(self, address: int) -> bool:
-        return True
+    def layout_of(self, array: Array) -> tuple[int, tuple[Any, ...]]:
+        return array.ctypes.data, (array.shape, array.dtype, array.strides, array.flags.writeable)
 
-    def stream_for_producer(self, device: int | None) -> None:
-        return None
-
-    def lease(self, holder: Any) -> Any:
-        return holder
-
-    def end_leases(self) -> None:
-        pass
-
-    def borrowed_work(self) -> Callable[[], bool]:
-        return lambda: True
+    def resolve(self, ref: Ref, address: int, owner: Array) -> Array:
+        return self.view(address + ref.offset, ref.shape, ref.dtype, ref.strides, owner)
 
     def current_gpu(self) -> None:
         return None
 
     def on_gpu(self, index: int | None) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()
-
-    def layout_of(self, value: Any, addresses: list[int]) -> NoReturn:
-        raise LookupError
-
-    def overlap(self, a: Array, b: Array) -> bool:
-        return np.shares_memory(a, b)
 
     def to_host(self, array: Array) -> Array:
         return array
@@ -102,48 +82,34 @@ class CpuOps:
     def capturing(self) -> bool:
         return False
 
-    def record(self, fn: Callable[[], Any]) -> _Repeat:
-        return _Repeat(fn)
+    def record(self, fn: Callable[[], Any]) -> Any:
+        return types.SimpleNamespace(launch=fn, close=lambda timeout: None)
 
     def warm_up(self, dtype: DType) -> None:
         """NumPy has nothing to load."""
 
-    def copy(self, source: Array, target: Array) -> None:
-        target[:, : source.shape[1]], target[:, source.shape[1] :] = source, 0
+    def kernels_for(self, g: Geometry) -> dict[str, str]:
+        return {"every step": "NumPy, since the group is on the CPU"}
+
+    @np.errstate(all="ignore")
+    def multiply(self, a: Array, b: Array, out: Array) -> None:
+        out[...] = a.astype(FLOAT32, copy=False) @ b.astype(FLOAT32, copy=False)
+
+    def store(self, launches: LaunchList, store: Store) -> None:
+        if store.parts:
+            store.attender.store(launches, store.pages, *store.parts)
 
     def send(
-        self, parts: Sequence[Array], out: Array, buffer: SymmetricBuffer | None, store: Store | None
+        self, launches: LaunchList, parts: Sequence[Array], out: Array, buffer: Any, store: Store | None
     ) -> None:
-        np.concatenate(parts, axis=-1, out=out[0])
+        """Joins one or two `parts` of [T, heads, D] into `out`, and does `store`.
+
+        `out` is [1, T, heads, D], or with a buffer in peer memory [W, T, heads, D], filled from every rank.
+        """
+        launches.call(np.concatenate, parts, -1, out[0])
         if store:
-            self.store(store)
-
-    def store(self, store: Store) -> None:
-        if store.parts:
-            store.attender.store(store.pages, store.parts)
-
-    def deinterleave(
-        self, recv: Array, offsets: Sequence[int], spans: Spans, outs: Sequence[Array], out_starts: Array
-    ) -> None:
-        span, index = ragged(spans.lens)
-        position = spans.starts[span] + index
-        rank = spans.layout.owner(position)
-        row = spans.row_shifts[rank, span] + spans.layout.local_index(position)
-        where = slice(None) if out_starts is None else out_starts[span] + index
-        for out, offset in zip(outs, offsets, strict=False):
-            if out.size:
-                rows = recv[:, offset : offset + max(spans.totals) * out[:1].nbytes].view(out.dtype)
-                out[where] = rows.reshape(len(recv), -1, *out.shape[1:])[rank, row]
-
-    def multiply(self, a: Array, b: Array, out: Array) -> None:
-        with np.errstate(all="ignore"):
-            out[...] = a.astype(FLOAT32, copy=False) @ b.astype(FLOAT32, copy=False)
+            self.store(launches, store)
 
     def exchange_direct(self, *_: Any) -> None:
+        """`pack` and `unpack` in one launch, over peer memory."""
         raise ValueError("peer memory needs CUDA")
-
-    def attender(self, geometry: Geometry, errors: ErrorState) -> CpuAttender:
-        return CpuAttender(geometry, errors)
-
-    def scorer(self, geometry: Geometry, errors: ErrorState) -> CpuScorer:
-        return CpuScorer(geometry)

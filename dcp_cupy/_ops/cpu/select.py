@@ -1,10 +1,17 @@
-"""Top-k selection, by the keys that kernels/select/topk.cu describes. See `Ops` for each function."""
+"""Top-k, by the keys that kernels/select/topk.cu describes, and an indexer's scores."""
 
 import numpy as np
 
 from dcp_cupy._arrays import FLOAT32, INT32, Array
 from dcp_cupy._error_state import ErrorState, Status
+from dcp_cupy._launches import LaunchList
 from dcp_cupy._layout import Layout
+from dcp_cupy._ops.cpu import codecs
+from dcp_cupy._ops.cpu.paging import CpuPager
+from dcp_cupy._ops.operands import Pages, Rows
+from dcp_cupy._step import ragged
+
+_BLOCK_KEYS = 4096
 
 
 def _best(keys: Array, k: int) -> Array:
@@ -14,6 +21,7 @@ def _best(keys: Array, k: int) -> Array:
 def local_topk(
     scores: Array, lengths: Array, layout: Layout, rank: int, candidates: Array, errors: ErrorState
 ) -> None:
+    """Fills the dense uint64 [T, k] with this rank's best of each row."""
     if ((lengths < 0) | (lengths > scores.shape[1])).any():
         errors.status[Status.BAD_LENGTH] = 1
     reversed_positions = ~layout.position(np.arange(scores.shape[1]), rank).astype(np.uint32)
@@ -27,6 +35,7 @@ def local_topk(
 
 
 def global_topk(candidates: Array, out: Array) -> None:
+    """The positions of the best k of the dense [ranks, T, k]."""
     for row, keys in enumerate(candidates.swapaxes(0, 1)):
         out[row] = np.sort(~_best(keys.reshape(-1), out.shape[1]).astype(np.uint32)).view(INT32)
 
@@ -46,3 +55,31 @@ def localise(
     for row, each in enumerate(positions):
         keys = own_keys(each, layout, rank, errors)
         out[row, : len(keys)], counts[row] = keys, len(keys)
+
+
+class CpuScorer(CpuPager):
+    def score(
+        self, launches: LaunchList, q: Array, weights: Array, pages: Pages, rows: Rows, scores: Array,
+        lengths: Array,
+    ) -> None:  # fmt: skip
+        """Scores the keys that each row sees, and counts them. `q` is dense."""
+        launches.call(self._score, q, weights, pages, rows.first, scores, lengths)
+
+    @np.errstate(all="ignore")
+    def _score(
+        self, q: Array, weights: Array, pages: Pages, first_row: int, scores: Array, lengths: Array
+    ) -> None:
+        g, step = self._geometry, self._step.only_rows(first_row, len(q))
+        requests, index = ragged(step.q_lens)
+        lengths[...] = 0
+        positions = (step.seq_lens - step.q_lens)[requests] + index
+        lengths[: step.tokens] = step.visible_keys(g, requests, positions)[1]
+        for request in np.flatnonzero(step.q_lens).tolist():
+            rows = range(step.first_rows[request], step.row_ends[request])
+            for first in range(0, lengths[rows[-1]], _BLOCK_KEYS):
+                keys = np.arange(first, min(first + _BLOCK_KEYS, lengths[rows[-1]]))
+                values, scales = (part[self._locate(request, keys)][:, 0] for part in pages.parts)
+                # In float64, so that the order in which BLAS sums cannot break a tie.
+                k = codecs.decode(g.format, g.dtype, values, scales).astype(np.float64)
+                for row in rows:
+                    scores[row, keys] = np.maximum(k @ q[row].astype(np.float64).T, 0) @ weights[row]

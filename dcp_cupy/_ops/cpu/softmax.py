@@ -3,7 +3,7 @@
 import numpy as np
 
 from dcp_cupy._arrays import Array, Shape
-from dcp_cupy._ops.interface import LOG2_E
+from dcp_cupy._ops.operands import LOG2_E
 
 
 class Softmax:

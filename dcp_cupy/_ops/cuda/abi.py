@@ -1,21 +1,33 @@
 """Checks and packs kernel arguments, by the declarations in the CUDA sources themselves.
 
-Python passes an array for a `View<T, N>`, a contiguous array for a pointer, a number for a scalar and a
-`Record` for a struct of kernels/common/args.cuh. None stands for an absent array or struct.
+Python passes an array or a Ref for a `View<T, N>`, a contiguous one for a pointer, a number for a scalar and
+a `Record` for a struct of kernels/common/args.cuh. None stands for an absent array or struct. A Ref has no
+address yet, so packing notes a relocation for it, as a linker would.
 """
 
 import functools
 import re
 import struct
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from dcp_cupy._arrays import DType
 from dcp_cupy._ops.cuda.compiler import C_TYPES, CONSTANTS, Program, read_source
+from dcp_cupy._refs import Ref
 
 _SCALARS = {"int": "i", "unsigned": "I", "long long": "q", "unsigned long long": "Q", "float": "f"}
 _DECLARATION = re.compile(r"(?P<type>.+?)\s*\b(?P<name>\w+)(?:\[(?P<count>\w+)\])?")
+_BAD_VALUE = AttributeError, OverflowError, TypeError, struct.error
+
+
+class Derived(NamedTuple):
+    """A struct that is worked out from an array's address, as a tensor map is."""
+
+    ref: Ref
+    words_for: Callable[[int], Any]
+
+
+Relocations = list[tuple[int, Ref | Derived]]  # each with its offset in the packed bytes
 
 
 class Record:
@@ -25,19 +37,18 @@ class Record:
 
     def __init__(self, name: str, /, **fields: Any) -> None:
         self.name, self.fields = name, fields
-        self.packed: bytes | None = None
+        self.packed: tuple[bytearray, Relocations] | None = None
 
 
+@functools.lru_cache(maxsize=1024)
 def divisor(value: int) -> Record:
     shift = (value - 1).bit_length()
     return Record("Divisor", value=value, multiplier=((2**shift - value) << 32) // value + 1, shift=shift)
 
 
-@dataclass(frozen=True)
-class _Type:
-    code: str  # for the struct module
-    convert: Callable[[Any], Any] | None = None  # scalars are checked by the struct module itself
-    pointers: tuple[int, ...] = ()  # the offsets of those that it holds
+class _Type(NamedTuple):
+    code: str  # for the struct module, which checks scalars itself
+    convert: Callable[[Any, int, Relocations], Any] | None = None  # takes a value that is not None
 
     @property
     def alignment(self) -> int:
@@ -48,83 +59,83 @@ def _describe(value: Any) -> str:
     return f"{value.dtype} {list(value.shape)}" if hasattr(value, "shape") else type(value).__name__
 
 
+def _address(array: Any, at: int, relocations: Relocations) -> int:
+    if type(array) is not Ref:
+        return array.data.ptr
+    relocations.append((at, array))
+    return 0
+
+
 def _view(dtype: DType | None, ndim: int) -> _Type:
     layout = struct.Struct(f"Q{ndim}q")
-    pack = layout.pack
 
-    def convert(array: Any) -> bytes:
-        if array is None:
-            return b""
-        if array.ndim != ndim or not (array.dtype is dtype or dtype is None or array.dtype == dtype):
+    def convert(array: Any, at: int, relocations: Relocations) -> bytes:
+        if len(array.shape) != ndim or not (dtype is None or array.dtype == dtype):
             raise TypeError(f"expected {dtype} with {ndim} axes, got {_describe(array)}")
-        return pack(array.data.ptr, *array.strides)
+        return layout.pack(_address(array, at, relocations), *array.strides)
 
-    return _Type(f"{layout.size}s", convert, (0,))
+    return _Type(f"{layout.size}s", convert)
 
 
-def _pointer(dtype: DType | None) -> _Type:
-    def convert(array: Any) -> int:
-        if array is None:
-            return 0
-        if not array.flags.c_contiguous or not (
-            dtype is None or array.dtype is dtype or array.dtype == dtype
-        ):
+def _pointer(dtype: DType | None, contiguous: bool) -> _Type:
+    def convert(array: Any, at: int, relocations: Relocations) -> bytes:
+        if (contiguous and not array.flags.c_contiguous) or not (dtype is None or array.dtype == dtype):
             raise TypeError(f"expected a contiguous {dtype or 'device'} array, got {_describe(array)}")
-        return array.data.ptr
+        return _address(array, at, relocations).to_bytes(8, "little")
 
-    return _Type("Q", convert, (0,))
+    return _Type("8s", convert)
 
 
 def _repeated(item: _Type, count: int) -> _Type:
-    def convert(values: Sequence[Any]) -> bytes:
+    size = struct.calcsize(item.code)
+
+    def convert(values: Sequence[Any], at: int, relocations: Relocations) -> bytes:
         if len(values) > count:
             raise TypeError(f"expected at most {count} items, got {len(values)}")
-        return struct.pack(item.code * len(values), *(map(item.convert, values) if item.convert else values))
+        if item.convert:
+            values = [item.convert(value, at + i * size, relocations) for i, value in enumerate(values)]
+        return struct.pack(item.code * len(values), *values)
 
-    size = struct.calcsize(item.code)
-    return _Type(
-        f"{count * size}s", convert, tuple(i * size + at for i in range(count) for at in item.pointers)
-    )
+    return _Type(f"{count * size}s", convert)
 
 
 @functools.cache
 def record_layout(name: str, elem: DType) -> "Signature":
-    body = re.search(
-        rf"^struct (?:alignas\(64\) )?{name} {{(.*?)^}};",
-        read_source("common/args.cuh"),
-        re.MULTILINE | re.DOTALL,
-    )
-    if body is None:
+    pattern = rf"^struct (?:alignas\(64\) )?{name} {{(.*?)^}};"
+    if not (body := re.search(pattern, read_source("common/args.cuh"), re.MULTILINE | re.DOTALL)):
         raise TypeError(f"kernels cannot take a {name}")
     return Signature(name, re.sub(r"//.*", "", body[1]).split(";")[:-1], elem)
 
 
 def _record(name: str, elem: DType) -> _Type:
     layout = record_layout(name, elem)
+    fields = set(layout.names)
 
-    def convert(record: Any) -> bytes:
-        if record is None:
+    def convert(record: Any, at: int, relocations: Relocations) -> bytes | bytearray:
+        if type(record) is Derived:
+            relocations.append((at, record))
             return b""
         if type(record) is not Record or record.name != name:
             raise TypeError(f"expected a {name}, got {getattr(record, 'name', type(record).__name__)}")
         if record.packed is None:
-            if record.fields.keys() != set(layout.names):
+            if record.fields.keys() != fields:
                 raise TypeError(f"a {name} has the fields {layout.names}, got {list(record.fields)}")
-            buffer = bytearray(layout.size)
-            layout.pack_into(buffer, [record.fields[field] for field in layout.names])
-            record.packed = bytes(buffer)
-        return record.packed
+            packed = bytearray(layout.size)
+            record.packed = packed, layout.pack_into(packed, [record.fields[field] for field in layout.names])
+        for offset, ref in record.packed[1]:
+            relocations.append((at + offset, ref))
+        return record.packed[0]
 
-    return _Type(f"{layout.size}s", convert, tuple(layout.pointers))
+    return _Type(f"{layout.size}s", convert)
 
 
 def _parse_type(text: str, elem: DType) -> _Type:
     text = re.sub(r"\b(const|__grid_constant__)\s+", "", text)
-    dtypes: dict[str, Any] = {**C_TYPES, "Elem": elem, "void": None, "Stored": None}
+    dtypes: dict[str, Any] = {**C_TYPES, "Elem": elem, "void": None, "Stored": None, "Strided": None}
     if view := re.fullmatch(r"View<(.+), (\d)>", text):
         return _view(dtypes[view[1]], int(view[2]))
     if text.endswith("*"):
-        return _pointer(dtypes[text[:-1]])
+        return _pointer(dtypes[text[:-1]], contiguous=text != "Strided*")
     return _Type(_SCALARS[text]) if text in _SCALARS else _record(text, elem)
 
 
@@ -136,7 +147,6 @@ class Signature:
         self._types: list[_Type] = []
         self.names: list[str] = []
         self.offsets: list[int] = []
-        self.pointers: list[int] = []  # their offsets, within views and structs too
         code = "="
         for declaration in declarations:
             parts = _DECLARATION.fullmatch(" ".join(declaration.split()))
@@ -148,31 +158,32 @@ class Signature:
                 kind = _repeated(kind, CONSTANTS.get(parts["count"]) or int(parts["count"]))
             self.names.append(parts["name"])
             self.offsets.append(struct.calcsize(code))
-            self.pointers += [self.offsets[-1] + at for at in kind.pointers]
             self._types.append(kind)
             code += kind.code
         code += "x" * (-struct.calcsize(code) % max(kind.alignment for kind in self._types))
         self._struct = struct.Struct(code)
-        self._converters = [(i, kind.convert) for i, kind in enumerate(self._types) if kind.convert]
+        self._converters = [(i, t.convert, self.offsets[i]) for i, t in enumerate(self._types) if t.convert]
         self.size = self._struct.size
 
-    def pack_into(self, buffer: Any, values: Sequence[Any]) -> None:
-        packed = list(values)
+    def pack_into(self, buffer: Any, values: Sequence[Any]) -> Relocations:
+        if len(values) != len(self.names):
+            raise TypeError(f"{self._title}: expected {len(self.names)} arguments, got {len(values)}")
+        packed, relocations = list(values), Relocations()
         try:
-            for i, convert in self._converters:
-                packed[i] = convert(packed[i])
+            for i, convert, at in self._converters:
+                packed[i] = b"" if packed[i] is None else convert(packed[i], at, relocations)
             self._struct.pack_into(buffer, 0, *packed)
-        except (AttributeError, IndexError, OverflowError, TypeError, struct.error) as error:
-            raise TypeError(f"{self._title}: {self._blame(values)}") from error
+        except _BAD_VALUE:
+            self._blame(values)
+            raise
+        return relocations
 
-    def _blame(self, values: Sequence[Any]) -> str:
-        if len(values) == len(self.names):
-            for name, kind, value in zip(self.names, self._types, values, strict=True):
-                try:
-                    struct.pack(kind.code, kind.convert(value) if kind.convert else value)
-                except (AttributeError, OverflowError, TypeError, struct.error) as error:
-                    return f"bad {name}: {error}"
-        return f"expected {len(self.names)} arguments, got {len(values)}"
+    def _blame(self, values: Sequence[Any]) -> None:
+        for name, (code, convert), value in zip(self.names, self._types, values, strict=True):
+            try:
+                struct.pack(code, value if not convert else b"" if value is None else convert(value, 0, []))
+            except _BAD_VALUE as error:
+                raise TypeError(f"{self._title}: bad {name}: {error}") from error
 
 
 def signatures(program: Program) -> dict[str, Signature]:

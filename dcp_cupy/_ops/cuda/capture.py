@@ -11,6 +11,11 @@ from dcp_cupy._error_state import poll
 _abandoned: list[object] = []
 
 
+def capturing() -> bool:
+    stream = cupy.cuda.get_current_stream()
+    return bool(stream.ptr) and stream.is_capturing()
+
+
 class CudaRecording:
     """A graph of `fn`, whose allocations come from a pool of its own.
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from dcp_cupy._arrays import INT32_MAX, ceil_div
 from dcp_cupy._constants import BLOCK_THREADS
 from dcp_cupy._ops.cuda.abi import Record, divisor
-from dcp_cupy._ops.interface import Cut
+from dcp_cupy._ops.operands import Cut
 
 NOMINAL_BLOCKS = 256  # enough to fill a GPU
 _MOST_SPLIT_LANES = 16  # leaves two vectors side by side: one 32-byte sector

@@ -139,9 +139,8 @@ def version() -> tuple[int, int]:
 
 def entry_of(program: Program, arch: int) -> Path:
     inputs = version(), program.options(arch), sorted(_with_headers(program.path).items())
-    return (
-        cache_folder() / f"{Path(program.path).stem}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:40]}"
-    )
+    digest = hashlib.sha256(repr(inputs).encode()).hexdigest()
+    return cache_folder() / f"{Path(program.path).stem}-{digest[:40]}"
 
 
 def why_not_writable() -> str | None:

@@ -52,9 +52,8 @@ def instantiate(source: AttentionSource, device: Device, g: Geometry, why: str =
     assert tiling is not None
     if g.split_bytes is not None:  # each CTA after the first needs room for a split
         split_bytes = tiling.work_rows * (g.padded_v_dim * g.dtype.itemsize + 4)
-        tiling = tiling._replace(
-            ctas=min(tiling.ctas, 1 + max(0, g.split_bytes - 2 * ALIGNMENT) // split_bytes)
-        )
+        room = max(0, g.split_bytes - 2 * ALIGNMENT) // split_bytes
+        tiling = tiling._replace(ctas=min(tiling.ctas, 1 + room))
     divides_heads = g.head_group == source.cluster * tilings.work_heads(g, tiling.work_rows)
     fills_sms = device.sms % source.cluster == 0 and tiling.ctas >= source.cluster
     cluster = source.cluster if divides_heads and fills_sms else 1
@@ -85,21 +84,33 @@ def for_steps(device: Device, g: Geometry) -> tuple[Choice, Choice]:
     """The kernels for tall steps and for short ones. Either can follow the other's schedule."""
     tall = choose(device, g)
     if tall.source is SM90_GQA and not _unmet_needs(MMA, device, g):
-        short = instantiate(
-            MMA, device, g, "such steps are bound by reading, and cp.async reads pages faster"
-        )
+        short = instantiate(MMA, device, g, "these are bound by reading, and cp.async reads pages faster")
         if short.tiling.work_rows == tall.tiling.work_rows:
             return tall, short
     return tall, tall
 
 
 def for_odd_cache(device: Device, g: Geometry) -> Choice:
-    return instantiate(PORTABLE, device, g, "tensor cores need cache rows that are aligned to 16 bytes")
+    return instantiate(PORTABLE, device, g, "tensor cores need positive strides and rows aligned to 16 bytes")
 
 
 def kinds(g: Geometry) -> list[Geometry]:
     """Dense attention and, if it is wanted, sparse."""
     return [dataclasses.replace(g, max_topk=0), g][: 1 + bool(g.max_topk)]
+
+
+def describe(device: Device, g: Geometry) -> dict[str, str]:
+    found = {}
+    for kind in kinds(g):
+        tall, short = for_steps(device, kind)
+        steps = "steps with indices" if kind.max_topk else "dense steps"
+        if short is not tall:
+            found[f"{steps} of up to {SHORT_ROWS} query rows for a request and KV head"] = short
+            steps = "taller steps"
+        found[steps] = tall
+    if found[steps].source.tensor_cores and g.paged:
+        found["a cache with unaligned rows"] = for_odd_cache(device, g)
+    return {steps: f"{x.source.name} ({x.source.how}), since {x.why}" for steps, x in found.items()}
 
 
 def for_attention(device: Device, g: Geometry) -> list[Program]:

@@ -1,7 +1,7 @@
-"""Launches kernels/exchange/tokens.cu. See `Ops` for what each function does."""
+"""Launches the kernels that gather whole tokens from a cache."""
 
-import functools
 import math
+import operator
 from collections.abc import Sequence
 
 import cupy
@@ -9,13 +9,17 @@ import numpy as np
 
 from dcp_cupy._arrays import FLOAT32, Array, ceil_div
 from dcp_cupy._constants import BLOCK_THREADS, MAX_TARGETS
+from dcp_cupy._formats import Format, Scales
+from dcp_cupy._launches import LaunchList
 from dcp_cupy._ops.cuda import kernels, launcher, memory
 from dcp_cupy._ops.cuda.abi import Record
 from dcp_cupy._spans import Spans
 from dcp_cupy._step import ragged
 
 _tokens = launcher.loader(kernels.TOKENS.program)
+_dequantise = launcher.loader(kernels.DEQUANTISE.program)
 _BLOCK_BYTES = 32768
+_TARGET_FIELDS = "data", "row_stride", "run_stride", "offset", "runs", "run_bytes", "unit"
 
 
 def token_blocks(first: Array, second_dim: int) -> int:
@@ -25,22 +29,28 @@ def token_blocks(first: Array, second_dim: int) -> int:
     return ceil_div(rows * heads * vectors, BLOCK_THREADS)
 
 
-def read_pages(
-    cache: Record, plan: Record, width: int, spans: Spans, rank: int, first: Array, second: Array
+def cache_record(k: Array, v: Array, scales: Scales) -> Record:
+    sizes = {"pages": len(k), "heads": k.shape[2], "k_dim": k.shape[3], "v_dim": v.shape[3]}
+    return Record("Cache", k=k, v=v, k_scale=scales[0], v_scale=scales[1], **sizes)
+
+
+def dequantise(
+    launches: LaunchList, cache_format: Format, stored: Sequence[Array], scales: Scales, outs: Sequence[Array]
 ) -> None:
-    counts = spans.counts[rank]
-    table = np.array([counts.cumsum(), -spans.row_shifts[rank], np.arange(len(counts)) * width])
-    kernel = _tokens(first.dtype)["read_pages"]
-    kernel(
-        token_blocks(first, second.shape[2]),
-        cache,
-        plan,
-        memory.upload(table),
-        len(counts),
-        len(first),
-        first,
-        second,
-    )
+    (first, second), cache = outs, cache_record(stored[0][:, None], stored[1][:, None], scales)
+    kernel = _dequantise(first.dtype, cache_format)["dequantise"]
+    blocks = token_blocks(first, second.shape[2])
+    kernel(launches, blocks, cache, first, first.shape[2], second, second.shape[2])
+
+
+def read_pages(
+    launches: LaunchList, cache: Record, plan: Record, width: int, spans: Spans, parts: Sequence[Array]
+) -> None:
+    (first, second), rank = parts, plan.fields["rank"]
+    counts, blocks = spans.counts[rank], token_blocks(first, second.shape[2])
+    starts = np.arange(len(counts)) * width
+    table = memory.upload(np.array([counts.cumsum(), -spans.row_shifts[rank], starts]))
+    _tokens(first.dtype)["read_pages"](launches, blocks, cache, plan, table, len(counts), len(first), *parts)
 
 
 def _runs(out: Array) -> tuple[int, int, int] | None:
@@ -62,51 +72,31 @@ def _table(spans: Spans, out_starts: Array) -> Array:
     return memory.upload(table)
 
 
-@functools.lru_cache(maxsize=64)
-def _repeated_table(spans: Spans, device: int, stream: int) -> Array:
-    """Every layer of a step gathers the same spans. The upload is ordered only on its own stream."""
-    return _table(spans, None)
-
-
 def deinterleave(
-    recv: Array, offsets: Sequence[int], spans: Spans, outs: Sequence[Array], out_starts: Array
-) -> None:
-    if out_starts is None:
-        table = _repeated_table(spans, recv.data.device_id, cupy.cuda.get_current_stream().ptr)
-    else:
-        table = _table(spans, out_starts)
-    shared = recv, recv.strides[0], table, len(spans.lens), spans.layout.size, spans.layout.interleave
-
+    launches: LaunchList, recv: Array, offsets: Sequence[int], spans: Spans, outs: Sequence[Array],
+    out_starts: Array,
+) -> None:  # fmt: skip
     targets = []
     for out, offset in zip(outs, offsets, strict=False):
         if not out.size:
             continue
-        if (shape := _runs(out)) is None:
-            dense = cupy.empty((spans.tokens, *out.shape[1:]), out.dtype)
-            deinterleave(recv, [offset], spans, [dense], None)
+        if (shape := _runs(out)) is None:  # CuPy's indexing takes the last step
+            dense = launches.allocate("the gathered rows", (spans.tokens, *out.shape[1:]), out.dtype)
+            deinterleave(launches, recv, [offset], spans, [dense], None)
             span, index = ragged(spans.lens)
-            out[slice(None) if out_starts is None else cupy.asarray(out_starts[span] + index)] = dense
+            rows = slice(None) if out_starts is None else cupy.asarray(out_starts[span] + index)
+            launches.call(operator.setitem, out, rows, dense)
             continue
         runs, run_bytes, run_stride = shape
-        unit = math.gcd(
-            16, out.data.ptr, out.strides[0], run_stride, run_bytes, recv.data.ptr, recv.strides[0]
-        )
-        targets.append((out.data.ptr, out.strides[0], run_stride, offset, runs, run_bytes, unit))
+        addresses = out.misalignment, out.strides[0], recv.misalignment, recv.strides[0]
+        unit = math.gcd(16, *addresses, run_stride, run_bytes)
+        targets.append((out, out.strides[0], run_stride, offset, runs, run_bytes, unit))
 
     kernel = _tokens(FLOAT32)["deinterleave"]  # it moves bytes, so any instantiation will do
+    layout, table = spans.layout, _table(spans, out_starts)
+    shared = recv, recv.strides[0], table, len(spans.lens), layout.size, layout.interleave, spans.tokens
     for first in range(0, len(targets), MAX_TARGETS):
-        batch = tuple(targets[first : first + MAX_TARGETS])
-        record, block_rows = _targets(batch)
-        kernel(
-            ceil_div(spans.tokens, block_rows), *shared, spans.tokens, block_rows, record, blocks_y=len(batch)
-        )
-
-
-@functools.lru_cache(maxsize=256)
-def _targets(targets: tuple[tuple[int, ...], ...]) -> tuple[Record, int]:
-    """Their record, and the rows that a block takes."""
-    names = "address", "row_stride", "run_stride", "offset", "runs", "run_bytes", "unit"
-    record = Record("Targets", **dict(zip(names, zip(*targets, strict=True), strict=True)))
-    return record, min(
-        BLOCK_THREADS, ceil_div(_BLOCK_BYTES, max(target[4] * target[5] for target in targets))
-    )
+        batch = targets[first : first + MAX_TARGETS]
+        record = Record("Targets", **dict(zip(_TARGET_FIELDS, zip(*batch, strict=True), strict=True)))
+        block_rows = min(BLOCK_THREADS, ceil_div(_BLOCK_BYTES, max(each[4] * each[5] for each in batch)))
+        kernel(launches, (ceil_div(spans.tokens, block_rows), len(batch)), *shared, block_rows, record)

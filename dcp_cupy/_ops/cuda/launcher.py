@@ -1,15 +1,16 @@
-"""Loads compiled programs and launches their kernels."""
+"""Loads compiled programs, and makes entries of launch lists from their kernels."""
 
-import ctypes
+import array
 import functools
 import tempfile
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import cupy
 from cuda.bindings import driver
 
-from dcp_cupy import _tape
+from dcp_cupy._launches import LaunchList, Slots
 from dcp_cupy._ops.cuda import abi, compiler
 from dcp_cupy._ops.cuda.tilings import Device
 
@@ -34,72 +35,75 @@ def _describe(index: int) -> Device:
     return Device(arch, found["multiProcessorCount"], found["sharedMemPerBlockOptin"])
 
 
-class _Frame(threading.local):
-    """The memory that one launch is described in. Ranks that are threads each have their own."""
-
-    def __init__(self, signature: abi.Signature, threads: int, program: compiler.Program) -> None:
-        self.arguments = ctypes.create_string_buffer(signature.size)
-        addresses = [ctypes.addressof(self.arguments) + offset for offset in signature.offsets]
-        self.pointers = (ctypes.c_void_p * len(addresses))(*addresses)
-        self.address = ctypes.addressof(self.pointers)
-        self.place = None
-        self.config = config = driver.CUlaunchConfig()
-        config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.blockDimX, config.sharedMemBytes = threads, program.shared_bytes
-        if attributes := _attributes(program):
-            config.attrs, config.numAttrs = attributes, len(attributes)
-
-
-def _attributes(program: compiler.Program) -> list[Any]:
-    pdl, clustered = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
-    pdl.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    pdl.value.programmaticStreamSerializationAllowed = 1
-    clustered.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-    sides = clustered.value.clusterDim
-    sides.x, sides.y, sides.z = program.cluster, 1, 1
-    return [pdl] * (program.pdl and device().arch >= 90) + [clustered] * (program.cluster > 1)
-
-
 class Kernel:
-    """`kernel(blocks, *arguments)` checks the arguments and launches on the current stream.
+    """`kernel(launches, grid, *arguments)` checks and packs the arguments, and adds a launch to the list.
 
-    The block size is the kernel's launch bound. A program that waits for its prior kernel is launched
-    chained where the GPU can: it may start before the kernel ahead of it in the stream has ended.
+    `grid` is the blocks along x, or along x and y. The block size is the kernel's launch bound.
     """
 
     def __init__(self, raw: Any, signature: abi.Signature, program: compiler.Program) -> None:
         if program.shared_bytes:
             raw.max_dynamic_shared_size_bytes = program.shared_bytes
-        self._raw = raw
-        self._function = driver.CUfunction(raw.kernel.ptr)
-        self._pack_into = signature.pack_into
-        self._pointer_words = [offset // 8 for offset in signature.pointers]
-        self._frame: Any = _Frame(signature, raw.max_threads_per_block, program)
+        self.name, self.program, self.signature, self._raw = raw.name, program, signature, raw
+        self.function = driver.CUfunction(raw.kernel.ptr)
+        self._threads, self._attributes = raw.max_threads_per_block, _attributes(program)
+        self.config = functools.lru_cache(maxsize=256)(self._config)
 
-    def __call__(self, blocks: int, *arguments: Any, blocks_y: int = 1) -> None:
-        frame = self._frame
-        self._pack_into(frame.arguments, arguments)
-        if not blocks:
-            return
-        if (tape := _tape.current.tape) is not None:
-            packed = bytearray(frame.arguments)
-            words = memoryview(packed).cast("Q")
-            tape.calls.append((self._repeat, (packed, blocks, blocks_y)))
-            tape.pointers += [(words, at) for at in self._pointer_words]
-        self._launch(frame, blocks, blocks_y)
+    def __call__(self, launches: LaunchList, grid: int | tuple[int, int], *arguments: Any) -> None:
+        grid = grid if isinstance(grid, tuple) else (grid, 1)
+        if grid[0]:
+            launches.add(KernelLaunch(self, grid, arguments))
 
-    def _repeat(self, arguments: bytearray, blocks: int, blocks_y: int) -> None:
-        frame = self._frame
-        frame.arguments.raw = arguments
-        self._launch(frame, blocks, blocks_y)
+    def _config(self, grid: tuple[int, int], stream: int) -> Any:
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = self._threads, 1, 1
+        config.sharedMemBytes, config.hStream = self.program.shared_bytes, stream
+        if self._attributes:
+            config.attrs, config.numAttrs = self._attributes, len(self._attributes)
+        return config
 
-    def _launch(self, frame: Any, blocks: int, blocks_y: int) -> None:
-        config, place = frame.config, (blocks, blocks_y, _current_stream().ptr)
-        if place != frame.place:
-            config.gridDimX, config.gridDimY, config.hStream = frame.place = place
-        (status,) = _launch(config, self._function, frame.address, 0)
+
+def _attributes(program: compiler.Program) -> list[Any]:
+    pdl, cluster = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
+    pdl.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    pdl.value.programmaticStreamSerializationAllowed = 1
+    cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    sides = cluster.value.clusterDim
+    sides.x, sides.y, sides.z = program.cluster, 1, 1
+    return [pdl] * (program.pdl and device().arch >= 90) + [cluster] * (program.cluster > 1)
+
+
+class KernelLaunch:
+    """A kernel with its arguments packed. All that is left for each run is to write in the addresses."""
+
+    __slots__ = ("_arguments", "_derived", "_grid", "_pointers", "_table", "_words", "kernel")
+
+    def __init__(self, kernel: Kernel, grid: tuple[int, int], arguments: tuple[Any, ...]) -> None:
+        self.kernel, self._grid, self._arguments = kernel, grid, arguments  # which keeps fixed arrays alive
+        # The packed arguments, and after them the table of their addresses that the driver reads.
+        offsets, count = kernel.signature.offsets, -(-kernel.signature.size // 8)
+        self._words = words = array.array("Q", bytes(8 * (count + len(offsets))))
+        start = words.buffer_info()[0]
+        words[count:], self._table = array.array("Q", [start + at for at in offsets]), start + 8 * count
+        self._pointers: list[tuple[int, int, int]] = []
+        self._derived: list[tuple[int, int, int, Callable[[int], Any]]] = []
+        for at, value in kernel.signature.pack_into(words, arguments):
+            if isinstance(value, abi.Derived):
+                self._derived.append((at // 8, value.ref.slot, value.ref.offset, value.words_for))
+            else:
+                self._pointers.append((at // 8, value.slot, value.offset))
+
+    def run(self, slots: Slots) -> None:
+        kernel, words, addresses = self.kernel, self._words, slots.addresses
+        for at, slot, offset in self._pointers:
+            words[at] = addresses[slot] + offset
+        for at, slot, offset, words_for in self._derived:
+            found = words_for(addresses[slot] + offset)
+            words[at : at + len(found)] = found
+        (status,) = _launch(kernel.config(self._grid, _current_stream().ptr), kernel.function, self._table, 0)
         if status:
-            raise RuntimeError(f"launching {self._raw.name} failed: {status!r}")
+            raise RuntimeError(f"launching {kernel.name} failed: {status!r}")
 
 
 def load(program: compiler.Program) -> dict[str, Kernel]:
@@ -119,7 +123,7 @@ def load(program: compiler.Program) -> dict[str, Kernel]:
 
 
 def loader(make_program: Any) -> Any:
-    """`load(make_program(*key))`, remembered for each GPU: quick enough to call for every launch."""
+    """`load(make_program(*key))`, remembered for each GPU."""
 
     @functools.cache
     def on_device(device: int, *key: Any) -> dict[str, Kernel]:

@@ -1,20 +1,22 @@
 """Host memory that the GPU can reach, and questions about device memory."""
 
+import functools
 import math
 import threading
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import cupy
 import numpy as np
 
 from dcp_cupy._arena import ALIGNMENT
-from dcp_cupy._arrays import BYTE, INT32, Array, DType, Shape, host_view, reach
+from dcp_cupy._arrays import BYTE, INT32, Array, DType, Shape, reach
 from dcp_cupy._error_state import ErrorState
+from dcp_cupy._refs import Ref
 
-Stage = tuple[Array, Any]  # pinned words, and the event after their last copy
+Stage = tuple[Array, Any, int]  # pinned words, the event after their last copy, and their address
 _STEPS_AHEAD = 4  # how many uploads may be pending before the host has to wait
 
 
@@ -28,19 +30,16 @@ def allocate(nbytes: int, pool: Any = None) -> Array:
     if (block := malloc(nbytes)).ptr % ALIGNMENT:
         del block
         block = malloc(nbytes + ALIGNMENT)
-    return cupy.ndarray(
-        nbytes, BYTE, cupy.cuda.MemoryPointer(block.mem, block.ptr - block.mem.ptr + -block.ptr % ALIGNMENT)
-    )
+    return cupy.ndarray(nbytes, BYTE, block + -block.ptr % ALIGNMENT)
 
 
 class _ReadOnlyMemory(cupy.cuda.UnownedMemory):  # type: ignore[misc]
-    is_read_only = True  # CuPy's arrays have no such flag
+    """CuPy's arrays have no such flag."""
 
 
 def view(
     address: int, shape: Shape, dtype: DType, strides: Shape | None, owner: Any, writable: bool = True
 ) -> Array:
-    """See `Ops.view`."""
     if not all(shape):
         return cupy.empty(shape, dtype)
     low, high = reach(shape, strides, dtype.itemsize) if strides else (0, math.prod(shape) * dtype.itemsize)
@@ -49,48 +48,25 @@ def view(
     return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, -low), strides)
 
 
-def holds(address: int) -> bool:
-    runtime = cupy.cuda.runtime
-    found = runtime.pointerGetAttributes(address)
-    if found.type == runtime.memoryTypeDevice and found.device != runtime.getDevice():
-        raise ValueError(f"ptr lies on GPU {found.device}, but GPU {runtime.getDevice()} is current")
-    return found.type in (runtime.memoryTypeDevice, runtime.memoryTypeManaged)
-
-
 def seen_from_device(pinned: Array) -> Array:
     """Pinned host memory has the same address on the GPU."""
     return view(pinned.ctypes.data, pinned.shape, pinned.dtype, None, pinned)
 
 
-def layout_of(value: Any, addresses: list[int]) -> Hashable:
-    """See `Ops.layout_of`."""
-    if type(value) is cupy.ndarray:
-        addresses.append(address := (data := value.data).ptr)
-        return (
-            address % 16,
-            value.shape,
-            value.strides,
-            value.dtype,
-            data.device_id,
-            type(data.mem) is _ReadOnlyMemory,
-        )
-    if type(value) is tuple or type(value) is list:
-        return tuple([layout_of(each, addresses) for each in value])
-    if value is None:
-        return None
-    raise LookupError
+def layout_of(array: Array) -> tuple[int, tuple[Any, ...]]:
+    """Its address, and the arguments of `Ref.new` that follow the slot."""
+    address, writable = (data := array.data).ptr, type(data.mem) is not _ReadOnlyMemory
+    return address, (array.shape, array.dtype, array.strides, writable, address % 16, data.device_id)
 
 
-def overlap(a: Array, b: Array) -> bool:
-    first, second = a.data.mem, b.data.mem
-    if first.size and second.size and not -second.size < second.ptr - first.ptr < first.size:
-        return False
-    return bool(a.size and b.size) and np.shares_memory(_shadow(a), _shadow(b))
+def resolve(ref: Ref, address: int, owner: Array) -> Array:
+    """The view does not hold `owner`: the stream has its work before the call that owns it returns."""
+    return _view_at(ref, address)
 
 
-def _shadow(array: Array) -> Array:
-    """A NumPy array over the same addresses, for NumPy to reason about. It must never be read."""
-    return host_view(array.data.ptr, array.shape, array.itemsize, array.strides)
+@functools.lru_cache(maxsize=4096)
+def _view_at(ref: Ref, address: int) -> Array:
+    return view(address + ref.offset, ref.shape, ref.dtype, ref.strides, None)
 
 
 class _Stages:
@@ -106,7 +82,7 @@ class _Stages:
             while queue and queue[0][1].done:
                 if len((stage := queue.popleft())[0]) >= words:
                     return stage
-        return pinned_words(words), cupy.cuda.Event(disable_timing=True)
+        return (fresh := pinned_words(words)), cupy.cuda.Event(disable_timing=True), fresh.ctypes.data
 
     def give_back(self, device: int, stages: Sequence[Stage]) -> None:
         self._queues[device].extend(stages)  # no lock: a finalizer may call this at any moment
@@ -118,12 +94,12 @@ _stages = _Stages()
 def upload(table: Array) -> Array:
     """A device copy of a small contiguous int64 array. Far quicker on the host than `cupy.asarray`."""
     words = table.reshape(-1).view(INT32)
-    stage, copied = _stages.take(len(words))
-    stage[: len(words)] = words
+    staged, copied, address = stage = _stages.take(len(words))
+    staged[: len(words)] = words
     stream, target = cupy.cuda.get_current_stream(), cupy.empty(table.shape, table.dtype)
-    target.data.copy_from_host_async(stage.ctypes.data, table.nbytes, stream)
+    target.data.copy_from_host_async(address, table.nbytes, stream)
     copied.record(stream)
-    _stages.give_back(target.data.device_id, [(stage, copied)])
+    _stages.give_back(target.data.device_id, [stage])
     return target
 
 
@@ -138,12 +114,13 @@ class Uploader:
 
     def stage(self, count: int) -> Array:
         """Room for the first `count` words, to fill and then upload."""
-        words, copied = self._stages[0]
-        self._errors.wait(lambda: copied.done, "an earlier step")
+        words, copied, _ = self._stages[0]
+        if not copied.done:
+            self._errors.wait(lambda: copied.done, "an earlier step")
         return words[:count]
 
     def upload(self, stage: Array) -> None:
-        stream = cupy.cuda.get_current_stream()
-        self.words.data.copy_from_host_async(stage.ctypes.data, stage.nbytes, stream)
-        self._stages[0][1].record(stream)
+        stream, (_, copied, address) = cupy.cuda.get_current_stream(), self._stages[0]
+        self.words.data.copy_from_host_async(address, stage.nbytes, stream)
+        copied.record(stream)
         self._stages.rotate()

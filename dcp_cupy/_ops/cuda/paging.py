@@ -1,7 +1,6 @@
-"""Tells kernels where a step's tokens lie: its lengths and page table, and a cache's arrays."""
+"""Tells kernels where a step's tokens lie: its lengths and its page table."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import cupy
 
@@ -9,16 +8,12 @@ from dcp_cupy._arrays import INT32, Array
 from dcp_cupy._constants import TOKEN_WORDS
 from dcp_cupy._error_state import ErrorState
 from dcp_cupy._errors import memory_for
-from dcp_cupy._formats import Scales
+from dcp_cupy._launches import AT_ONCE, LaunchList
 from dcp_cupy._ops.cuda import gather, kernels, launcher, memory
 from dcp_cupy._ops.cuda.abi import Record, divisor
+from dcp_cupy._ops.operands import Pages
 from dcp_cupy._spans import Spans
 from dcp_cupy._step import Geometry, Step
-
-
-def cache_record(k: Array, v: Array, scales: Scales) -> Record:
-    sizes = {"pages": len(k), "heads": k.shape[2], "k_dim": k.shape[3], "v_dim": v.shape[3]}
-    return Record("Cache", k=k, v=v, k_scale=scales[0], v_scale=scales[1], **sizes)
 
 
 class CudaPager:
@@ -64,11 +59,14 @@ class CudaPager:
         self._uploader.upload(stage)
         lengths = self._uploader.words, requests, step.width
         if on_gpu is not None or rejected is not None:
-            self._amend(requests, *lengths, self.plan_record, self.geometry.scoring.window, rejected, on_gpu)
+            window = self.geometry.scoring.window
+            self._amend(AT_ONCE, requests, *lengths, self.plan_record, window, rejected, on_gpu)
         return lengths
 
     def lengths(self) -> Array:
+        """The planned lengths less `rejected`."""
         return self._uploader.words[self._requests : 2 * self._requests]
 
-    def read(self, pages: Any, spans: Spans, parts: Sequence[Array]) -> None:
-        gather.read_pages(pages.parts, self.plan_record, self._width, spans, self.geometry.rank, *parts)
+    def read(self, launches: LaunchList, pages: Pages, spans: Spans, parts: Sequence[Array]) -> None:
+        cache = gather.cache_record(pages.parts[0], pages.parts[1], pages.scales)
+        gather.read_pages(launches, cache, self.plan_record, self._width, spans, parts)

@@ -7,6 +7,7 @@ import numpy as np
 
 from dcp_cupy._arrays import INT32, Array, ceil_div
 from dcp_cupy._constants import CTA_RANGE_WORDS, WORK_TILE_WORDS
+from dcp_cupy._launches import AT_ONCE
 from dcp_cupy._ops.cuda import kernels, launcher, tilings
 from dcp_cupy._ops.cuda.abi import Record, divisor
 from dcp_cupy._ops.cuda.tilings import Tiling
@@ -43,22 +44,14 @@ class Scheduler:
         self.plan = Record("Plan", **plan.fields | arrays)
         self._params = [
             Record(
-                "ScheduleParams",
-                ctas=tiling.ctas,
+                "ScheduleParams", ctas=tiling.ctas, chunk_rows=chunk_rows, most_runs=most_runs,
                 lines=self._lines(tiling.ctas, groups, 0 if each.tma_rows else _IDLE_PERCENT),
-                chunk_rows=chunk_rows,
-                most_runs=most_runs,
-                grain=each.grain,
-                free_rows=each.free_rows,
-                charge=_CHARGE // each.grain,
-                least_range=ceil_div(each.least_keys, each.grain),
-                most_picks=g.max_topk,
-                window=g.scoring.window,
-                first_head=g.first_head,
-                heads_per_kv=g.heads_per_kv,
+                grain=each.grain, free_rows=each.free_rows, charge=_CHARGE // each.grain,
+                least_range=ceil_div(each.least_keys, each.grain), most_picks=g.max_topk,
+                window=g.scoring.window, first_head=g.first_head, heads_per_kv=g.heads_per_kv,
             )
             for each in variants
-        ]
+        ]  # fmt: skip
 
     def _lines(self, ctas: int, groups: int, idle_percent: int) -> int:
         """Groups that share a KV head always get a line each; others do if few ctas are left over."""
@@ -69,4 +62,4 @@ class Scheduler:
 
     def schedule(self, lengths: tuple[Array, int, int], tokens: int, variant: int) -> None:
         chunks = ceil_div(max(1, tokens), self._geometry.chunk_rows)
-        self._kernel(chunks, *lengths, self.plan, self._params[variant], self._scratch)
+        self._kernel(AT_ONCE, chunks, *lengths, self.plan, self._params[variant], self._scratch)

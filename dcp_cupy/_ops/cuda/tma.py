@@ -1,35 +1,40 @@
-"""Describes a cache to Hopper's tensor copy engine, as kernels/kv/tma.cuh expects."""
+"""Describes a cache to TMA, in tensor maps, as kernels/kv/tma.cuh expects."""
 
+import array
 import ctypes
 import functools
+from collections.abc import Callable
+from typing import Any
 
 from cuda.bindings import driver
 
 from dcp_cupy._arrays import Array, Shape
-from dcp_cupy._ops.cuda.abi import Record
+from dcp_cupy._ops.cuda.abi import Derived, Record
 
 _MOST_STRIDE = 2**40
 
 
-def boxes(k: Array, v: Array, tma_rows: int, paged: bool) -> Record | None:
-    """For aligned arrays of [pages, page size, KV heads, width]. None if the engine cannot walk them."""
-    arrays = (k, v) if paged else (k.swapaxes(0, 1), v.swapaxes(0, 1))
-    if not k.size or not all(0 < stride < _MOST_STRIDE for array in arrays for stride in _strides(array)):
+def maps(k: Array, v: Array, tma_rows: int, paged: bool) -> Record | None:
+    """For aligned Refs of [pages, page size, KV heads, width]. None if TMA cannot walk them."""
+    refs = (k, v) if paged else (k.swapaxes(0, 1), v.swapaxes(0, 1))
+    if not k.size or not all(0 < stride < _MOST_STRIDE for ref in refs for stride in _strides(ref)):
         return None
-    k_map, v_map = (
-        Record("TensorMap", words=_encode(array.data.ptr, array.shape, _strides(array), tma_rows))
-        for array in arrays
-    )
+    k_map, v_map = (Derived(ref, _encoder(ref.shape, _strides(ref), tma_rows)) for ref in refs)
     return Record("TmaMaps", k=k_map, v=v_map, rows=tma_rows, padding=())
 
 
-def _strides(array: Array) -> tuple[int, ...]:
+def _strides(ref: Array) -> tuple[int, ...]:
     """Of the KV heads, the slots and the pages. An axis of one may say anything, so it gets a valid one."""
-    return tuple(array.strides[axis] if array.shape[axis] > 1 else 16 for axis in (2, 1, 0))
+    return tuple(ref.strides[axis] if ref.shape[axis] > 1 else 16 for axis in (2, 1, 0))
 
 
-@functools.lru_cache(maxsize=256)  # prefill describes the same scratch for every layer
-def _encode(address: int, shape: Shape, strides: tuple[int, ...], tma_rows: int) -> list[int]:
+@functools.lru_cache(maxsize=64)
+def _encoder(*layout: Any) -> Callable[[int], Any]:
+    """Encoding takes longer than a launch, so the map of each layer's cache is kept."""
+    return functools.lru_cache(maxsize=1024)(functools.partial(_encode, *layout))
+
+
+def _encode(shape: Shape, strides: Shape, tma_rows: int, address: int) -> Any:
     status, tensor_map = driver.cuTensorMapEncodeTiled(
         driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
         len(shape),
@@ -45,4 +50,4 @@ def _encode(address: int, shape: Shape, strides: tuple[int, ...], tma_rows: int)
     )
     if status:
         raise RuntimeError(f"describing a cache of {shape}, {strides} failed: {status!r}")
-    return list((ctypes.c_uint64 * 16).from_address(tensor_map.getPtr()))
+    return array.array("Q", ctypes.string_at(tensor_map.getPtr(), 128))

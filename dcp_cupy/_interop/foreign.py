@@ -2,21 +2,19 @@
 
 import functools
 import inspect
-import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-import numpy as np
-
 from dcp_cupy._arrays import Array
-from dcp_cupy._ops import dlpack, for_device
+from dcp_cupy._interop import dlpack, keepalive
+from dcp_cupy._interop.streams import stream_for_producer
+from dcp_cupy._ops import for_array, for_device
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _IMMUTABLE = "jax", "jaxlib", "tensorflow"  # their capsules may not say so
-_PLAIN, _FOREIGN, _SEQUENCE = range(3)
-_kinds: dict[type, int] = {}
+_plain_types: set[type] = {type(None)}  # those met so far that are neither foreign arrays nor sequences
 
 
 def from_dlpack(array: Any) -> Array:
@@ -36,7 +34,7 @@ def takes_foreign(fn: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(fn)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        if not _has_foreign(args) and not (kwargs and _has_foreign(kwargs.values())):
+        if not _has_foreign((*args, *kwargs.values()) if kwargs else args):
             return fn(*args, **kwargs)
         seen: dict[int, Any] = {}
         positional = [(names[min(i, len(names) - 1)], value) for i, value in enumerate(args)]
@@ -50,21 +48,18 @@ def takes_foreign(fn: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
-def _kind_of(kind: type) -> int:
-    cupy = sys.modules.get("cupy")
-    is_ours = issubclass(kind, np.ndarray) or (cupy and issubclass(kind, cupy.ndarray))
-    is_foreign = hasattr(kind, "__dlpack__") and not is_ours
-    _kinds[kind] = _FOREIGN if is_foreign else _SEQUENCE if issubclass(kind, tuple | list) else _PLAIN
-    return _kinds[kind]
-
-
-def _has_foreign(values: Iterable[Any]) -> bool:
+def _has_foreign(values: Sequence[Any]) -> bool:
+    """It runs in every call, so the usual types cost one look-up each."""
     for value in values:
-        if (kind := _kinds.get(type(value))) is None:
-            kind = _kind_of(type(value))
-        # Lists of numbers can be long, and are not searched.
-        if kind and (kind == _FOREIGN or (value and type(value[0]) is not int and _has_foreign(value))):
+        if type(value) in _plain_types:
+            continue
+        if isinstance(value, (tuple, list)):  # those of numbers can be long, and are not searched
+            if value and type(value[0]) is not int and _has_foreign(value):
+                return True
+        elif hasattr(type(value), "__dlpack__") and not isinstance(value, for_array(value).xp.ndarray):
             return True
+        else:
+            _plain_types.add(type(value))
     return False
 
 
@@ -84,11 +79,10 @@ def _view(name: str, producer: Any) -> Array:
         place, index = producer.__dlpack_device__()
         if place not in dlpack.DEVICES:
             raise BufferError(f"it lies on a device of DLPack's type {int(place)}")
-        ops = for_device(dlpack.DEVICES[place])
-        found = dlpack.export(producer, ops.stream_for_producer(None if place == dlpack.MANAGED else index))
+        device, gpu = dlpack.DEVICES[place], None if place == dlpack.MANAGED else index
+        found = dlpack.export(producer, stream_for_producer(gpu) if device == "cuda" else None)
     except (AttributeError, BufferError, RuntimeError, TypeError) as error:
         raise TypeError(f"{name} cannot be shared through DLPack: {error}") from error
     writable = found.writable and type(producer).__module__.partition(".")[0] not in _IMMUTABLE
-    return ops.view(
-        found.address, found.shape, found.dtype, found.strides, ops.lease(found.capsule), writable
-    )
+    owner = keepalive.owner_for(device, found.capsule)
+    return for_device(device).view(found.address, found.shape, found.dtype, found.strides, owner, writable)

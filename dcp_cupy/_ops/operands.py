@@ -1,0 +1,74 @@
+"""What the layers hand to a device."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from dcp_cupy._arrays import Array
+from dcp_cupy._formats import Scales
+
+LOG2_E = 1.4426950408889634
+Warn = Callable[[str], None]
+
+
+class Partials(NamedTuple):
+    """This rank's attention results for all heads, before the ranks are merged."""
+
+    out: Array  # [T, H, D]
+    lse: Array  # [T, H]
+    log2_base: float  # of the LSE
+    local_lens: Array = None  # int32 [T], from a caller
+    # Set by our own attention, in the device's own form. A NaN LSE then means NaN, not empty.
+    splits: Any = None
+
+
+class Cut(NamedTuple):
+    """The part of the partial results that one exchange moves."""
+
+    first_token: int
+    tokens: int
+    heads: int  # per message
+    messages: int  # W, or 1 if every rank gets all heads
+
+
+class Result(NamedTuple):
+    """Where merged results go."""
+
+    out: Array  # [T, heads, D]
+    lse: Array = None  # [T, heads]
+    sinks: Array = None  # float32 [heads]; they join the softmax as it is written
+
+    def rows(self, rows: slice) -> "Result":
+        return Result(self.out[rows], None if self.lse is None else self.lse[rows], self.sinks)
+
+
+class Pages(NamedTuple):
+    """A cache, as views of [pages, page size, KV heads, width]."""
+
+    k: Array
+    v: Array
+    parts: Sequence[Array]  # the two that a token is stored as, which need not be its key and its value
+    scales: Scales
+
+
+class Rows(NamedTuple):
+    """Where a chunk of rows lies in its batch."""
+
+    first: int
+    batch: int  # all rows, padding included
+
+
+class Picks(NamedTuple):
+    """The keys of sparse attention for a chunk of rows."""
+
+    indices: Array  # int32 [T, k]
+    room: Array  # int32 [T, 1 + max_topk, 2], for this rank's share of them
+    rows: Rows
+
+
+class Store(NamedTuple):
+    """What must happen before attention: new tokens written into a cache, and keys picked."""
+
+    attender: Any
+    pages: Pages
+    parts: Sequence[Array]  # two of [T, KV heads, width], or none
+    picks: Picks | None = None

@@ -1,0 +1,90 @@
+"""The kernel table against the sources, and the choices made from it. None of this needs a GPU."""
+
+import dataclasses
+
+import pytest
+
+import dcp_cupy as dcp
+from dcp_cupy._arrays import BFLOAT16
+from dcp_cupy._formats import FORMATS, Format
+from dcp_cupy._ops.cpu import codecs
+from dcp_cupy._ops.cuda import compiler, dispatch, kernels
+from dcp_cupy._ops.cuda.tilings import Device
+from tests.support.harness import geometry_of
+
+H100, A100, T4 = Device(90, 132, 232448), Device(80, 108, 166912), Device(75, 40, 65536)
+GQA, MLA = dcp.GQA(8, 1, 128), dcp.MLA(128, scale=1)
+NEW = Format("NEW", "new", ("GQA", "MLA", "Indexer"))
+
+
+def program_of(source, cache_format):
+    if source in kernels.ATTENTION:
+        g = geometry_of(GQA if "GQA" in source.layers else MLA, format=cache_format)
+        return dispatch.instantiate(source, H100, g).program
+    return source.program(BFLOAT16, cache_format, DIM=64, TENSOR_CORES=1, SPLITS=1, MOST_STATES=2)
+
+
+def test_the_table_has_every_kernel_file():
+    files = [path.relative_to(compiler.KERNELS).as_posix() for path in compiler.KERNELS.rglob("*.cu")]
+    assert sorted(source.path for source in kernels.SOURCES) == sorted(files)
+
+
+@pytest.mark.parametrize("source", [each for each in kernels.SOURCES if each.formats], ids=lambda x: x.path)
+def test_a_kernel_compiles_only_for_the_formats_that_it_declares(source, monkeypatch):
+    monkeypatch.setitem(compiler.CONSTANTS, NEW.macro, 99)
+    for cache_format in (*FORMATS, NEW):
+        if cache_format in source.formats:
+            assert compiler.cubin(program_of(source, cache_format), 90)
+        else:
+            with pytest.raises(RuntimeError, match=r"#error.*does not take this cache format"):
+                compiler.compile_uncached(program_of(source, cache_format), 90)
+
+
+def test_a_format_that_only_has_a_row_is_refused_on_both_devices():
+    with pytest.raises(ValueError, match="no kernel takes kv_format 'new'"):
+        dispatch.choose(H100, geometry_of(GQA, format=NEW))
+    with pytest.raises(KeyError):
+        codecs.decode(NEW, BFLOAT16, None)
+
+
+@pytest.mark.parametrize("source", kernels.SOURCES, ids=lambda x: x.path)
+def test_a_kernel_waits_for_the_one_before_it_exactly_if_it_is_launched_with_pdl(source):
+    """The line information in a cubin holds its PTX."""
+    program = program_of(source, next(iter(source.formats), None))
+    cubin, _ = compiler.compile_uncached(program, 90, "-lineinfo")
+    kernels_with_wait = [b"griddepcontrol.wait" in code for code in cubin.split(b".visible .entry")[1:]]
+    assert set(kernels_with_wait) == {source.pdl}
+
+
+@pytest.mark.parametrize(
+    ("gpu", "spec", "options", "names", "why"),
+    [
+        (H100, GQA, {}, "sm90_gqa mma", "first choice"),
+        (H100, GQA, {"page_size": 5}, "mma mma", "sm90_gqa needs a page_size that is a multiple of 8"),
+        (H100, GQA, {"max_topk": 1}, "mma mma", "sm90_gqa needs dense attention"),
+        (A100, GQA, {}, "mma mma", "sm90_gqa needs an sm_90 GPU"),
+        (T4, GQA, {}, "portable portable", "a GPU from sm_80 on, not sm_75"),
+        (
+            H100,
+            dcp.GQA(8, 1, 128, dtype="float32"),
+            {},
+            "portable portable",
+            "float16 or bfloat16, not float32",
+        ),
+        (H100, MLA, {}, "sm90_mla sm90_mla", "first choice"),
+        (H100, dcp.MLA(8, scale=1, kv_format="fp8"), {}, "sm90_mla_rows sm90_mla_rows", "kv_format None"),
+        (H100, dcp.MLA(8, scale=1, latent_dim=256), {}, "sm90_mla_any sm90_mla_any", "a latent of 512"),
+    ],
+)
+def test_the_first_kernel_that_fits_is_chosen(gpu, spec, options, names, why):
+    g = geometry_of(spec, **options)
+    tall, short = dispatch.for_steps(gpu, g)
+    assert f"{tall.source.name} {short.source.name}" == names and why in tall.why
+    assert tall.why in " ".join(dispatch.describe(gpu, g).values())
+
+
+def test_a_cluster_needs_heads_to_divide_and_room_for_both_ctas():
+    def cluster(spec, **options):
+        return dispatch.choose(H100, dataclasses.replace(geometry_of(spec), **options)).program.cluster
+
+    assert [cluster(MLA), cluster(dcp.MLA(64, scale=1)), cluster(MLA, split_bytes=1000)] == [2, 1, 1]
