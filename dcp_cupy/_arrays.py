@@ -140,18 +140,12 @@ def check_array(
         gpu, current = array.gpu if is_ref(array) else array.data.device_id, xp.cuda.runtime.getDevice()
         if gpu != current:
             raise ValueError(f"{name} must be on GPU {current}, got one on GPU {gpu}")
-    actual = array.shape
-    if shape is not None and actual != shape and not _fits(actual, shape):
-        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(actual)}")
-    if dtype is not None and array.dtype is not dtype:
-        allowed = dtype if isinstance(dtype, tuple | list) else (dtype,)
-        if array.dtype not in allowed:
-            raise TypeError(f"{name} must be {' or '.join(map(str, allowed))}, got {array.dtype}")
-
-
-def _fits(actual: Shape, shape: tuple[int | str, ...]) -> bool:
-    pairs = zip(actual, shape, strict=True)
-    return len(actual) == len(shape) and all(size == wanted or type(wanted) is str for size, wanted in pairs)
+    fits = (size == n or type(n) is str for size, n in zip(array.shape, shape or (), strict=True))
+    if shape is not None and not (array.ndim == len(shape) and all(fits)):
+        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(array.shape)}")
+    allowed = dtype if isinstance(dtype, tuple | list) else (dtype,)
+    if dtype is not None and array.dtype not in allowed:
+        raise TypeError(f"{name} must be {' or '.join(map(str, allowed))}, got {array.dtype}")
 
 
 def check_writable(name: str, ref: Any) -> None:

@@ -8,7 +8,6 @@ runs the list. Both devices and all strategies work this way.
 
 import contextlib
 import math
-import types
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -20,7 +19,7 @@ from dcp_cupy._refs import Ref
 
 Builder: TypeAlias = Callable[["LaunchList"], None]
 Check: TypeAlias = Callable[..., Builder]  # it takes a Call, the arguments as Refs, and the options
-_SCRATCH = 0  # the slot of the arena's free part
+SCRATCH = 0  # the slot of the arena's free part
 
 
 class Slots:
@@ -35,21 +34,21 @@ class Slots:
     def __init__(self, ops: Any, arguments: Sequence[Any], after: "Slots | None" = None) -> None:
         """`arguments` may be nested. `after` has earlier ones that never change, such as a cache's."""
         self.ops = ops
-        self.arrays: list[Array] = after.arrays.copy() if after else [None]
-        self.addresses: list[int] = after.addresses.copy() if after else [0]
-        self.layouts: Hashable = after and after.layouts, self._add(arguments)
+        self.arrays: list[Array] = [*after.arrays] if after else [None]
+        self.addresses: list[int] = [*after.addresses] if after else [0]
+        self.layouts: Hashable = (after.layouts, self._add(arguments)) if after else self._add(arguments)
 
     def _add(self, values: Sequence[Any]) -> Hashable:
-        layouts, ndarray = [], self.ops.xp.ndarray
+        layouts: list[Any] = []
+        ops = self.ops
         for value in values:
-            layout: Any = None
-            if isinstance(value, ndarray):
-                address, layout = self.ops.layout_of(value)
+            if value is None:
+                layouts.append(value)
+            elif isinstance(value, ops.ndarray):
                 self.arrays.append(value)
-                self.addresses.append(address)
-            elif value is not None:  # anything but a sequence will fail its check
-                layout = self._add(value) if isinstance(value, (tuple, list)) else type(value)
-            layouts.append(layout)
+                layouts.append(ops.layout_of(value, self.addresses))
+            else:  # anything but a sequence will fail its check
+                layouts.append(self._add(value) if isinstance(value, (tuple, list)) else type(value))
         return tuple(layouts)
 
     def as_refs(self, arguments: Sequence[Any]) -> Any:
@@ -57,9 +56,9 @@ class Slots:
         slots = iter(range(1, len(self.arrays)))
 
         def convert(value: Any) -> Any:
-            if isinstance(value, self.ops.xp.ndarray):
+            if isinstance(value, self.ops.ndarray):
                 slot = next(slots)
-                return value if value.dtype.hasobject else Ref.new(slot, *self.ops.layout_of(value)[1])
+                return value if value.dtype.hasobject else Ref.new(slot, *self.ops.layout_of(value, []))
             if isinstance(value, list):
                 return [convert(each) for each in value]
             return tuple(map(convert, value)) if isinstance(value, tuple) else value
@@ -82,17 +81,15 @@ class Slots:
 class HostCall:
     """A launch that takes arrays: a collective, a library's routine, or one of the CPU's kernels."""
 
-    __slots__ = ("_arrays", "_in_scratch", "_scratch_at", "arguments", "function")
-
     def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
         self.function, self.arguments, self._scratch_at = function, arguments, -1
-        self._in_scratch = all(type(each) is Ref and each.slot == _SCRATCH for each in arguments)
+        self._in_scratch = all(type(each) is Ref and each.slot == SCRATCH for each in arguments)
 
     def run(self, slots: Slots) -> None:
         if not self._in_scratch:
             return self.function(*slots.resolve(self.arguments))
-        if slots.addresses[_SCRATCH] != self._scratch_at:  # scratch seldom moves, so its views are kept
-            self._arrays, self._scratch_at = slots.resolve(self.arguments), slots.addresses[_SCRATCH]
+        if slots.addresses[SCRATCH] != self._scratch_at:  # scratch seldom moves, so its views are kept
+            self._arrays, self._scratch_at = slots.resolve(self.arguments), slots.addresses[SCRATCH]
         self.function(*self._arrays)
 
 
@@ -124,7 +121,7 @@ class LaunchList:
         """Uninitialised room in the arena for each `(shape, dtype)`, until the enclosing `scope` ends."""
         refs = []
         for shape, dtype in requests:
-            refs.append(Ref.new(_SCRATCH, shape, dtype, offset=self._top))
+            refs.append(Ref.new(SCRATCH, shape, dtype, offset=self._top))
             self._top += padded_bytes(shape, dtype)
         self.scratch_bytes = max(self.scratch_bytes, self._top)
         return refs
@@ -147,10 +144,10 @@ class LaunchList:
     def run(self, slots: Slots, arena: Arena | None) -> None:
         """All memory is taken before the first launch, so a refusal leaves everything as it was."""
         if arena and self.scratch_bytes:
-            slots.arrays[_SCRATCH], slots.addresses[_SCRATCH] = arena._lend(self.scratch_bytes, self.budget)
+            slots.arrays[SCRATCH], slots.addresses[SCRATCH] = arena._lend(self.scratch_bytes, self.budget)
         for what, shape, dtype in self._allocations:
             try:
-                slots.arrays.append(array := slots.ops.xp.empty(shape, dtype))
+                slots.arrays.append(array := slots.ops.ndarray(shape, dtype))
             except MemoryError:
                 with memory_for(what, math.prod(shape) * dtype.itemsize):  # only now, since it costs time
                     raise
@@ -160,8 +157,10 @@ class LaunchList:
 
 
 class _AtOnce(LaunchList):
+    addresses = (0,)  # it stands in for the slots too
+
     def add(self, launch: Any) -> None:
-        launch.run(types.SimpleNamespace(addresses=()))
+        launch.run(self)
 
 
 AT_ONCE = _AtOnce()  # for a kernel that is launched one time, on real arrays
@@ -184,7 +183,7 @@ class Call:
         self.rows: tuple[str, int] | None = None
         self._xp, self._launches = slots.ops.xp, LaunchList(len(slots.arrays))
         # Two slots, the distances between their addresses at which they may overlap, and their names.
-        self._apart: list[tuple[int, int, int, int, tuple[str, str]]] = []
+        self.apart: list[tuple[int, int, int, int, tuple[str, str]]] = []
         self._build: Builder | None = check(self, *slots.as_refs(arguments), *options)
 
     def input(self, name: str, array: Any, shape: tuple[int | str, ...] | None, dtype: Any = None) -> Ref:
@@ -202,7 +201,7 @@ class Call:
         for other_name, other in others.items():
             if out.size and other.size:
                 low, high = other.reach()
-                self._apart.append((out.slot, other.slot, low - end, high - start, (name, other_name)))
+                self.apart.append((out.slot, other.slot, low - end, high - start, (name, other_name)))
         return out
 
     def pair(self, out: Any, what: str, *kinds: tuple[Shape, DType]) -> tuple[Ref, Ref]:
@@ -227,7 +226,7 @@ class Call:
 
     def check_overlaps(self, addresses: list[int]) -> None:
         """The one check that depends on addresses. Arrays that only interleave pass it."""
-        for out, other, low, high, names in self._apart:
+        for out, other, low, high, names in self.apart:
             distance = addresses[out] - addresses[other]
             if low < distance < high and self.inputs[names[0]].overlaps(self.inputs[names[1]], distance):
                 raise ValueError("{} must not overlap {}".format(*names))
@@ -253,11 +252,11 @@ class LaunchCache:
     ) -> tuple[Call, Slots]:
         """Checks a call. `first` has arrays that never change; the check gets those before the others."""
         slots = Slots(self._ops, arguments, first)
-        key = check.__name__, slots.layouts, options
-        if (call := self.calls.get(key)) is None:
+        if (call := self.calls.get(key := (check.__name__, slots.layouts, options))) is None:
             call = Call(check, slots, (first.arrays[1:], *arguments) if first else arguments, options)
             if len(self.calls) >= self._capacity:
                 del self.calls[next(iter(self.calls))]
             self.calls[key] = call
-        call.check_overlaps(slots.addresses)
+        if call.apart:
+            call.check_overlaps(slots.addresses)
         return call, slots

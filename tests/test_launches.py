@@ -124,9 +124,9 @@ def test_nothing_of_the_callers_is_kept_alive(device, strategy):
 
 @pytest.fixture
 def built(monkeypatch):
-    """The launch lists that calls have built."""
-    lists, real = [], LaunchList.__init__
-    monkeypatch.setattr(LaunchList, "__init__", lambda self, *x: real(self, *x) or lists.append(self))
+    """The launch lists that calls have run, each once."""
+    lists, real = [], LaunchList.run
+    monkeypatch.setattr(LaunchList, "run", lambda x, *rest: real(x, *rest) or x in lists or lists.append(x))
     return lists
 
 

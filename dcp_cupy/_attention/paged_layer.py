@@ -3,6 +3,7 @@
 import abc
 import functools
 import math
+import sys
 import zlib
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -164,6 +165,7 @@ class PagedLayer(abc.ABC):
                 raise ValueError(f"the last axis of {name} must be contiguous, got strides {ref.strides}")
             pages = ref.shape[0]
         self._pager.prepare(Pages(*self._views(refs), scales))
+        slots.layouts = sys.intern(repr(slots.layouts))  # quicker to look up than the tuples
         return Cache(tuple(arrays), len(arrays[0]), *scales, self._kind, slots)
 
     def _planned(self) -> Step:

@@ -112,11 +112,8 @@ def _rows_reached(lens: Array, out_starts: Array) -> int:
 
 
 def scratch_for_spans(spans: Spans, rows: Sequence[tuple[Shape, DType]]) -> tuple[Request, Request]:
-    return _buffer_scratch(spans.layout.size, spans.slot_offsets(rows)[-1])
-
-
-def _buffer_scratch(size: int, slot: int) -> tuple[Request, Request]:
     """A send buffer, and a receive buffer unless there is only one rank."""
+    size, slot = spans.layout.size, spans.slot_offsets(rows)[-1]
     return ((1, slot), BYTE), ((size if size > 1 else 0, slot), BYTE)
 
 
@@ -127,7 +124,7 @@ def gather_spans(
     """`source` fills dense arrays with this rank's rows for each of `outs`, or is a whole slot already."""
     rows = [(out.shape[1:], out.dtype) for out in outs]
     offsets, count = spans.slot_offsets(rows), spans.totals[ctx.rank]
-    with launches.scope(*_buffer_scratch(ctx.size, offsets[-1])) as (send, recv):
+    with launches.scope(*scratch_for_spans(spans, rows)) as (send, recv):
         if callable(source):
             packed = []
             for offset, (shape, dtype) in zip(offsets, rows, strict=False):

@@ -68,8 +68,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         run / ranks * interleave + position % interleave + table[(3 + rank) * spans + span];
     from[threadIdx.x] =
         (const char*)recv + rank * slot_bytes + targets.offset[part] + source * runs * run_bytes;
-    to[threadIdx.x] =
-        (char*)targets.data[part] + (row + table[2 * spans + span]) * targets.row_stride[part];
+    to[threadIdx.x] = (char*)targets.data[part] + (row + table[2 * spans + span]) * targets.row_stride[part];
   }
   __syncthreads();
   const long long stride = targets.run_stride[part];

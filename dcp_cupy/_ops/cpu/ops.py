@@ -26,6 +26,7 @@ def _launched(kernel: Callable[..., None]) -> Any:
 
 class CpuOps:
     xp: Any = np
+    ndarray = np.ndarray
 
     copy = _launched(exchange.copy)
     reduce = _launched(exchange.reduce)
@@ -61,8 +62,10 @@ class CpuOps:
         array.flags.writeable = writable
         return array
 
-    def layout_of(self, array: Array) -> tuple[int, tuple[Any, ...]]:
-        return array.ctypes.data, (array.shape, array.dtype, array.strides, array.flags.writeable)
+    def layout_of(self, array: Array, addresses: list[int]) -> tuple[Any, ...]:
+        """The arguments of `Ref.new` that follow the slot. The array's address is added to the list."""
+        addresses.append(array.ctypes.data)
+        return array.shape, array.dtype, array.strides, array.flags.writeable
 
     def resolve(self, ref: Ref, address: int, owner: Array) -> Array:
         return self.view(address + ref.offset, ref.shape, ref.dtype, ref.strides, owner)

@@ -21,13 +21,13 @@ _BAD_VALUE = AttributeError, OverflowError, TypeError, struct.error
 
 
 class Derived(NamedTuple):
-    """A struct that is worked out from an array's address, as a tensor map is."""
+    """A tensor map, whose 16 words are worked out from an array's address."""
 
     ref: Ref
     words_for: Callable[[int], Any]
 
 
-Relocations = list[tuple[int, Ref | Derived]]  # each with its offset in the packed bytes
+Relocations = list[tuple[int, Ref, Any]]  # an offset in the packed bytes, a Ref, and any `words_for`
 
 
 class Record:
@@ -62,7 +62,7 @@ def _describe(value: Any) -> str:
 def _address(array: Any, at: int, relocations: Relocations) -> int:
     if type(array) is not Ref:
         return array.data.ptr
-    relocations.append((at, array))
+    relocations.append((at, array, None))
     return 0
 
 
@@ -113,7 +113,7 @@ def _record(name: str, elem: DType) -> _Type:
 
     def convert(record: Any, at: int, relocations: Relocations) -> bytes | bytearray:
         if type(record) is Derived:
-            relocations.append((at, record))
+            relocations.append((at, *record))
             return b""
         if type(record) is not Record or record.name != name:
             raise TypeError(f"expected a {name}, got {getattr(record, 'name', type(record).__name__)}")
@@ -122,8 +122,8 @@ def _record(name: str, elem: DType) -> _Type:
                 raise TypeError(f"a {name} has the fields {layout.names}, got {list(record.fields)}")
             packed = bytearray(layout.size)
             record.packed = packed, layout.pack_into(packed, [record.fields[field] for field in layout.names])
-        for offset, ref in record.packed[1]:
-            relocations.append((at + offset, ref))
+        if record.packed[1]:
+            relocations += [(at + offset, ref, how) for offset, ref, how in record.packed[1]]
         return record.packed[0]
 
     return _Type(f"{layout.size}s", convert)

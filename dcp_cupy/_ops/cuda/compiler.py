@@ -133,8 +133,7 @@ def cache_folder() -> Path:
 
 def version() -> tuple[int, int]:
     """NVRTC's."""
-    major, minor = _nvrtc("nvrtcVersion")
-    return major, minor
+    return tuple(_nvrtc("nvrtcVersion"))
 
 
 def entry_of(program: Program, arch: int) -> Path:

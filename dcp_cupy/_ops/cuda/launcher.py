@@ -4,13 +4,12 @@ import array
 import functools
 import tempfile
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import cupy
 from cuda.bindings import driver
 
-from dcp_cupy._launches import LaunchList, Slots
+from dcp_cupy._launches import SCRATCH, LaunchList, Slots
 from dcp_cupy._ops.cuda import abi, compiler
 from dcp_cupy._ops.cuda.tilings import Device
 
@@ -77,8 +76,6 @@ def _attributes(program: compiler.Program) -> list[Any]:
 class KernelLaunch:
     """A kernel with its arguments packed. All that is left for each run is to write in the addresses."""
 
-    __slots__ = ("_arguments", "_derived", "_grid", "_pointers", "_table", "_words", "kernel")
-
     def __init__(self, kernel: Kernel, grid: tuple[int, int], arguments: tuple[Any, ...]) -> None:
         self.kernel, self._grid, self._arguments = kernel, grid, arguments  # which keeps fixed arrays alive
         # The packed arguments, and after them the table of their addresses that the driver reads.
@@ -86,24 +83,32 @@ class KernelLaunch:
         self._words = words = array.array("Q", bytes(8 * (count + len(offsets))))
         start = words.buffer_info()[0]
         words[count:], self._table = array.array("Q", [start + at for at in offsets]), start + 8 * count
-        self._pointers: list[tuple[int, int, int]] = []
-        self._derived: list[tuple[int, int, int, Callable[[int], Any]]] = []
-        for at, value in kernel.signature.pack_into(words, arguments):
-            if isinstance(value, abi.Derived):
-                self._derived.append((at // 8, value.ref.slot, value.ref.offset, value.words_for))
+        self._relocations = kernel.signature.pack_into(words, arguments)
+        self._place: tuple[int, int] | None = None
+
+    def _settle(self, scratch: int, stream: int) -> None:
+        """Binds what seldom changes, and lists the rest: (word, slot, offset)."""
+        self._place, self._config = (scratch, stream), self.kernel.config(self._grid, stream)
+        self._pointers, self._derived = [], []
+        for at, ref, words_for in self._relocations:
+            if words_for:
+                self._derived.append((slice(at // 8, at // 8 + 16), ref.slot, ref.offset, words_for))
+            elif ref.slot == SCRATCH:
+                self._words[at // 8] = scratch + ref.offset
             else:
-                self._pointers.append((at // 8, value.slot, value.offset))
+                self._pointers.append((at // 8, ref.slot, ref.offset))
 
     def run(self, slots: Slots) -> None:
-        kernel, words, addresses = self.kernel, self._words, slots.addresses
+        words, addresses = self._words, slots.addresses
+        if (place := (addresses[SCRATCH], _current_stream().ptr)) != self._place:
+            self._settle(*place)
         for at, slot, offset in self._pointers:
             words[at] = addresses[slot] + offset
-        for at, slot, offset, words_for in self._derived:
-            found = words_for(addresses[slot] + offset)
-            words[at : at + len(found)] = found
-        (status,) = _launch(kernel.config(self._grid, _current_stream().ptr), kernel.function, self._table, 0)
+        for span, slot, offset, words_for in self._derived:
+            words[span] = words_for(addresses[slot] + offset)
+        (status,) = _launch(self._config, self.kernel.function, self._table, 0)
         if status:
-            raise RuntimeError(f"launching {kernel.name} failed: {status!r}")
+            raise RuntimeError(f"launching {self.kernel.name} failed: {status!r}")
 
 
 def load(program: compiler.Program) -> dict[str, Kernel]:

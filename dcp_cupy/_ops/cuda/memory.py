@@ -53,10 +53,10 @@ def seen_from_device(pinned: Array) -> Array:
     return view(pinned.ctypes.data, pinned.shape, pinned.dtype, None, pinned)
 
 
-def layout_of(array: Array) -> tuple[int, tuple[Any, ...]]:
-    """Its address, and the arguments of `Ref.new` that follow the slot."""
-    address, writable = (data := array.data).ptr, type(data.mem) is not _ReadOnlyMemory
-    return address, (array.shape, array.dtype, array.strides, writable, address % 16, data.device_id)
+def layout_of(array: Array, addresses: list[int]) -> tuple[Any, ...]:
+    addresses.append(address := (data := array.data).ptr)
+    writable = type(data.mem) is not _ReadOnlyMemory
+    return array.shape, array.dtype, array.strides, writable, address % 16, data.device_id
 
 
 def resolve(ref: Ref, address: int, owner: Array) -> Array:

@@ -14,6 +14,7 @@ from dcp_cupy._step import Geometry
 
 class CudaOps:
     xp: Any = cupy
+    ndarray = cupy.ndarray
 
     allocate = staticmethod(memory.allocate)
     view = staticmethod(memory.view)

@@ -7,7 +7,7 @@ import numpy as np
 
 from dcp_cupy._arrays import INT32, Array, ceil_div
 from dcp_cupy._constants import CTA_RANGE_WORDS, WORK_TILE_WORDS
-from dcp_cupy._launches import AT_ONCE
+from dcp_cupy._launches import AT_ONCE, LaunchList
 from dcp_cupy._ops.cuda import kernels, launcher, tilings
 from dcp_cupy._ops.cuda.abi import Record, divisor
 from dcp_cupy._ops.cuda.tilings import Tiling
@@ -23,6 +23,8 @@ class Scheduler:
     Attributes:
         plan: the `plan` given, with this schedule.
     """
+
+    _sizes: tuple[int, ...] = ()
 
     def __init__(self, g: Geometry, variants: Sequence[Tiling], plan: Record) -> None:
         self._geometry, tiling = g, variants[0]
@@ -62,4 +64,7 @@ class Scheduler:
 
     def schedule(self, lengths: tuple[Array, int, int], tokens: int, variant: int) -> None:
         chunks = ceil_div(max(1, tokens), self._geometry.chunk_rows)
-        self._kernel(AT_ONCE, chunks, *lengths, self.plan, self._params[variant], self._scratch)
+        if (sizes := (chunks, *lengths[1:], variant)) != self._sizes:  # most steps repeat the last one's
+            self._sizes, self._launches = sizes, LaunchList()
+            self._kernel(self._launches, chunks, *lengths, self.plan, self._params[variant], self._scratch)
+        AT_ONCE.add(*self._launches.entries)
