@@ -20,19 +20,19 @@ def measure(group: dcp.Group) -> dict[str, float]:
     )
 
     vectors = (partial.nbytes + lse.nbytes) // RANKS // 16
-    payload, inbox = (
+    payload, buffer = (
         cupy.zeros((RANKS, vectors, 4), cupy.uint32),
         cupy.zeros((2, RANKS, vectors, 4), cupy.uint32),
     )
     flags, epochs, gave_up = cupy.zeros((3, RANKS), cupy.uint32)
-    inboxes, all_flags = (group.all_gather(cupy.array([x.data.ptr], cupy.uint64)) for x in (inbox, flags))
+    buffers, all_flags = (group.all_gather(cupy.array([x.data.ptr], cupy.uint64)) for x in (buffer, flags))
     kernel = tools.kernel("push_flag_wait")
     kernel.compile()
     group.synchronize()
 
     def bare() -> None:
         context_of(group).transport.meet("the bare exchange")
-        kernel((RANKS,), (1024,), (payload, inboxes, all_flags, epochs, vectors, group.rank, gave_up))
+        kernel((RANKS,), (1024,), (payload, buffers, all_flags, epochs, vectors, group.rank, gave_up))
         context_of(group).transport.meet("the bare exchange")
 
     def ours() -> None:

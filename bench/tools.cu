@@ -67,12 +67,12 @@ extern "C" __global__ void read_only(const uint4* __restrict__ from, unsigned* t
 
 // The plainest exchange over peer memory: block p pushes `vectors` vectors to rank p, raises a flag there,
 // and waits for rank p's. Nothing is merged or even read. It gives up after a second.
-extern "C" __global__ void push_flag_wait(const uint4* from, uint4* const* inboxes, unsigned* const* flags,
+extern "C" __global__ void push_flag_wait(const uint4* from, uint4* const* buffers, unsigned* const* flags,
                                           unsigned* epochs, long long vectors, long long rank,
                                           unsigned* gave_up) {
   const int peer = blockIdx.x;
   const unsigned epoch = epochs[peer] + 1;
-  uint4* to = inboxes[peer] + (epoch % 2 * gridDim.x + rank) * vectors;
+  uint4* to = buffers[peer] + (epoch % 2 * gridDim.x + rank) * vectors;
   for (int i = threadIdx.x; i < vectors; i += blockDim.x) to[i] = from[peer * vectors + i];
   __syncthreads();
   if (threadIdx.x) return;
