@@ -25,9 +25,9 @@ def kernel_microseconds(name: str) -> float:
 
         def check(_: Call, cache: Any, q: Any, ctx: Any) -> Builder:
             def build(launches: LaunchList) -> None:
-                out, lse = launches.scratch(*result_scratch(attn._geometry, shape.tokens))
+                out, stats = launches.scratch(*result_scratch(attn._geometry, shape.tokens))
                 pages, rows = Pages(*attn._views(cache), UNSCALED), Rows(0, shape.tokens)
-                attn._pager.attend(launches, q, pages, rows, attn._pager.variant, out, lse)
+                attn._pager.attend(launches, q, pages, rows, attn._pager.variant, out, stats)
 
             return build
 

@@ -12,6 +12,7 @@ MAX_TARGETS = 4  # arrays that one launch of `deinterleave` fills
 
 BLOCK_THREADS = 256  # in the kernels that move and merge data
 SEND_BLOCKS_PER_SM, MERGE_BLOCKS_PER_SM = 3, 2  # their launch bounds
-CHUNK_BYTES = BLOCK_THREADS * (16 + 4)  # in peer memory: a vector and an LSE for each thread
+STATS_BYTES = 8  # a softmax's peak and sum, in float32
+CHUNK_BYTES = BLOCK_THREADS * (16 + STATS_BYTES)  # in peer memory: a vector and statistics for each thread
 
 TOKEN_WORDS, WORK_TILE_WORDS, CTA_RANGE_WORDS = 4, 8, 12  # the sizes of the schedule's structs

@@ -3,16 +3,17 @@
 from typing import NamedTuple
 
 from dcp_cupy._arrays import Array, round_up
+from dcp_cupy._constants import STATS_BYTES
 from dcp_cupy._error_state import ErrorState
 
 
 def message_layout(rows: int, row_bytes: int) -> tuple[int, int, int]:
-    """The bytes from row to row, where the LSEs start, and the bytes in all. It is the same on both devices.
+    """The bytes from row to row, where the statistics start, and the bytes in all, on both devices.
 
-    A message is its output rows, each padded to whole vectors of 16 bytes, and then their float32 LSEs.
+    A message is its output rows, each padded to whole vectors of 16 bytes, and then their statistics.
     """
     pitch = round_up(row_bytes, 16)
-    return pitch, rows * pitch, rows * pitch + round_up(4 * rows, 16)
+    return pitch, rows * pitch, rows * pitch + round_up(STATS_BYTES * rows, 16)
 
 
 class PeerMemory(NamedTuple):

@@ -51,7 +51,7 @@ class Decoder:
         for first in range(0, batch, g.chunk_rows):
             chunk, rows = slice(first, first + g.chunk_rows), Rows(first, batch)
             parts, merged = [part[chunk] for part in q], result.rows(chunk)
-            with launches.scope(*self._scratch(len(parts[0]), heads)) as (own, queries, picked, out, lse):
+            with launches.scope(*self._scratch(len(parts[0]), heads)) as (own, queries, picked, out, stats):
                 # 1. Store the new tokens and gather the queries. The first chunk stores for all, since a
                 # request may read a prefix that a later one writes.
                 picks = None if indices is None else Picks(indices[chunk], picked, rows)
@@ -65,7 +65,7 @@ class Decoder:
 
                 # 2. Attend with all heads over this rank's shard, in KV splits.
                 out = merged.out if ctx.size == 1 and self._can_hold_splits(merged) else out
-                partials = attender.attend(launches, queries, pages, rows, variant, out, lse, picks)
+                partials = attender.attend(launches, queries, pages, rows, variant, out, stats, picks)
 
                 # 3. Reduce the splits, exchange the results and merge them by their LSEs.
                 merge_ranks(launches, ctx, self._strategy, partials, scatter, merged)
@@ -86,7 +86,7 @@ class Decoder:
         return result.sinks is None and is_dense and self.attender.takes_as_it_lies(out)
 
     def _scratch(self, rows: int, heads: int) -> tuple[Request, ...]:
-        """This rank's queries, all queries, the picked keys, and an output with its LSE."""
+        """This rank's queries, all queries, the picked keys, and an output with its statistics."""
         g = self._geometry
         own, queries = scratch_for_gather(g.q_heads // heads, (rows, heads, g.qk_dim), g.dtype)
         picked = (rows if g.max_topk else 0, 1 + g.max_topk, 2), INT32

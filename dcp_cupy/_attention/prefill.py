@@ -61,8 +61,9 @@ class Prefiller:
         g, chunks, running = self._geometry, list(self._chunks(step)), None
         launches.budget = self._budget
         if len(chunks) > 1:  # in float32, or every chunk would add a rounding
-            shapes = (step.tokens, g.q_heads, g.v_dim), (step.tokens, g.q_heads)
-            running = Result(*(launches.allocate("the sum of prefill's chunks", x, FLOAT32) for x in shapes))
+            shapes = [(step.tokens, g.q_heads, width) for width in (g.v_dim, 2)]
+            out, stats = (launches.allocate("the sum of prefill's chunks", x, FLOAT32) for x in shapes)
+            running = Result(out, stats=stats)
             _clear(launches, running)
         _clear(launches, result.rows(slice(step.tokens, None)))
         weights = self._side_by_side(launches, *up_proj) if up_proj else None
@@ -124,17 +125,17 @@ class Prefiller:
         for first in range(0, local.tokens, g.chunk_rows):
             count = min(g.chunk_rows, local.tokens - first)
             rows, batch = slice(base + first, base + first + count), Rows(first, local.tokens)
-            with launches.scope(*self._row_scratch(g, count)) as (queries, out, lse, *splits):
+            with launches.scope(*self._row_scratch(g, count)) as (queries, out, stats, *splits):
                 ops.send(launches, [part[rows] for part in q], queries, None, None)
                 partials = attender.attend(launches, queries, pages, batch, variant, splits[0], splits[1])
                 if running is None:
                     ops.reduce(launches, partials, result.rows(rows))
                 else:
-                    ops.reduce(launches, partials, part := Result(g.unpadded(out), lse))
+                    ops.reduce(launches, partials, part := Result(g.unpadded(out), stats=stats))
                     ops.accumulate(launches, part, running.rows(rows), result.rows(rows))
 
 
 def _clear(launches: LaunchList, state: Result) -> None:
-    launches.fill(state.out, 0)
-    if state.lse is not None:
-        launches.fill(state.lse, -np.inf)
+    for array, empty in ((state.out, 0), (state.lse, -np.inf), (state.stats, 0)):
+        if array is not None:
+            launches.fill(array, empty)

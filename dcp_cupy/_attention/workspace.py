@@ -26,7 +26,7 @@ def split_share(workspace: int) -> int:
 
 
 def result_scratch(g: Geometry, rows: int) -> tuple[Request, Request]:
-    return ((rows, g.q_heads, g.padded_v_dim), g.dtype), ((rows, g.q_heads), FLOAT32)
+    return ((rows, g.q_heads, g.padded_v_dim), g.dtype), ((rows, g.q_heads, 2), FLOAT32)
 
 
 def most_rows(limit: int, nbytes: Callable[[int], int], budget: int) -> int:

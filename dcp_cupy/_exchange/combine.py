@@ -78,7 +78,7 @@ def _check_combine(
     result = check_merged(call, shape, partial.dtype, sinks, with_lse, out)
     options = {"strategy": strategy, "lse_base": lse_base, "scatter": scatter, "sinks": sinks is not None}
     call.collective("combine", {"partial": partial}, **options)
-    partials = Partials(partial, lse, _log2_of(lse_base), local_lens)
+    partials = Partials(partial, _log2_of(lse_base), lse, local_lens)
     return lambda launches: merge_ranks(launches, ctx, strategy, partials, scatter, result)
 
 

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from dcp_cupy._arena import Request, footprint
-from dcp_cupy._arrays import BYTE, FLOAT32, Array, DType, Shape, ceil_div
+from dcp_cupy._arrays import BYTE, FLOAT16, FLOAT32, Array, DType, Shape, ceil_div
 from dcp_cupy._exchange.strategy import LARGE_BYTES, over_peer_memory, resolve
 from dcp_cupy._groups.context import Context
 from dcp_cupy._launches import Call, LaunchList
@@ -45,7 +45,7 @@ def merge_ranks(
     tokens, heads, dim = partials.out.shape
     if not tokens:
         return
-    job = Job(ctx.size, tokens, heads, dim, result.out.dtype, scatter, partials.splits is not None)
+    job = Job(ctx.size, tokens, heads, dim, result.out.dtype, scatter, partials.lse is None)
     strategy = resolve(ctx, strategy, job.nbytes, scatter)
     if strategy == "local":
         ctx.ops.reduce(launches, partials, result)
@@ -83,7 +83,7 @@ def _packed_scratch(job: Job, cut: Cut) -> tuple[Request, ...]:
 
 
 def _packed(launches: LaunchList, ctx: Context, job: Job, partials: Partials, result: Result) -> None:
-    """Output and LSE bits travel in one collective, and the receiver merges."""
+    """Output and statistics travel in one collective, and the receiver merges."""
     for cut in _rounds(job):
         with launches.scope(*_packed_scratch(job, cut)) as (recv, send):
             buffer = SymmetricBuffer(ctx.rank, recv, send)
@@ -93,11 +93,11 @@ def _packed(launches: LaunchList, ctx: Context, job: Job, partials: Partials, re
 
 
 def _weighted_scratch(strategy: str, job: Job) -> tuple[Request, ...]:
-    count, lse_shape = job.tokens * job.heads * job.dim, (job.tokens + 1, job.heads)  # a row for the sinks
+    count, stats = job.tokens * job.heads * job.dim, (job.tokens + 1, job.heads, 2)  # a row for the sinks
     block = ceil_div(count, job.ranks)
     return (
-        (lse_shape, FLOAT32),
-        ((job.ranks, *lse_shape), FLOAT32),
+        (stats, FLOAT32),
+        ((job.ranks, *stats), FLOAT32),
         ((job.tokens, job.heads, job.dim) if job.splits else (0,), job.dtype),
         ((job.ranks * block,), job.dtype),
         ((block if strategy == "ag_rs" else count,), job.dtype),
@@ -107,20 +107,22 @@ def _weighted_scratch(strategy: str, job: Job) -> tuple[Request, ...]:
 def _weighted_sum(
     launches: LaunchList, ctx: Context, strategy: str, job: Job, partials: Partials, result: Result
 ) -> None:
-    """The LSEs are gathered, each rank weights its own output, and the transport sums."""
+    """The statistics are gathered, each rank weights its own output, and the transport sums."""
     ops, transport = ctx.ops, ctx.transport
     _, _, heads, messages = job.cut(0, job.tokens)
-    out, lse, sinks = result
+    out, lse, sinks, _ = result
+    # A sum in float16 could round past the largest value on its way, so it is taken at half the size.
+    gain = 0.5 if job.dtype == FLOAT16 else 1
     first_head = ctx.rank * heads if job.scatter else 0
-    with launches.scope(*_weighted_scratch(strategy, job)) as (own_lse, lses, reduced, flat, summed):
-        ops.reduce(launches, partials, Result(reduced if job.splits else None, own_lse[:-1]))
+    with launches.scope(*_weighted_scratch(strategy, job)) as (own_stats, stats, reduced, flat, summed):
+        ops.reduce(launches, partials, Result(reduced if job.splits else None, stats=own_stats[:-1]))
         if sinks is not None:  # a rank has only the sinks of its own heads, but weights them all
-            launches.call(ctx.xp.copyto, own_lse[-1, :heads], sinks)
-            sinks = lses[:messages, -1, :heads]
-        launches.call(transport.all_gather, own_lse, lses)
+            launches.call(ctx.xp.copyto, own_stats[-1, :heads, 0], sinks)
+            sinks = stats[:messages, -1, :heads, 0]
+        launches.call(transport.all_gather, own_stats, stats)
         weighted = flat[: messages * out.size].reshape(messages, *out.shape)
         own = partials._replace(out=reduced) if job.splits else partials
-        ops.rescale(launches, own, lses[:, :-1], ctx.rank, Result(weighted, lse, sinks), first_head)
+        ops.rescale(launches, own, stats[:, :-1], ctx.rank, gain, Result(weighted, lse, sinks), first_head)
 
         if strategy == "all_reduce":
             merged = out if out.flags.c_contiguous and not job.scatter else summed
@@ -132,6 +134,7 @@ def _weighted_sum(
             # Whatever pads `flat` to W equal blocks is summed too, and dropped.
             launches.call(transport.reduce_scatter, flat, summed)
             launches.call(transport.all_gather, summed, merged := flat)
-        if merged is not out:
+        if merged is not out or gain != 1:
             start = first_head // heads * out.size if strategy == "all_reduce" else 0
-            ops.copy(launches, merged[start : start + out.size].reshape(1, *out.shape), out[None])
+            own_part = merged.reshape(-1)[start : start + out.size]
+            ops.copy(launches, own_part.reshape(1, *out.shape), out[None], 1 / gain)

@@ -11,14 +11,18 @@ Warn = Callable[[str], None]
 
 
 class Partials(NamedTuple):
-    """This rank's attention results for all heads, before the ranks are merged."""
+    """This rank's attention results for all heads, before the ranks are merged.
+
+    A caller's come with an LSE. Our own keep the softmax's statistics, its peak and its sum, apart: with
+    large scores, peak + log(sum) would round the sum away. A sum of 0 means empty, and NaN means NaN.
+    """
 
     out: Array  # [T, H, D]
-    lse: Array  # [T, H]
-    log2_base: float  # of the LSE
-    local_lens: Array = None  # int32 [T], from a caller
-    # Set by our own attention, in the device's own form. A NaN LSE then means NaN, not empty.
-    splits: Any = None
+    log2_base: float  # of the LSE or the peak
+    lse: Array = None  # [T, H]
+    local_lens: Array = None  # int32 [T], with an LSE
+    stats: Array = None  # dense float32 [T, H, 2]
+    splits: Any = None  # the KV splits after the first, in the device's own form
 
 
 class Cut(NamedTuple):
@@ -36,9 +40,11 @@ class Result(NamedTuple):
     out: Array  # [T, heads, D]
     lse: Array = None  # [T, heads]
     sinks: Array = None  # float32 [heads]; they join the softmax as it is written
+    stats: Array = None  # as in `Partials`, for a result that is to be merged again
 
     def rows(self, rows: slice) -> "Result":
-        return Result(self.out[rows], None if self.lse is None else self.lse[rows], self.sinks)
+        lse, stats = (None if each is None else each[rows] for each in (self.lse, self.stats))
+        return Result(self.out[rows], lse, self.sinks, stats)
 
 
 class Pages(NamedTuple):

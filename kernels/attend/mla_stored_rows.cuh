@@ -100,7 +100,7 @@ __device__ inline void finish_rows(const KeyTile& own) {
     const unsigned at = own.at(0, 4 * pass + lane / 8, V_DIM / VEC + lane % 8);
     float x[VEC];
     unpack<BFloat16>(load_shared(at), x);
-    store_shared(at, pack(x));
+    store_shared(at, pack_saturating(x));
   }
 }
 #else

@@ -27,19 +27,19 @@ struct Stage {
 };
 
 // What the warps leave for each other at the end of a split, in the place of the stages: a panel with the
-// LSE, then the output. All panels are equally tall, so a warp writes only to rows that it copied to.
+// statistics, then the output. All panels are equally tall, so a warp writes only to rows that it copied to.
 struct Handover {
   char* shared;
   static_assert(OutputTile::PANEL_BYTES + OutputTile::BYTES <= SHARED_BYTES, "as tilings.py reserves");
 
   __device__ OutputTile out() const { return {shared_address(shared) + OutputTile::PANEL_BYTES}; }
-  __device__ float& lse(int row) const {
-    return *reinterpret_cast<float*>(shared + 128 * row + row % 16 * 4);
+  __device__ Stats& stats(int row) const {
+    return *reinterpret_cast<Stats*>(shared + 128 * row + row % 16 * sizeof(Stats));
   }
 };
 
 // A warp's 16 rows.
-struct WarpRows : FragmentRows {
+struct WarpRows : FragmentRows<Products::Operand> {
   Products products;
 
   // Attends to the 16 * N keys from row `at` of the stage on. The first of them is local key `key`.
@@ -60,12 +60,13 @@ struct WarpRows : FragmentRows {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float factor = normaliser(half, scoring);
-      if (lane % 4 == 0) to.lse(first + 8 * half + lane / 4) = lse(half);
+      if (lane % 4 == 0) to.stats(first + 8 * half + lane / 4) = stats(half, scoring);
 #pragma unroll
       for (int n = 0; n < V_DIM / 8; ++n) {
         const float pair[2] = {products.pair(n, half).x * factor, products.pair(n, half).y * factor};
         const unsigned column = products.column(n);
-        store_shared(to.out().at(first + 8 * half, lane / 4, column / 8) + column % 8 * 2, pack_word(pair));
+        store_shared(to.out().at(first + 8 * half, lane / 4, column / 8) + column % 8 * 2,
+                     pack_word_saturating(pair));
       }
     }
   }
@@ -83,23 +84,23 @@ __device__ void write_results(const Handover& from, int apart, const Plan& plan,
       for (int j = 0; j < decltype(batch)::size; ++j) {
         const int first = j * apart % TILE_KEYS;
         states[j] = {load_shared(from.out().at(first, row, vector)),
-                     j * apart < TILE_KEYS ? from.lse(first + row) : NEGATIVE_INFINITY};
+                     j * apart < TILE_KEYS ? from.stats(first + row) : Stats{}};
       }
       merger.add(states);
     });
     const State state = merger.result();
     reinterpret_cast<uint4*>(results.out_row(plan, split, row))[vector] = state.out;
-    if (vector == 0) results.lse_of(plan, split, row) = state.lse;
+    if (vector == 0) results.stats_of(plan, split, row) = state.stats;
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     attend(View<Elem, 4> q, int heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring scoring, Elem* out,
-           float* lse, Elem* extra_out, float* extra_lse) {
+           Stats* stats, Elem* extra_out, Stats* extra_stats) {
   extern __shared__ __align__(128) char shared[];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const Queries queries{q, heads_per_rank};
-  const Results results{out, lse, extra_out, extra_lse, V_DIM};
+  const Results results{out, stats, extra_out, extra_stats, V_DIM};
 
   for_each_split(plan, rows, [&](const KvSplit& split, bool is_first) {
     // Lanes 0 to 15 look up the K rows that the warp copies, lanes 16 to 31 the V rows.

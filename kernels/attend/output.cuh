@@ -5,18 +5,19 @@
 #include "kv/tile.cuh"
 
 // Ends the softmax of a warp's 16 rows, and returns what normalises this lane's two.
-__device__ inline float2 normalisers(FragmentRows& rows, const Scoring& scoring) {
+__device__ inline float2 normalisers(FragmentRows<>& rows, const Scoring& scoring) {
   rows.join_sums();
   return {rows.normaliser(0, scoring), rows.normaliser(1, scoring)};
 }
 
-// After that, writes the LSE of those rows, which start at `first_row`.
-__device__ inline void write_lse(const FragmentRows& rows, int first_row, const Plan& plan,
-                                 const KvSplit& split, const Results& results) {
+// After that, writes the statistics of those rows, which start at `first_row`.
+__device__ inline void write_stats(const FragmentRows<>& rows, int first_row, const Plan& plan,
+                                   const Scoring& scoring, const KvSplit& split, const Results& results) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = first_row + 8 * half + threadIdx.x % 32 / 4;
-    if (threadIdx.x % 4 == 0 && row < split.rows) results.lse_of(plan, split, row) = rows.lse(half);
+    if (threadIdx.x % 4 == 0 && row < split.rows)
+      results.stats_of(plan, split, row) = rows.stats(half, scoring);
   }
 }
 
@@ -38,7 +39,7 @@ __device__ inline void write_output(const float (&out)[N][4], float2 normaliser,
     for (int i = 0; i < 4; ++i) {
       const float factor = i % 2 ? normaliser.y : normaliser.x;
       const float pair[2] = {out[n + i / 2][i % 2 * 2] * factor, out[n + i / 2][i % 2 * 2 + 1] * factor};
-      words[i] = pack_word(pair);
+      words[i] = pack_word_saturating(pair);
     }
     stmatrix(staged.at(staged_row, lane % 16, n + lane / 16), words);
   }

@@ -34,11 +34,11 @@ __device__ void fill(Slab& slab, const char* known, int column, int dim) {
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
     attend(View<Elem, 4> q, int heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring scoring, Elem* out,
-           float* lse, Elem* extra_out, float* extra_lse) {
+           Stats* stats, Elem* extra_out, Stats* extra_stats) {
   __shared__ Slab query_slab, kv_slab;
   const int lane = threadIdx.x % 32, warp_row = threadIdx.x / 32 * WARP_ROWS;
   const Queries queries{q, heads_per_rank};
-  const Results results{out, lse, extra_out, extra_lse, V_DIM};
+  const Results results{out, stats, extra_out, extra_stats, V_DIM};
   pdl_wait_and_launch_dependents();
 
   for_each_split(plan, rows, [&](const KvSplit& split, bool) {
@@ -105,12 +105,13 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
         const int row = pass + warp_row + i;
         softmax[i].sum = sum_over_lanes(softmax[i].sum, 1, 32);
         if (row >= split.rows) continue;
-        if (lane == 0) results.lse_of(plan, split, row) = softmax[i].lse();
+        if (lane == 0) results.stats_of(plan, split, row) = softmax[i];
         Elem* to = results.out_row(plan, split, row);
 #pragma unroll
         for (int j = 0; j < LANE_COLUMNS; ++j)
           if (32 * j + lane < V_DIM)
-            to[32 * j + lane] = Elem(total[i][j] * (softmax[i].normaliser() * scoring.value_scale));
+            to[32 * j + lane] =
+                Elem(saturated(total[i][j] * (softmax[i].normaliser() * scoring.value_scale)));
       }
     }
   });

@@ -135,13 +135,13 @@ __device__ void attend_rows(Shared& shared, const Tiles& tiles, unsigned use, in
     shared.values.consumer_release(use + tiles.count - 1);
   }
   const float2 normaliser = normalisers(mine, scoring);
-  write_lse(mine, first_row, plan, split, results);
+  write_stats(mine, first_row, plan, scoring, split, results);
   write_output<V_DIM / VEC>(total, normaliser, q, warp_row, first_row, 0, plan, split, results);
 }
 
 extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1)
     attend(View<Elem, 4> q, int heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring scoring, Elem* out,
-           float* lse, Elem* extra_out, float* extra_lse, const __grid_constant__ TmaMaps maps) {
+           Stats* stats, Elem* extra_out, Stats* extra_stats, const __grid_constant__ TmaMaps maps) {
   extern __shared__ __align__(1024) char bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(bytes);
   const int group = warpgroup_index();
@@ -170,7 +170,7 @@ extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1)
       const Tiles tiles(plan, cache, split, maps.rows);
       if (64 * group < split.rows) {
         attend_rows(shared, tiles, use, group, {q, heads_per_rank}, scoring,
-                    {out, lse, extra_out, extra_lse, V_DIM});
+                    {out, stats, extra_out, extra_stats, V_DIM});
       } else {  // no rows, but the pipelines count on this warpgroup
         pdl_wait_and_launch_dependents();
         for (unsigned each = use; each < use + tiles.count; ++each) {

@@ -43,8 +43,9 @@ struct TmaProducer {
 
 extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1)
     attend(View<Elem, 4> q, int heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring scoring, Elem* out,
-           float* lse, Elem* extra_out, float* extra_lse, const __grid_constant__ TmaMaps maps) {
-  attend_mla<TmaProducer>({q, heads_per_rank}, rows, plan, scoring, {out, lse, extra_out, extra_lse, V_DIM},
+           Stats* stats, Elem* extra_out, Stats* extra_stats, const __grid_constant__ TmaMaps maps) {
+  attend_mla<TmaProducer>({q, heads_per_rank}, rows, plan, scoring,
+                          {out, stats, extra_out, extra_stats, V_DIM},
                           [&](Shared& shared, const KvSplit& split, unsigned use) {
                             return TmaProducer{shared, {plan, cache, split, maps.rows}, maps.k, use};
                           });

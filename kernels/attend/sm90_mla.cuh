@@ -114,7 +114,7 @@ __device__ void qk_warpgroup(Shared& shared, const Tiles& tiles, unsigned use, u
   }
   shared.normaliser() = normalisers(mine, scoring);
   shared.weighed[(use + tiles.count - 1) % STAGES].arrive(tiles.count > 0);
-  write_lse(mine, first_row(), plan, split, results);
+  write_stats(mine, first_row(), plan, scoring, split, results);
 }
 
 template <class Producer>

@@ -30,8 +30,8 @@ static_assert(sizeof(Shared) <= SHARED_BYTES, "as tilings.py reserves");
 using Output = float[8 * OWN_PANELS][4];
 
 // The first warpgroup's part of a tile: the weights, for both warpgroups.
-__device__ void score_tile(Shared& shared, const RowTile& keys, int key, FragmentRows& mine, const Plan& plan,
-                           const Scoring& scoring) {
+__device__ void score_tile(Shared& shared, const RowTile& keys, int key, FragmentRows<>& mine,
+                           const Plan& plan, const Scoring& scoring) {
   const Operand q = Operand::of(RowTile{shared_address(shared.q)}), k = Operand::of(keys);
   float dots[SIDE / 8][4] = {};
   wgmma_start(dots, [&] {
@@ -66,14 +66,14 @@ __device__ void add_values(const Shared& shared, const RowTile& keys, int group,
 
 extern "C" __global__ void __launch_bounds__(2 * WARPGROUP)
     attend(View<Elem, 4> q, int heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring scoring, Elem* out,
-           float* lse, Elem* extra_out, float* extra_lse) {
+           Stats* stats, Elem* extra_out, Stats* extra_stats) {
   extern __shared__ __align__(1024) char bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(bytes);
   const int group = warpgroup_index();
   const int lane = threadIdx.x % 32, first_row = threadIdx.x % WARPGROUP / 32 * 16,
             own_row = first_row + lane % 16;
   const Queries queries{q, heads_per_rank};
-  const Results results{out, lse, extra_out, extra_lse, V_DIM};
+  const Results results{out, stats, extra_out, extra_stats, V_DIM};
 
   for_each_split(plan, rows, [&](const KvSplit& split, bool is_first) {
     // In the second warpgroup, lanes 0 to 15 look up the tile to copy and lanes 16 to 31 the one after,
@@ -121,7 +121,7 @@ extern "C" __global__ void __launch_bounds__(2 * WARPGROUP)
 
     if (group == 0) {
       shared.factors[threadIdx.x] = normalisers(mine, scoring);
-      write_lse(mine, first_row, plan, split, results);
+      write_stats(mine, first_row, plan, scoring, split, results);
     }
     __syncthreads();
     const RowTile staged{shared_address(shared.q) + group * OWN_PANELS * RowTile::PANEL_BYTES};

@@ -69,10 +69,10 @@ struct RowProducer {
 
 extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1)
     attend(View<Elem, 4> q, int heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring scoring, Elem* out,
-           float* lse, Elem* extra_out, float* extra_lse) {
-  attend_mla<RowProducer>({q, heads_per_rank}, rows, plan, scoring, {out, lse, extra_out, extra_lse, V_DIM},
-                          [&](Shared& shared, const KvSplit& split, unsigned use) {
-                            return RowProducer{
-                                shared, {plan, split, ceil_div(split.end - split.begin, SIDE)}, cache, use};
-                          });
+           Stats* stats, Elem* extra_out, Stats* extra_stats) {
+  attend_mla<RowProducer>(
+      {q, heads_per_rank}, rows, plan, scoring, {out, stats, extra_out, extra_stats, V_DIM},
+      [&](Shared& shared, const KvSplit& split, unsigned use) {
+        return RowProducer{shared, {plan, split, ceil_div(split.end - split.begin, SIDE)}, cache, use};
+      });
 }

@@ -39,5 +39,11 @@ constexpr int VEC = 16 / sizeof(Elem);
 #define NEGATIVE_INFINITY __uint_as_float(0xff800000u)
 #define NOT_A_NUMBER __uint_as_float(0x7fffffffu)
 
+// A result that roundings on its way have pushed past float16's largest value must not become infinite.
+// Infinities and NaN stay as they are.
+__device__ inline float saturated(float x) {
+  return IS_HALF<Elem> && fabsf(x) > 65504 && fabsf(x) < -NEGATIVE_INFINITY ? copysignf(65504, x) : x;
+}
+
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 __host__ __device__ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }

@@ -6,22 +6,31 @@
 
 #include "common/scores.cuh"
 
-// How far, in base 2, a score may lie above its softmax's peak. Outputs then seldom need rescaling, and a
-// weight still fits float16.
-constexpr float SLACK = 12;
-
+// The rows' softmaxes work on raw dot products, unless BIASED. Their weights will be rounded to `Weight`.
+template <class Weight = Elem>
 struct FragmentRows {
+  // A peak lags behind the scores, so that outputs seldom need rescaling. In base 2, a score at the peak
+  // weighs 2**LIFT, and the peak moves when the best of some new keys lies over RISE above it. With float16
+  // it also moves when that lies over FALL below it, or all keys after a dominant one would round to 0.
+  static constexpr bool FOLLOWS = IS_HALF<Weight>;
+  static constexpr float LIFT = FOLLOWS ? 10 : 0, RISE = FOLLOWS ? 5 : 12, FALL = 16;
+  static constexpr float MOST_SUM = 48;  // in base 2: where the peak stops falling, so that nothing overflows
+  // A weight is exp2(dot * unit + offset) in one FMA. Past this size the offset's own rounding would show.
+  static constexpr float HUGE_OFFSET = 4096;
+
   RowScores rules[2];
-  Softmax softmax[2] = {{1}, {1}};  // in base 2, which saves a multiplication for each score
+  Softmax softmax[2];
 
   __device__ FragmentRows(const Plan& plan, const Scoring& scoring, const KvSplit& split, int first_row) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half)
+    for (int half = 0; half < 2; ++half) {
       rules[half] = RowScores(plan, scoring, split, first_row + 8 * half + threadIdx.x % 32 / 4);
+      softmax[half].log2_base = LOG2_E * to_score(scoring);
+    }
   }
 
   // Turns the dot products with 8 * N keys, from local key `key` on, into their weights. Returns what each
-  // half's earlier output shrinks by.
+  // half's earlier output must be multiplied by.
   template <int N>
   __device__ float2 weigh(float (&dots)[N][4], int key, const Plan& plan, const Scoring& scoring) {
     const auto each = [&](auto visit) {
@@ -29,19 +38,28 @@ struct FragmentRows {
       for (int i = 0; i < 4 * N; ++i)
         visit(dots[i / 4][i % 4], i % 4 / 2, key + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2);
     };
-    const float unit = BIASED ? LOG2_E : LOG2_E * scoring.scale;
     if (BIASED) each([&](float& x, int half, int at) { x = rules[half].score(plan, scoring, x, at); });
     if (key < max(rules[0].begin, rules[1].begin) || key + 8 * N > min(rules[0].end, rules[1].end))
       each([&](float& x, int half, int at) { x = rules[half].masked(x, at); });
 
-    float peak[2] = {NEGATIVE_INFINITY, NEGATIVE_INFINITY};
-    each([&](float& x, int half, int) { peak[half] = fmaxf(peak[half], x); });
+    float best[2] = {NEGATIVE_INFINITY, NEGATIVE_INFINITY};
+    each([&](float& x, int half, int) { best[half] = fmaxf(best[half], x); });
+    if (FOLLOWS) best[0] = max_over_lanes(best[0], 1, 4), best[1] = max_over_lanes(best[1], 1, 4);
+
     float2 factor = {1, 1};
-    if (__any_sync(WHOLE_WARP,
-                   fmaxf(peak[0] * unit - softmax[0].peak, peak[1] * unit - softmax[1].peak) > SLACK))
-      factor = {softmax[0].raise(max_over_lanes(peak[0], 1, 4) * unit),
-                softmax[1].raise(max_over_lanes(peak[1], 1, 4) * unit)};
-    each([&](float& x, int half, int) { x = softmax[half].add_product(x, unit); });
+    float offsets[2] = {offset(0), offset(1)};
+    if (__any_sync(WHOLE_WARP, must_move(0, best[0]) | must_move(1, best[1]))) {
+      factor = {move(0, best[0]), move(1, best[1])};
+      offsets[0] = offset(0), offsets[1] = offset(1);
+      if (__any_sync(WHOLE_WARP, is_huge(0) | is_huge(1))) {  // subtracting first is exact, but slower
+        each([&](float& x, int half, int) { x -= softmax[half].peak; });
+        offsets[0] = offsets[1] = LIFT;
+      }
+    }
+
+    float sums[2] = {-0.f, -0.f};  // faint weights, added one by one to a large sum, would all be lost
+    each([&](float& x, int half, int) { sums[half] += x = fast_exp2(fmaf(x, unit(), offsets[half])); });
+    softmax[0].sum += sums[0], softmax[1].sum += sums[1];
     return factor;
   }
 
@@ -55,7 +73,29 @@ struct FragmentRows {
     return softmax[half].normaliser() * scoring.value_scale;
   }
 
-  __device__ float lse(int half) const { return softmax[half].lse() * (1 / LOG2_E); }
+  // In natural log.
+  __device__ Stats stats(int half, const Scoring& scoring) const {
+    return {softmax[half].peak * to_score(scoring), softmax[half].sum * (1.f / (1 << int(LIFT)))};
+  }
+
+ private:
+  __device__ static float to_score(const Scoring& scoring) { return BIASED ? 1 : scoring.scale; }
+  __device__ float unit() const { return softmax[0].log2_base; }
+  __device__ float offset(int half) const { return fmaf(softmax[half].peak, -unit(), LIFT); }
+  __device__ bool is_huge(int half) const { return fabsf(offset(half)) > HUGE_OFFSET; }
+
+  __device__ bool must_move(int half, float best) const {
+    const float exponent = fmaf(best, unit(), offset(half));
+    return (exponent > LIFT + RISE) | (FOLLOWS && exponent < LIFT - FALL) | is_huge(half);
+  }
+
+  __device__ float move(int half, float best) {
+    Softmax& own = softmax[half];
+    if (!FOLLOWS) return own.raise(max_over_lanes(best, 1, 4));
+    // A huge peak stays on a key's score, so that equal keys in other splits get the same one.
+    const float room = __fdividef(MOST_SUM - __log2f(sum_over_lanes(own.sum, 1, 4)), unit());
+    return own.move_to(fmaxf(fmaxf(best, LOWEST), is_huge(half) ? own.peak : own.peak - room));
+  }
 };
 
 // Rounds weights into the left operands of N products with 16 values each.

@@ -56,6 +56,15 @@ __device__ inline unsigned load_system_word(const void* address) {
   return word;
 }
 
+__device__ inline uint2 load_system_pair(const void* address) {
+  uint2 v;
+  asm volatile("ld.relaxed.sys.global.v2.b32 {%0, %1}, [%2];"
+               : "=r"(v.x), "=r"(v.y)
+               : "l"(address)
+               : "memory");
+  return v;
+}
+
 __device__ inline uint4 load_system_vector(const void* address) {
   uint4 v;
   asm volatile("ld.relaxed.sys.global.v4.b32 {%0, %1, %2, %3}, [%4];"
@@ -67,6 +76,10 @@ __device__ inline uint4 load_system_vector(const void* address) {
 
 __device__ inline void store_system(void* address, unsigned word) {
   asm volatile("st.relaxed.sys.global.b32 [%0], %1;" ::"l"(address), "r"(word) : "memory");
+}
+
+__device__ inline void store_system(void* address, uint2 v) {
+  asm volatile("st.relaxed.sys.global.v2.b32 [%0], {%1, %2};" ::"l"(address), "r"(v.x), "r"(v.y) : "memory");
 }
 
 __device__ inline void store_system(void* address, uint4 v) {

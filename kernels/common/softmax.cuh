@@ -4,33 +4,49 @@
 #include "common/vector.cuh"
 
 constexpr float LOG2_E = 1.4426950408889634f;
+constexpr float LOWEST = -3.4028235e+38f;  // the first peak is finite, so that -inf minus it is not NaN
+
+// A softmax's statistics: its weights add up to `sum` if a score of `peak` weighs 1. Inside the runtime they
+// stand in for the LSE, peak + log(sum). With large scores that addition would round the sum away, and parts
+// with different numbers of keys would then count the same.
+struct alignas(8) Stats {
+  float peak = LOWEST;
+  float sum = 0;  // 0 if there are no keys, and NaN if the result is NaN
+
+  __device__ float lse(float log2_base) const { return peak + __fdividef(__log2f(sum), log2_base); }
+
+  // Callers mark an empty state with either infinity or, unless they vouch that it has keys, with NaN.
+  __device__ static Stats of_lse(float lse, bool has_keys) {
+    const bool is_finite = fabsf(lse) <= -LOWEST;
+    return {is_finite ? lse : LOWEST, is_finite ? 1 : has_keys && lse != lse ? lse : 0};
+  }
+};
 
 // A score of -inf has weight 0. A NaN score makes the sum NaN, and so the output and the LSE.
-struct Softmax {
-  float log2_base = LOG2_E;      // scores are logarithms to this base
-  float peak = -3.4028235e+38f;  // finite, so that -inf minus it is not NaN
-  float sum = 0;
+struct Softmax : Stats {
+  float log2_base;  // scores are logarithms to this base
 
-  // Makes room for scores up to `score`. Returns the factor that earlier weights shrink by.
-  __device__ float raise(float score) {
+  __device__ Softmax(float log2_base = LOG2_E) : log2_base(log2_base) {}
+
+  // Makes `score` the one that weighs 1. Returns the factor that earlier weights change by.
+  __device__ float move_to(float score) {
     const float before = peak;
-    peak = fmaxf(peak, score);
+    peak = score;
     const float factor = weight(before);
     sum *= factor;
     return factor;
   }
 
+  // Makes room for scores up to `score`.
+  __device__ float raise(float score) { return move_to(fmaxf(peak, score)); }
+
   __device__ float weight(float score) const { return fast_exp2((score - peak) * log2_base); }
+  __device__ float weight(const Stats& part) const { return weight(part.peak) * part.sum; }
 
-  __device__ float add(float score) {
-    const float share = weight(score);
-    sum += share;
-    return share;
-  }
-
-  // The same for a score of `x * factor`, in one step less. The base must be 2.
-  __device__ float add_product(float x, float factor) {
-    const float share = fast_exp2(fmaf(x, factor, -peak));
+  // Adds a score, or the Stats of many, and returns the weight.
+  template <class Part>
+  __device__ float add(const Part& part) {
+    const float share = weight(part);
     sum += share;
     return share;
   }
@@ -44,7 +60,6 @@ struct Softmax {
   }
 
   __device__ float normaliser() const { return sum == 0 ? 0 : __fdividef(1, sum); }
-  __device__ float lse() const { return peak + __fdividef(__log2f(sum), log2_base); }
 };
 
 // The sum, or the largest, of `x` over the lanes that differ only in bits `low` up to (not with) `high`.
@@ -58,22 +73,19 @@ __device__ inline float max_over_lanes(float x, int low, int high) {
   return x;
 }
 
-// One vector of a normalised output, with its row's LSE. Inside the runtime an LSE of -inf means empty
-// and NaN means that the result is NaN; in both cases `out` may hold anything.
+// One vector of a normalised output, with its row's statistics.
 struct State {
   uint4 out = {};  // left unset, it would hold its registers across any loop around it
-  float lse = NEGATIVE_INFINITY;
+  Stats stats;
 
-  __device__ bool has_output() const { return lse > NEGATIVE_INFINITY; }
+  // If not, the state is empty or NaN, and `out` may hold anything.
+  __device__ bool has_output() const { return stats.sum > 0; }
 
   // The output as the caller gets it.
-  __device__ uint4 settled() const { return has_output() ? out : lse != lse ? nan_vector() : splat(0); }
-};
+  __device__ uint4 settled() const { return has_output() ? out : stats.sum == 0 ? splat(0) : nan_vector(); }
 
-// Callers also mark an empty state with +inf or, unless they vouch that it has keys, with NaN.
-__device__ inline float incoming_lse(float lse, bool has_keys) {
-  return lse == -NEGATIVE_INFINITY || (lse != lse && !has_keys) ? NEGATIVE_INFINITY : lse;
-}
+  __device__ static State not_a_number() { return {nan_vector(), {LOWEST, NOT_A_NUMBER}}; }
+};
 
 // Calls `use(Batch<N>())` with the smallest N of 2, 4 and 8 that holds `count`, or with MOST. Short exchanges
 // are bound by how many instructions one warp runs, so idle slots of an unrolled loop are not free.
@@ -94,11 +106,11 @@ struct Merger {
   Softmax softmax;
   float total[VEC] = {};
 
-  __device__ explicit Merger(float log2_base = LOG2_E) : softmax{log2_base} {}
+  __device__ explicit Merger(float log2_base = LOG2_E) : softmax(log2_base) {}
 
-  __device__ void add(const float (&out)[VEC], float lse) {
-    if (lse == NEGATIVE_INFINITY) return;
-    const float factor = softmax.raise(lse), share = softmax.add(lse);
+  __device__ void add(const float (&out)[VEC], const Stats& stats) {
+    if (stats.sum == 0) return;
+    const float factor = softmax.raise(stats.peak), share = softmax.add(stats);
 #pragma unroll
     for (int i = 0; i < VEC; ++i) total[i] = total[i] * factor + out[i] * share;
   }
@@ -106,20 +118,20 @@ struct Merger {
   __device__ void add(const State& state) {
     float out[VEC];
     unpack(state.out, out);
-    add(out, state.lse);
+    add(out, state.stats);
   }
 
   template <int N>
   __device__ void add(const State (&states)[N]) {
-    float peak = states[0].lse;
+    float peak = states[0].stats.peak;
 #pragma unroll
-    for (int i = 1; i < N; ++i) peak = fmaxf(peak, states[i].lse);
+    for (int i = 1; i < N; ++i) peak = fmaxf(peak, states[i].stats.peak);
     shrink(softmax.raise(peak));
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       float out[VEC];
       unpack(states[i].has_output() ? states[i].out : splat(0), out);
-      const float share = softmax.add(states[i].lse);
+      const float share = softmax.add(states[i].stats);
 #pragma unroll
       for (int j = 0; j < VEC; ++j) total[j] += out[j] * share;
     }
@@ -148,6 +160,6 @@ struct Merger {
     float out[VEC];
 #pragma unroll
     for (int i = 0; i < VEC; ++i) out[i] = total[i] * normaliser;
-    return {pack(out), softmax.lse()};
+    return {pack(out), softmax};
   }
 };

@@ -24,6 +24,11 @@ __device__ inline unsigned pack_word(const float* x) {
   }
 }
 
+__device__ inline unsigned pack_word_saturating(const float (&pair)[2]) {
+  const float limited[2] = {saturated(pair[0]), saturated(pair[1])};
+  return pack_word(limited);
+}
+
 template <class T = Elem>
 __device__ inline void unpack_word(unsigned word, float* x) {
   if constexpr (sizeof(T) == 4) {
@@ -39,6 +44,14 @@ __device__ inline void unpack_word(unsigned word, float* x) {
 
 __device__ inline uint4 pack(const float (&x)[VEC]) {
   return {pack_word(x), pack_word(x + VEC / 4), pack_word(x + VEC / 2), pack_word(x + 3 * VEC / 4)};
+}
+
+// `x` times `factor`.
+__device__ inline uint4 pack_saturating(const float (&x)[VEC], float factor = 1) {
+  float limited[VEC];
+#pragma unroll
+  for (int i = 0; i < VEC; ++i) limited[i] = saturated(x[i] * factor);
+  return pack(limited);
 }
 
 template <class T = Elem>

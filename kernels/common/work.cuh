@@ -98,17 +98,17 @@ struct Queries {
 // work tile, and has `plan.work_rows` extra rows for that. Rows are padded to whole vectors.
 struct Results {
   Elem* out;
-  float* lse;
+  Stats* stats;
   Elem* extra_out;
-  float* extra_lse;
+  Stats* extra_stats;
   int dim;
 
   __device__ Elem* out_row(const Plan& plan, const KvSplit& split, int row) const {
     return (split.continues ? extra_out : out) + index(plan, split, row) * round_up(dim, VEC);
   }
 
-  __device__ float& lse_of(const Plan& plan, const KvSplit& split, int row) const {
-    return (split.continues ? extra_lse : lse)[index(plan, split, row)];
+  __device__ Stats& stats_of(const Plan& plan, const KvSplit& split, int row) const {
+    return (split.continues ? extra_stats : stats)[index(plan, split, row)];
   }
 
  private:

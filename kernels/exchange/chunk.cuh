@@ -6,15 +6,15 @@
 constexpr int THREADS = BLOCK_THREADS;
 constexpr int WARPS = THREADS / 32;
 
-// A row is one (token, head). A chunk travels as its vectors and then a word for each, of which those that
-// lead a row hold its LSE. A whole message in a send buffer travels as all its vectors, then an LSE word for
+// A row is one (token, head). A chunk travels as its vectors and then 8 bytes for each, of which those that
+// lead a row hold its Stats. A whole message in a send buffer travels as all its vectors, then the Stats of
 // each row.
 struct ChunkVector {
   bool exists;
   bool leads_row;  // the first vector of its row in this run
   int token, head, column;
-  int vector_at, lse_at;                        // byte offsets in the chunk
-  long long vector_in_message, lse_in_message;  // and in the whole message
+  int vector_at, stats_at;                        // byte offsets in the chunk
+  long long vector_in_message, stats_in_message;  // and in the whole message
 
   __device__ ChunkVector(const Chunks& chunks, unsigned chunk, int index) {
     const int run = index >> chunks.log2_run, in_run = index - (run << chunks.log2_run);
@@ -27,8 +27,8 @@ struct ChunkVector {
     token += chunks.first_token;
     leads_row = in_run == 0 || in_row == 0;
     vector_at = 16 * index;
-    lse_at = (16 << chunks.log2_vectors) + 4 * (index - min(in_run, in_row));
+    stats_at = (16 << chunks.log2_vectors) + 8 * (index - min(in_run, in_row));
     vector_in_message = 16ll * vector;
-    lse_in_message = 16ll * chunks.row_vectors.value * chunks.tokens * chunks.heads.value + 4ll * row;
+    stats_in_message = 16ll * chunks.row_vectors.value * chunks.tokens * chunks.heads.value + 8ll * row;
   }
 };

@@ -9,12 +9,12 @@
 #include "exchange/partials.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS, MERGE_BLOCKS_PER_SM)
-    reduce(View<Elem, 3> partial, View<float, 2> partial_lse, View<int, 1> local_lens, const Elem* extra_out,
-           const float* extra_lse, Plan plan, Rows rows, Chunks chunks, float log2_base, View<float, 1> sinks,
-           View<Elem, 3> out, View<float, 2> lse) {
-  const Partials partials{
-      partial,   partial_lse, local_lens, extra_out,
-      extra_lse, plan,        rows,       SPLITS && partial.data == out.data && !lse.data};
+    reduce(View<Elem, 3> partial, View<float, 2> partial_lse, View<int, 1> local_lens, const Stats* stats,
+           const Elem* extra_out, const Stats* extra_stats, Plan plan, Rows rows, Chunks chunks,
+           float log2_base, View<float, 1> sinks, View<Elem, 3> out, View<float, 2> lse, Stats* out_stats) {
+  const bool in_place = SPLITS && partial.data == out.data && !lse.data && !out_stats;
+  const Partials partials{partial,     partial_lse, local_lens, stats,   extra_out,
+                          extra_stats, plan,        rows,       in_place};
   partials.reduce(chunks, blockIdx.x, pdl_wait_and_launch_dependents,
                   [&](int message, ChunkVector vec, State state) {
                     vec.head += message * chunks.heads.value;
@@ -24,20 +24,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, MERGE_BLOCKS_PER_SM)
                       merger.add_sink(sinks(vec.head));
                       state = merger.result();
                     }
-                    deliver(state, vec, chunks.dim, out, lse);
+                    deliver(state, vec, chunks.dim, log2_base, out, lse);
+                    if (out_stats && vec.column == 0)
+                      out_stats[vec.token * chunks.messages * chunks.heads.value + vec.head] = state.stats;
                   });
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, MERGE_BLOCKS_PER_SM)
     pack_partials(View<Elem, 3> partial, View<float, 2> partial_lse, View<int, 1> local_lens,
-                  const Elem* extra_out, const float* extra_lse, Plan plan, Rows rows, Chunks chunks,
-                  const __grid_constant__ SymmetricBuffer buffer) {
-  const Partials partials{partial, partial_lse, local_lens, extra_out, extra_lse, plan, rows};
+                  const Stats* stats, const Elem* extra_out, const Stats* extra_stats, Plan plan, Rows rows,
+                  Chunks chunks, const __grid_constant__ SymmetricBuffer buffer) {
+  const Partials partials{partial, partial_lse, local_lens, stats, extra_out, extra_stats, plan, rows};
   partials.reduce(chunks, blockIdx.x, pdl_wait_and_launch_dependents,
                   [&](int message, const ChunkVector& vec, const State& state) {
                     unsigned char* to = buffer.send + message * buffer.slot_bytes;
                     if (state.has_output()) *reinterpret_cast<uint4*>(to + vec.vector_in_message) = state.out;
-                    if (vec.column == 0) *reinterpret_cast<float*>(to + vec.lse_in_message) = state.lse;
+                    if (vec.column == 0) *reinterpret_cast<Stats*>(to + vec.stats_in_message) = state.stats;
                   });
 }
 
@@ -57,14 +59,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, MERGE_BLOCKS_PER_SM)
         const unsigned char* from = buffer.recv + (first + i) * buffer.slot_bytes;
         if (first + i < buffer.ranks)
           states[i] = {*reinterpret_cast<const uint4*>(from + vec.vector_in_message),
-                       *reinterpret_cast<const float*>(from + vec.lse_in_message)};
+                       *reinterpret_cast<const Stats*>(from + vec.stats_in_message)};
       }
       merger.add(states);
     }
   });
   if (sinks.data) merger.add_sink(sinks(vec.head));
-  deliver(merger.result(), vec, chunks.dim, out, lse);
+  deliver(merger.result(), vec, chunks.dim, log2_base, out, lse);
 }
+
+__device__ inline uint2 to_bits(const Stats& x) { return {__float_as_uint(x.peak), __float_as_uint(x.sum)}; }
+__device__ inline Stats from_bits(uint2 bits) { return {__uint_as_float(bits.x), __uint_as_float(bits.y)}; }
 
 // Waits for one vector from each of N ranks, and merges them.
 template <int N>
@@ -77,13 +82,13 @@ __device__ void receive(LamportChannel& channel, int first, int ranks, const Chu
       states[i] = {};
       if (first + i < ranks)
         states[i] = {channel.peek_vector(first + i, vec.vector_at),
-                     __uint_as_float(channel.peek_word(first + i, vec.lse_at))};
+                     from_bits(channel.peek_pair(first + i, vec.stats_at))};
     }
     int missing = -1;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const State& state = states[i];
-      const bool is_there = arrived(__float_as_uint(state.lse)) & (!state.has_output() | arrived(state.out));
+      const bool is_there = arrived(to_bits(state.stats)) & (!state.has_output() | arrived(state.out));
       missing = is_there ? missing : first + i;
     }
     return missing;
@@ -100,14 +105,14 @@ __device__ void exchange_chunks(const Partials& partials, const Chunks& chunks, 
                                 const View<float, 2>& lse) {
   LamportChannel channel(buffer);
   channel.run<ONCE>(chunks.count, gridDim.x, [&](unsigned chunk) {
-    // The LSE always goes, so that every rank hears from every peer in every round.
+    // The statistics always go, so that every rank hears from every peer in every round.
     partials.reduce<ONCE>(
         chunks, chunk, [&] { channel.start(); },
         [&](int message, const ChunkVector& vec, const State& state) {
 #pragma unroll 1
           for (int rank = message; rank < buffer.ranks; rank += chunks.messages) {
             if (state.has_output()) channel.send(rank, vec.vector_at, state.out);
-            if (vec.leads_row) channel.send(rank, vec.lse_at, __float_as_uint(state.lse));
+            if (vec.leads_row) channel.send(rank, vec.stats_at, to_bits(state.stats));
           }
         });
     if (!SPLITS && chunk + gridDim.x < chunks.count) partials.prefetch(chunks, chunk + gridDim.x);
@@ -120,30 +125,29 @@ __device__ void exchange_chunks(const Partials& partials, const Chunks& chunks, 
           receive<N>(channel, first, buffer.ranks, vec, merger);
       });
       if (sinks.data) merger.add_sink(sinks(vec.head));
-      deliver(channel.failed ? State{nan_vector(), NOT_A_NUMBER} : merger.result(), vec, chunks.dim, out,
-              lse);
+      deliver(channel.failed ? State::not_a_number() : merger.result(), vec, chunks.dim, log2_base, out, lse);
     }
-    __syncthreads();  // a row's threads share its LSE words
+    __syncthreads();  // a row's threads share its statistics
     for (int rank = 0; vec.exists && vec.leads_row && rank < buffer.ranks; ++rank)
-      channel.reset_word(rank, vec.lse_at);
+      channel.reset_pair(rank, vec.stats_at);
   });
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, MERGE_BLOCKS_PER_SM)
-    exchange(View<Elem, 3> partial, View<float, 2> partial_lse, View<int, 1> local_lens,
-             const Elem* extra_out, const float* extra_lse, Plan plan, Rows rows, Chunks chunks,
+    exchange(View<Elem, 3> partial, View<float, 2> partial_lse, View<int, 1> local_lens, const Stats* stats,
+             const Elem* extra_out, const Stats* extra_stats, Plan plan, Rows rows, Chunks chunks,
              const __grid_constant__ SymmetricBuffer buffer, float log2_base, View<float, 1> sinks,
              View<Elem, 3> out, View<float, 2> lse) {
-  exchange_chunks<false>({partial, partial_lse, local_lens, extra_out, extra_lse, plan, rows}, chunks, buffer,
-                         log2_base, sinks, out, lse);
+  exchange_chunks<false>({partial, partial_lse, local_lens, stats, extra_out, extra_stats, plan, rows},
+                         chunks, buffer, log2_base, sinks, out, lse);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, MERGE_BLOCKS_PER_SM)
     exchange_once(View<Elem, 3> partial, View<float, 2> partial_lse, View<int, 1> local_lens,
-                  const Elem* extra_out, const float* extra_lse, Plan plan, Rows rows, Chunks chunks,
-                  const __grid_constant__ SymmetricBuffer buffer, float log2_base, View<float, 1> sinks,
-                  View<Elem, 3> out, View<float, 2> lse) {
+                  const Stats* stats, const Elem* extra_out, const Stats* extra_stats, Plan plan, Rows rows,
+                  Chunks chunks, const __grid_constant__ SymmetricBuffer buffer, float log2_base,
+                  View<float, 1> sinks, View<Elem, 3> out, View<float, 2> lse) {
   if (SPLITS)
-    exchange_chunks<true>({partial, partial_lse, local_lens, extra_out, extra_lse, plan, rows}, chunks,
-                          buffer, log2_base, sinks, out, lse);
+    exchange_chunks<true>({partial, partial_lse, local_lens, stats, extra_out, extra_stats, plan, rows},
+                          chunks, buffer, log2_base, sinks, out, lse);
 }

@@ -13,9 +13,9 @@
 // A NaN in float32, and two NaNs in either 16-bit type. Data with these bits travels as SENTINEL - 1, which
 // is such a NaN too.
 constexpr unsigned SENTINEL = 0xffffffffu;
-static_assert(CHUNK_BYTES == THREADS * (16 + 4), "a vector and a word for each thread");
+static_assert(CHUNK_BYTES == THREADS * (16 + 8), "a vector and a pair of words for each thread");
 
-__device__ inline bool arrived(unsigned word) { return word != SENTINEL; }
+__device__ inline bool arrived(uint2 v) { return max(v.x, v.y) != SENTINEL; }
 __device__ inline bool arrived(uint4 v) { return max(max(v.x, v.y), max(v.z, v.w)) != SENTINEL; }
 
 class LamportChannel {
@@ -37,8 +37,8 @@ class LamportChannel {
     round = buffer.control[1 + blockIdx.x];
   }
 
-  __device__ void send(int rank, int at, unsigned word) const {
-    if (!failed) store_system(destination(rank) + at, not_sentinel(word));
+  __device__ void send(int rank, int at, uint2 v) const {
+    if (!failed) store_system(destination(rank) + at, uint2{not_sentinel(v.x), not_sentinel(v.y)});
   }
 
   __device__ void send(int rank, int at, uint4 v) const {
@@ -46,9 +46,11 @@ class LamportChannel {
     if (!failed) store_system(destination(rank) + at, safe);
   }
 
-  __device__ unsigned peek_word(int rank, int at) const { return load_system_word(source(rank) + at); }
+  __device__ uint2 peek_pair(int rank, int at) const { return load_system_pair(source(rank) + at); }
   __device__ uint4 peek_vector(int rank, int at) const { return load_system_vector(source(rank) + at); }
-  __device__ void reset_word(int rank, int at) const { store_system(source(rank) + at, SENTINEL); }
+  __device__ void reset_pair(int rank, int at) const {
+    store_system(source(rank) + at, uint2{SENTINEL, SENTINEL});
+  }
   __device__ void reset_vector(int rank, int at) const { store_system(source(rank) + at, splat(SENTINEL)); }
 
   // Calls `look()`, which returns a rank whose data is missing or else -1, until it is all there or the

@@ -29,11 +29,12 @@ struct Portion {
 };
 
 struct Partials {
-  const View<Elem, 3>& out;  // the first split
-  const View<float, 2>& lse;
-  const View<int, 1>& local_lens;  // without SPLITS; may be absent
-  const Elem* extra_out;           // with SPLITS, as is the rest
-  const float* extra_lse;
+  const View<Elem, 3>& out;        // the first split
+  const View<float, 2>& lse;       // without SPLITS
+  const View<int, 1>& local_lens;  // likewise; may be absent
+  const Stats* stats;              // with SPLITS, as is the rest
+  const Elem* extra_out;
+  const Stats* extra_stats;
   const Plan& plan;
   const Rows& rows;
   bool in_place = false;  // whether a first split that is the only one already lies where it is wanted
@@ -78,13 +79,14 @@ struct Partials {
           const int message = first + i * portion.message_step,
                     head = message * chunks.heads.value + vec.head;
           if (message < chunks.messages)
-            states[i] = {row_of(out, chunks.dim, vec.token, head).load(vec.column), lse(vec.token, head)};
+            states[i] = {row_of(out, chunks.dim, vec.token, head).load(vec.column),
+                         SPLITS ? stats[vec.token * plan.heads + head] : Stats{lse(vec.token, head)}};
         }
 #pragma unroll
         for (int i = 0; i < N; ++i) {
           if (first + i * portion.message_step >= chunks.messages) break;
-          if (!SPLITS) states[i].lse = keys ? incoming_lse(states[i].lse, keys > 0) : NEGATIVE_INFINITY;
-          if (is_padding) states[i].lse = NEGATIVE_INFINITY;
+          if (!SPLITS) states[i].stats = Stats::of_lse(states[i].stats.peak, keys > 0);
+          if (is_padding || !keys) states[i].stats = {};
           emit(first + i * portion.message_step, vec, states[i]);
         }
       }
@@ -142,31 +144,30 @@ struct Partials {
       int from = own, row = splits.second_row + (own - 1) * plan.work_rows;
       const Elem* first_out = own ? extra_out + row * pitch
                                   : reinterpret_cast<const Elem*>(out.data) + 1ll * splits.first_row * pitch;
-      const float* first_lse =
-          own ? extra_lse + row : reinterpret_cast<const float*>(lse.data) + splits.first_row;
+      const Stats* first_stats = own ? extra_stats + row : stats + splits.first_row;
       start();
       for (; from < splits.count; from += N * lanes) {
         State states[N];
-        states[0] = {*reinterpret_cast<const uint4*>(first_out + splits.column), *first_lse};
+        states[0] = {*reinterpret_cast<const uint4*>(first_out + splits.column), *first_stats};
 #pragma unroll
         for (int i = 1; i < N; ++i)
           if (row += step; from + i * lanes < splits.count)
             states[i] = {*reinterpret_cast<const uint4*>(extra_out + (row * pitch + splits.column)),
-                         extra_lse[row]};
+                         extra_stats[row]};
         merger.add(states);
-        row += step, first_out = extra_out + row * pitch, first_lse = extra_lse + row;
+        row += step, first_out = extra_out + row * pitch, first_stats = extra_stats + row;
       }
     });
     merger.join_lanes(32 >> chunks.log2_lanes);
     if (splits.count >= 0) return merger.result();
     report(plan.status, TOO_FEW_ROWS);
-    return {nan_vector(), NOT_A_NUMBER};
+    return State::not_a_number();
   }
 };
 
 // Writes one vector of a final result. Either view may be absent.
-__device__ inline void deliver(const State& state, const ChunkVector& vec, int dim, const View<Elem, 3>& out,
-                               const View<float, 2>& lse) {
+__device__ inline void deliver(const State& state, const ChunkVector& vec, int dim, float log2_base,
+                               const View<Elem, 3>& out, const View<float, 2>& lse) {
   if (out.data) row_of(out, dim, vec.token, vec.head).store(vec.column, state.settled());
-  if (lse.data && vec.column == 0) lse(vec.token, vec.head) = state.lse;
+  if (lse.data && vec.column == 0) lse(vec.token, vec.head) = state.stats.lse(log2_base);
 }

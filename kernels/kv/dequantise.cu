@@ -17,6 +17,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const float scale = is_first ? stored.k_scale : stored.v_scale;
   float x[VEC];
 #pragma unroll
-  for (int i = 0; i < VEC; ++i) x[i] = column + i < dim ? Format::value(row, start + column + i) * scale : 0;
-  (is_first ? row_of(first, dim, token, head) : row_of(second, dim, token, head)).store(column, pack(x));
+  for (int i = 0; i < VEC; ++i) x[i] = column + i < dim ? Format::value(row, start + column + i) : 0;
+  (is_first ? row_of(first, dim, token, head) : row_of(second, dim, token, head))
+      .store(column, pack_saturating(x, scale));
 }

@@ -8,18 +8,16 @@ __device__ inline void widen(unsigned at, uint4 stored, float scale) {
     float x[VEC];
     from_e4m3(low, x);
     from_e4m3(high, x + 4);
-#pragma unroll
-    for (float& each : x) each *= scale;
-    return pack(x);
+    return pack_saturating(x, scale);
   };
   store_shared(at, vector(stored.x, stored.y));
   store_shared(at ^ 16, vector(stored.z, stored.w));
 }
 
 // Conversions through float would bound a fast loop. There is a way without them if this scale fits an
-// element.
+// element, and no product can overflow.
 __device__ inline bool widens_quickly(float scale) {
-  return float(Elem(scale)) == scale && fabsf(scale) < 256;
+  return float(Elem(scale)) == scale && fabsf(scale) <= (IS_HALF<Elem> ? 128 : 255);
 }
 
 // An e4m3's bits, put in the places of a bfloat16's, stand for 2**120 times less.

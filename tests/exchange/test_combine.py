@@ -207,3 +207,17 @@ def test_both_devices_lay_a_message_out_alike(device):
             assert message[16:].tolist() == lse[:, heads].reshape(-1).tolist()
 
     run(2, body, device)
+
+
+@pytest.mark.parametrize("scatter", [True, False])
+def test_a_sum_of_the_largest_values_is_finite_and_an_infinity_stays(device, strategy, scatter):
+    def body(group):
+        partial = np.full((200, 4, 8), 65504.0)
+        partial[..., 1], partial[..., 2] = -65504, np.inf if group.rank == 1 else 1
+        lse = put(group, np.random.default_rng(group.rank).standard_normal((200, 4)))
+        out = dcp.combine(put(group, partial, "float16"), lse, group, strategy=strategy, scatter=scatter)
+        group.synchronize()
+        expected = np.broadcast_to([65504, -65504, np.inf, *[65504] * 5], out.shape)
+        np.testing.assert_allclose(wide(out), expected, rtol=2e-3)
+
+    run(4, body, device)

@@ -181,14 +181,15 @@ def device_array(array):
 )
 def test_the_launcher_names_a_wrong_argument(name, value, message):
     signature = abi.signatures(kernels.ROWS.program(FLOAT32))["rescale"]
-    arguments = dict.fromkeys(signature.names, 1) | dict.fromkeys(["partial", "lses", "sinks", "out", "lse"])
+    arguments = dict.fromkeys(signature.names, 1) | dict.fromkeys(["partial", "stats", "sinks", "out", "lse"])
     signature.pack_into(bytearray(signature.size), list(arguments.values()))
     with pytest.raises(TypeError, match=f"kernel rescale: bad {name}: .*{message}"):
         signature.pack_into(bytearray(signature.size), list((arguments | {name: value}).values()))
 
 
 def test_the_launcher_checks_structs_and_counts():
-    signature = abi.signatures(kernels.ROWS.program(FLOAT32))["copy"]
+    parameters = ["View<Elem, 4> from", "int filled", "View<Elem, 4> to", "Chunks chunks"]
+    signature = abi.Signature("kernel", parameters, FLOAT32)
     for arguments, message in [
         ([None, None], "expected 4 arguments, got 2"),
         ([None, 0, None, abi.Record("Scoring", scale=1)], "expected a Chunks, got Scoring"),

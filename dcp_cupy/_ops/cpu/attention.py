@@ -30,17 +30,19 @@ class CpuAttender(CpuPager):
         return True
 
     def attend(
-        self, launches: LaunchList, q: Array, pages: Pages, rows: Rows, variant: int, out: Array, lse: Array,
-        picks: Picks | None = None,
+        self, launches: LaunchList, q: Array, pages: Pages, rows: Rows, variant: int, out: Array,
+        stats: Array, picks: Picks | None = None,
     ) -> Partials:  # fmt: skip
         """`q` is [ranks, T, H / ranks, D]. A `Store` has had any `picks`."""
         out = self._geometry.unpadded(out)
-        launches.call(self._attend, q, pages, rows.first, out, lse, picks and picks.indices)
-        return Partials(out, lse, LOG2_E, splits=1)
+        launches.call(self._attend, q, pages, rows.first, out, stats, picks and picks.indices)
+        return Partials(out, LOG2_E, stats=stats)
 
-    def _attend(self, q: Array, pages: Pages, first_row: int, out: Array, lse: Array, indices: Array) -> None:
+    def _attend(
+        self, q: Array, pages: Pages, first_row: int, out: Array, stats: Array, indices: Array
+    ) -> None:
         step = self._step.only_rows(first_row, q.shape[1])
-        out[step.tokens :], lse[step.tokens :] = 0, -np.inf
+        out[step.tokens :], stats[step.tokens :] = 0, 0
         block = max(1, _BLOCK_ROWS // self._geometry.q_heads) if indices is None else 1
         for request in np.flatnonzero(step.q_lens).tolist():
             count, row = step.q_lens[request], step.first_rows[request]
@@ -48,7 +50,7 @@ class CpuAttender(CpuPager):
                 positions = step.seq_lens[request] - count + np.arange(first, min(first + block, count))
                 rows = slice(row + first, row + first + len(positions))
                 picked = None if indices is None else indices[rows.start]
-                out[rows], lse[rows] = self._attend_block(q[:, rows], request, positions, pages, picked)
+                out[rows], stats[rows] = self._attend_block(q[:, rows], request, positions, pages, picked)
 
     def _key_blocks(self, begin: int, end: int, picked: Array) -> Iterator[Array]:
         """The local keys in [begin, end), or only those at the positions `picked`; ascending."""
@@ -87,8 +89,8 @@ class CpuAttender(CpuPager):
         def by_token(x: Array) -> Array:
             return x.reshape(groups, tokens, -1).swapaxes(0, 1).reshape(tokens, g.q_heads, -1)
 
-        out = softmax.normalise(total) * np.float32(pages.scales[1])
-        return by_token(out), by_token(softmax.lse())[..., 0]
+        out = codecs.saturated(softmax.normalise(total) * np.float32(pages.scales[1]), g.dtype)
+        return by_token(out), by_token(softmax.stats())
 
     def _score(self, dots: Array, positions: Array, keys: Array, k_scale: float) -> None:
         """Turns dot products [group, token, head, key] into scores, in place."""

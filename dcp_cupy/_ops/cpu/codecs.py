@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from dcp_cupy import _formats
-from dcp_cupy._arrays import BFLOAT16, BYTE, FLOAT32, Array, DType
+from dcp_cupy._arrays import BFLOAT16, BYTE, FLOAT16, FLOAT32, Array, DType
 from dcp_cupy._constants import LATENT_DIM
 from dcp_cupy._formats import INDEX_BLOCK, PLAIN, Format, Scales
 
@@ -16,6 +16,11 @@ _E4M3 = np.arange(256, dtype=BYTE).view(ml_dtypes.float8_e4m3fn).astype(FLOAT32)
 _E2M1 = np.arange(16, dtype=BYTE).view(ml_dtypes.float4_e2m1fn).astype(FLOAT32)
 _E8M0 = np.arange(256, dtype=BYTE).view(ml_dtypes.float8_e8m0fnu).astype(FLOAT32)
 _NVFP4_SCALE_AT = 320 + 8 * (np.arange(32) % 4) + np.arange(32) // 4
+
+
+def saturated(x: Array, dtype: DType) -> Array:
+    """Values that roundings on their way have pushed past float16's largest must not become infinite."""
+    return np.where(np.isinf(x), x, np.clip(x, -65504, 65504)) if dtype == FLOAT16 else x
 
 
 def _to_e4m3(x: Array) -> Array:
@@ -116,8 +121,9 @@ def decode(cache_format: Format, dtype: DType, *stored: Array) -> Array:
     if cache_format is PLAIN:
         return stored[0].astype(FLOAT32, copy=False)
     values = _CODECS[cache_format][1](*stored)
-    # Only this format can hold more digits than the tensor cores get.
-    return values.astype(dtype).astype(FLOAT32) if cache_format is _formats.FP8_DS_MLA else values
+    if cache_format is _formats.FP8_DS_MLA:  # only this format can hold more than the tensor cores get
+        return saturated(values, dtype).astype(dtype).astype(FLOAT32)
+    return values
 
 
 @np.errstate(all="ignore")
@@ -127,4 +133,4 @@ def dequantise(cache_format: Format, stored: Sequence[Array], scales: Scales, ou
     if cache_format.row_bytes:
         parts = np.split(parts[0], [LATENT_DIM], axis=-1)
     for out, part, scale in zip(outs, parts, scales, strict=True):
-        out[...] = part * np.float32(scale)
+        out[...] = saturated(part * np.float32(scale), out.dtype)

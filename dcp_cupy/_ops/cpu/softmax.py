@@ -18,14 +18,19 @@ class Softmax:
         self._peak = np.full((*shape, 1), np.finfo(np.float32).min, np.float32)
         self._sum = np.zeros((*shape, 1), np.float32)
 
-    def add(self, scores: Array) -> Array:
-        """Turns `scores` [*shape, n] into weights, in place. Returns what earlier weights shrink by."""
+    def add(self, scores: Array, counts: Array = None) -> Array:
+        """Turns `scores` [*shape, n] into weights, in place. Returns what earlier weights shrink by.
+
+        With `counts`, each score stands for that many equal ones.
+        """
         peak = np.maximum(self._peak, scores.max(axis=-1, keepdims=True))
         factor = np.exp((self._peak - peak) * self._ln_base)
         scores -= peak
         if self._ln_base != 1:
             scores *= self._ln_base
         np.exp(scores, out=scores)
+        if counts is not None:
+            scores *= counts
         self._peak, self._sum = peak, self._sum * factor + scores.sum(axis=-1, keepdims=True)
         return factor
 
@@ -35,6 +40,9 @@ class Softmax:
 
     def normalise(self, total: Array) -> Array:
         return np.where(self._sum == 0, np.float32(0), total / self._sum)
+
+    def stats(self) -> Array:
+        return np.concatenate([self._peak, self._sum], axis=-1)
 
     def lse(self) -> Array:
         return (self._peak + np.log(self._sum) / self._ln_base)[..., 0]

@@ -131,7 +131,8 @@ def _record(name: str, elem: DType) -> _Type:
 
 def _parse_type(text: str, elem: DType) -> _Type:
     text = re.sub(r"\b(const|__grid_constant__)\s+", "", text)
-    dtypes: dict[str, Any] = {**C_TYPES, "Elem": elem, "void": None, "Stored": None, "Strided": None}
+    dtypes: dict[str, Any] = {**C_TYPES, "Elem": elem, "Stats": C_TYPES["float"]}
+    dtypes |= dict.fromkeys(["void", "Stored", "Strided"])
     if view := re.fullmatch(r"View<(.+), (\d)>", text):
         return _view(dtypes[view[1]], int(view[2]))
     if text.endswith("*"):

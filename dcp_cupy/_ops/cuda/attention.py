@@ -41,7 +41,7 @@ class CudaAttender(CudaPager):
         if slow := [tall for tall, _ in self.choices if not tall.source.tensor_cores]:
             warn(_FALLBACK.format(slow[0].why))
         rows = max((tall.tiling.ctas - 1) * tall.tiling.work_rows for tall, _ in self.choices)
-        self.split_scratch: tuple[Request, ...] = ((rows, g.padded_v_dim), g.dtype), ((rows,), FLOAT32)
+        self.split_scratch: tuple[Request, ...] = ((rows, g.padded_v_dim), g.dtype), ((rows, 2), FLOAT32)
         self._slopes = g.scoring.slopes and cupy.asarray(g.scoring.slopes, FLOAT32)
 
     def prepare(self, pages: Pages) -> None:
@@ -68,8 +68,8 @@ class CudaAttender(CudaPager):
         return Record("Picking", positions=picks.indices, rows=rows, count=count, width=width, window=window)
 
     def attend(
-        self, launches: LaunchList, q: Array, pages: Pages, rows: Rows, variant: int, out: Array, lse: Array,
-        picks: Picks | None = None,
+        self, launches: LaunchList, q: Array, pages: Pages, rows: Rows, variant: int, out: Array,
+        stats: Array, picks: Picks | None = None,
     ) -> Partials:  # fmt: skip
         g, rules, sparse = self.geometry, self.geometry.scoring, picks is not None
         scheduler, where = self._schedulers[sparse], self._rows(rows, picks)
@@ -84,8 +84,8 @@ class CudaAttender(CudaPager):
         )  # fmt: skip
         inputs = q, q.shape[2], where, cache_record(pages.k, pages.v, pages.scales), scheduler.plan, scoring
         later_splits = launches.scratch(*self.split_scratch)
-        kernel(launches, choice.tiling.ctas, *inputs, out, lse, *later_splits, *maps)
-        return Partials(g.unpadded(out), lse, LOG2_E, None, (*later_splits, scheduler.plan, where))
+        kernel(launches, choice.tiling.ctas, *inputs, out, stats, *later_splits, *maps)
+        return Partials(g.unpadded(out), LOG2_E, stats=stats, splits=(*later_splits, scheduler.plan, where))
 
     def _rows(self, rows: Rows, picks: Picks | None) -> Record:
         g, room, chunk = self.geometry, picks and picks.room, rows.first // self.geometry.chunk_rows

@@ -5,6 +5,7 @@ import os
 from typing import NamedTuple
 
 from dcp_cupy._arena import ALIGNMENT
+from dcp_cupy._constants import STATS_BYTES
 from dcp_cupy._ops.cuda import kernels, tilings
 from dcp_cupy._ops.cuda.compiler import Program
 from dcp_cupy._ops.cuda.kernels import ATTENTION, MMA, PORTABLE, SM90_GQA, AttentionSource
@@ -51,7 +52,7 @@ def instantiate(source: AttentionSource, device: Device, g: Geometry, why: str =
     tiling = source.tiling(device, g)
     assert tiling is not None
     if g.split_bytes is not None:  # each CTA after the first needs room for a split
-        split_bytes = tiling.work_rows * (g.padded_v_dim * g.dtype.itemsize + 4)
+        split_bytes = tiling.work_rows * (g.padded_v_dim * g.dtype.itemsize + STATS_BYTES)
         room = max(0, g.split_bytes - 2 * ALIGNMENT) // split_bytes
         tiling = tiling._replace(ctas=min(tiling.ctas, 1 + room))
     divides_heads = g.head_group == source.cluster * tilings.work_heads(g, tiling.work_rows)

@@ -52,9 +52,9 @@ def _whole(array: Array, blocks: int = 1) -> Chunks:
     return cut_message(Cut(0, tokens, heads, 1), dim, array.itemsize, blocks)
 
 
-def copy(launches: LaunchList, source: Array, target: Array) -> None:
+def copy(launches: LaunchList, source: Array, target: Array, gain: float = 1) -> None:
     chunks, kernel = _whole(target), _rows(source.dtype)["copy"]
-    kernel(launches, (chunks.blocks, len(source)), source, source.shape[1], target, chunks.record)
+    kernel(launches, (chunks.blocks, len(source)), source, source.shape[1], gain, target, chunks.record)
 
 
 def _storing(store: Store) -> tuple[launcher.Kernel, int, tuple[Any, ...]]:
@@ -102,7 +102,7 @@ def _kernel(name: str, partials: Partials) -> launcher.Kernel:
 
 def _reading(partials: Partials) -> tuple[Any, ...]:
     """The first arguments of the kernels that start by reading partial results."""
-    return partials.out, partials.lse, partials.local_lens, *(partials.splits or _NO_SPLITS)
+    return partials.out, partials.lse, partials.local_lens, partials.stats, *(partials.splits or _NO_SPLITS)
 
 
 def _writing(partials: Partials, result: Result) -> tuple[Any, ...]:
@@ -116,7 +116,8 @@ def reduce(launches: LaunchList, partials: Partials, result: Result) -> None:
     cut, dim = Cut(0, tokens, heads // messages, messages), 0 if result.out is None else dim
     chunks = cut_message(cut, dim, partials.out.itemsize, NOMINAL_BLOCKS, has_splits)
     kernel = _kernel("reduce", partials)
-    kernel(launches, chunks.blocks, *_reading(partials), chunks.record, *_writing(partials, result))
+    writing = *_writing(partials, result), result.stats
+    kernel(launches, chunks.blocks, *_reading(partials), chunks.record, *writing)
 
 
 def pack(launches: LaunchList, partials: Partials, cut: Cut, buffer: SymmetricBuffer) -> None:
@@ -144,24 +145,25 @@ def exchange_direct(launches: LaunchList, partials: Partials, cut: Cut, buffer: 
 
 
 def rescale(
-    launches: LaunchList, own: Partials, lses: Array, rank: int, result: Result, lse_first: int
+    launches: LaunchList, own: Partials, stats: Array, rank: int, gain: float, result: Result, lse_first: int
 ) -> None:
-    (tokens, heads, dim), (out, lse, sinks) = own.out.shape, result
+    (tokens, heads, dim), (out, lse, sinks, _) = own.out.shape, result
     blocks = ceil_div(tokens * heads * ceil_div(dim * out.itemsize, 64), BLOCK_THREADS)
-    weighting = own.out, lses, len(lses), rank, own.log2_base, tokens, heads, dim
+    weighting = own.out, stats, len(stats), rank, own.log2_base, gain, tokens, heads, dim
     _rows(out.dtype)["rescale"](launches, blocks, *weighting, sinks, out, out.shape[2], lse, lse_first)
 
 
 def accumulate(launches: LaunchList, part: Result, running: Result, result: Result) -> None:
-    (tokens, heads, dim), (out, lse, sinks) = part.out.shape, result
+    (tokens, heads, dim), (out, lse, sinks, _) = part.out.shape, result
     blocks, kernel = ceil_div(32 * tokens * heads, BLOCK_THREADS), _rows(out.dtype)["accumulate"]
-    kernel(launches, blocks, *part[:2], tokens, heads, dim, running.out, running.lse, sinks, out, lse)
+    states = part.out, part.stats, tokens, heads, dim, running.out, running.stats
+    kernel(launches, blocks, *states, sinks, out, lse)
 
 
 def merge_states(
     launches: LaunchList, states: Sequence[tuple[Array, Array, float]], log2_base: float, result: Result
 ) -> None:
-    out, lse, _ = result
+    out, lse, *_ = result
     while len(states) > MAX_STATES:  # they are merged in batches first
         batches, states = [states[at : at + MAX_STATES] for at in range(0, len(states), MAX_STATES)], []
         for batch in batches:

@@ -7,11 +7,14 @@ struct Format {
 
   // Rounded to the element type, as tensor cores must have it. With our own scales that changes nothing.
   __device__ static float value(const char* row, int column) {
+    return float(Elem(saturated(unrounded(row, column))));
+  }
+
+  __device__ static float unrounded(const char* row, int column) {
     if (column >= LATENT_DIM)
-      return float(
-          Elem(__uint_as_float(load_bytes<unsigned short>(row + ROPE_AT + 2 * (column - LATENT_DIM)) << 16)));
-    return float(Elem(from_e4m3(row[column]) *
-                      __uint_as_float(load_bytes<unsigned>(row + SCALES_AT + column / BLOCK * 4))));
+      return __uint_as_float(load_bytes<unsigned short>(row + ROPE_AT + 2 * (column - LATENT_DIM)) << 16);
+    return from_e4m3(row[column]) *
+           __uint_as_float(load_bytes<unsigned>(row + SCALES_AT + column / BLOCK * 4));
   }
 
   __device__ static void store(char* row, char*, const Cache&, const TokenVector& vector, uint4 data) {
