@@ -51,7 +51,7 @@ class Export(NamedTuple):
     shape: Shape
     dtype: DType
     strides: Shape | None  # in bytes
-    writable: bool
+    writable: bool | None  # capsules from before DLPack had versions do not say
 
 
 def export(producer: Any, stream: int | None) -> Export:
@@ -63,17 +63,17 @@ def export(producer: Any, stream: int | None) -> Export:
         capsule = producer.__dlpack__(**options)
     name = _name_of(capsule)
     if name == b"dltensor":
-        tensor, flags = _Tensor.from_address(_content_of(capsule, name)), 0
+        tensor, writable = _Tensor.from_address(_content_of(capsule, name)), None
     else:
         versioned = _Versioned.from_address(_content_of(capsule, b"dltensor_versioned"))
         if versioned.major != 1:
             raise BufferError(f"it has version {versioned.major} of DLPack")
-        tensor, flags = versioned.tensor, versioned.flags
+        tensor, writable = versioned.tensor, not versioned.flags & (_READ_ONLY | _COPIED)
     dtype, ndim = _dtype(tensor.code, tensor.bits, tensor.lanes), tensor.ndim
     shape = tuple(tensor.shape[:ndim]) if ndim else ()
     strides = tuple([step * dtype.itemsize for step in tensor.strides[:ndim]]) if tensor.strides else None
     address = tensor.data + tensor.byte_offset
-    return Export(capsule, address, shape, dtype, strides, not flags & (_READ_ONLY | _COPIED))
+    return Export(capsule, address, shape, dtype, strides, writable)
 
 
 def _dtype(code: int, bits: int, lanes: int) -> DType:

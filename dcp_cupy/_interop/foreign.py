@@ -7,13 +7,14 @@ from typing import Any, ParamSpec, TypeVar
 
 from dcp_cupy._arrays import Array
 from dcp_cupy._interop import dlpack, keepalive
-from dcp_cupy._interop.streams import stream_for_producer
+from dcp_cupy._interop.streams import NO_WAIT, stream_for_producer
 from dcp_cupy._ops import for_array, for_device
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_IMMUTABLE = "jax", "jaxlib", "tensorflow"  # their capsules may not say so
+_JAX = "jax", "jaxlib"
+_IMMUTABLE = *_JAX, "tensorflow"  # for capsules that do not say
 _plain_types: set[type] = {type(None)}  # those met so far that are neither foreign arrays nor sequences
 
 
@@ -75,14 +76,17 @@ def _adopt(name: str, value: Any, seen: dict[int, Any]) -> Any:
 
 
 def _view(name: str, producer: Any) -> Array:
+    library = type(producer).__module__.partition(".")[0]
     try:
         place, index = producer.__dlpack_device__()
         if place not in dlpack.DEVICES:
             raise BufferError(f"it lies on a device of DLPack's type {int(place)}")
         device, gpu = dlpack.DEVICES[place], None if place == dlpack.MANAGED else index
-        found = dlpack.export(producer, stream_for_producer(gpu) if device == "cuda" else None)
+        stream = stream_for_producer(gpu) if device == "cuda" else None
+        # JAX takes DLPack's -1 for a real stream. With none, it waits for the values on the host.
+        found = dlpack.export(producer, None if stream == NO_WAIT and library in _JAX else stream)
     except (AttributeError, BufferError, RuntimeError, TypeError) as error:
         raise TypeError(f"{name} cannot be shared through DLPack: {error}") from error
-    writable = found.writable and type(producer).__module__.partition(".")[0] not in _IMMUTABLE
+    writable = library not in _IMMUTABLE if found.writable is None else found.writable
     owner = keepalive.owner_for(device, found.capsule)
     return for_device(device).view(found.address, found.shape, found.dtype, found.strides, owner, writable)

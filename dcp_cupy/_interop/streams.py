@@ -10,7 +10,7 @@ from dcp_cupy._interop.pointers import as_address
 from dcp_cupy._ops import for_device
 from dcp_cupy._ops.devices import usable_device, why_no_gpu
 
-_NO_WAIT, _LEGACY_STREAM, _PER_THREAD_STREAM = -1, 1, 2  # as DLPack names streams
+NO_WAIT, _LEGACY_STREAM, _PER_THREAD_STREAM = -1, 1, 2  # as DLPack names streams
 
 
 def stream_for_producer(gpu: int | None) -> int:
@@ -19,7 +19,7 @@ def stream_for_producer(gpu: int | None) -> int:
     if gpu not in (None, current := ops.current_gpu()):
         raise BufferError(f"it lies on GPU {gpu}, but GPU {current} is current")
     # A capture cannot wait for work outside it.
-    return _NO_WAIT if ops.capturing() else ops.xp.cuda.get_current_stream().ptr or _LEGACY_STREAM
+    return NO_WAIT if ops.capturing() else ops.xp.cuda.get_current_stream().ptr or _LEGACY_STREAM
 
 
 @contextlib.contextmanager

@@ -290,3 +290,20 @@ def test_a_graph_of_foreign_arrays(device):
         assert row_values(out) == [0.5]
 
     run(2, body, device)
+
+
+def test_a_graph_of_a_jax_array(device):
+    def body(group):
+        x = in_jax(device, np.full(3, 1 + group.rank, "f4"))
+        out = group.capture(lambda: group.all_reduce(x)).replay()
+        group.synchronize()
+        assert host(out).tolist() == [3] * 3
+
+    run(2, body, device)
+
+
+def test_a_capsule_that_says_whether_it_is_writable_is_believed():
+    """Only without that flag do we go by the library."""
+    new, old = (type("Array", (kind,), {"__module__": "jax"}) for kind in (Foreign, Old))
+    assert dcp.from_dlpack(new(np.ones(1))).flags.writeable
+    assert not dcp.from_dlpack(old(np.ones(1))).flags.writeable
