@@ -1,6 +1,7 @@
 import collections
 import re
 import sys
+import tomllib
 
 import dcp_cupy as dcp
 from tests.support.harness import ROOT, assert_succeeded, command
@@ -48,7 +49,7 @@ def test_imports_point_one_way():
             assert all(levels.get(each, -1) <= levels.get(part, -1) for each in used), path
 
 
-def test_modules_share_a_name_only_as_twins_for_the_two_devices():
+def test_modules_share_a_name_only_as_counterparts_for_the_two_devices():
     places = collections.defaultdict(set)
     for path in (ROOT / "dcp_cupy").rglob("*.py"):
         if not path.stem.startswith("__"):
@@ -59,3 +60,11 @@ def test_modules_share_a_name_only_as_twins_for_the_two_devices():
 def test_no_test_imports_another():
     sources = list((ROOT / "tests").rglob("*.py"))
     assert sources and not [x for x in sources if re.search(r"^(from|import) .*\btest_", x.read_text(), re.M)]
+
+
+def test_the_metadata_asks_for_versions_that_work():
+    """CuPy's bfloat16 needs that NumPy, and only from 4.1 on does mpi4py's wheel find the mpich wheel."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert "numpy>=2.1.2" in project["dependencies"]
+    assert "mpi4py>=4.1" in project["optional-dependencies"]["mpich"]
+    assert project["classifiers"] and project["keywords"]

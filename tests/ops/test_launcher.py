@@ -1,10 +1,11 @@
-"""The bytes that a kernel launch hands to the driver. The driver is a stand-in, so this needs no GPU."""
+"""The bytes that a kernel launch hands to the driver. With a stand-in driver, that needs no GPU."""
 
 import array
 import ctypes
 import importlib.util
 import struct
 import sys
+import tempfile
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -53,3 +54,12 @@ def test_a_launch_follows_the_current_stream(launcher):
         launcher._current_stream.return_value.ptr = stream
         launch.run(SimpleNamespace(addresses=[0]))
         assert launcher._launch.call_args.args[0] == stream
+
+
+@pytest.mark.gpu
+def test_loading_a_kernel_needs_no_temporary_folder(monkeypatch, tmp_path):
+    from dcp_cupy._ops.cuda import kernels, launcher
+
+    monkeypatch.setattr(launcher, "_loaded", {})
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    assert list(launcher.load(kernels.AMEND.program())) == ["amend"]

@@ -2,7 +2,6 @@
 
 import array
 import functools
-import tempfile
 import threading
 from typing import Any
 
@@ -13,6 +12,8 @@ from dcp_cupy._launches import SCRATCH, LaunchList, Slots
 from dcp_cupy._ops.cuda import abi, compiler
 from dcp_cupy._ops.cuda.tilings import Device
 
+_MOST_THREADS = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
+_MOST_SHARED_BYTES = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _current_stream = cupy.cuda.get_current_stream
 _current_device = cupy.cuda.runtime.getDevice
 _launch = driver.cuLaunchKernelEx
@@ -40,18 +41,24 @@ class Kernel:
     `grid` is the blocks along x, or along x and y. The block size is the kernel's launch bound.
     """
 
-    def __init__(self, raw: Any, signature: abi.Signature, program: compiler.Program) -> None:
-        if program.shared_bytes:
-            raw.max_dynamic_shared_size_bytes = program.shared_bytes
-        self.name, self.program, self.signature, self._raw = raw.name, program, signature, raw
-        self.function = driver.CUfunction(raw.kernel.ptr)
-        self._threads, self._attributes = raw.max_threads_per_block, _attributes(program)
+    def __init__(self, module: Any, name: str, signature: abi.Signature, program: compiler.Program) -> None:
+        self.name, self.program, self.signature, self._module = name, program, signature, module
+        self.function = driver.CUfunction(module.get_function(name).ptr)
+        self._ask(driver.cuFuncSetAttribute, self.function, _MOST_SHARED_BYTES, program.shared_bytes)
+        [self._threads] = self._ask(driver.cuFuncGetAttribute, _MOST_THREADS, self.function)
+        self._attributes = _attributes(program)
         self.config = functools.lru_cache(maxsize=256)(self._config)
 
     def __call__(self, launches: LaunchList, grid: int | tuple[int, int], *arguments: Any) -> None:
         grid = grid if isinstance(grid, tuple) else (grid, 1)
         if grid[0]:
             launches.add(KernelLaunch(self, grid, arguments))
+
+    def _ask(self, function: Any, *arguments: Any) -> list[Any]:
+        status, *values = function(*arguments)
+        if status:
+            raise RuntimeError(f"loading {self.name} failed: {status!r}")
+        return values
 
     def _config(self, grid: tuple[int, int], stream: int) -> Any:
         config = driver.CUlaunchConfig()
@@ -116,14 +123,9 @@ def load(program: compiler.Program) -> dict[str, Kernel]:
     key = _current_device(), program
     with _loading:
         if key not in _loaded:
-            with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-                file.write(compiler.cubin(program, device().arch))
-                file.flush()
-                module = cupy.RawModule(path=file.name)
-                _loaded[key] = {
-                    name: Kernel(module.get_function(name), signature, program)
-                    for name, signature in abi.signatures(program).items()
-                }
+            module, signatures = cupy.cuda.Module(), abi.signatures(program)
+            module.load(compiler.cubin(program, device().arch))
+            _loaded[key] = {name: Kernel(module, name, each, program) for name, each in signatures.items()}
         return _loaded[key]
 
 
