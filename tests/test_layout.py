@@ -38,3 +38,18 @@ def test_bad_sizes():
         dcp.Layout(0)
     with pytest.raises(TypeError, match="interleave"):
         dcp.Layout(2, 1.5)
+
+
+def test_positions_past_the_arrays_type_do_not_wrap(device):
+    layout, xp = dcp.Layout(8, 2), module_of(device)
+    small, large = (layout.position(xp.asarray(np.array([3, x], "int32")), 1) for x in (4, 2**29))
+    assert host(small).tolist() == [19, 34] and small.dtype == "int32"
+    assert host(large).tolist() == [19, 2**32 + 2 if device == "cpu" else 2**31 - 1]
+    assert host(dcp.Layout(2**16, 2**16).local_index(xp.asarray(np.array([5], "int32")))) == [5]
+
+
+@pytest.mark.parametrize("rank", [-1, 2, np.int32(2), np.array([0, 2])])
+def test_a_rank_that_does_not_exist_is_refused(rank):
+    for method in dcp.Layout(2).position, dcp.Layout(2).local_len:
+        with pytest.raises(ValueError, match="rank must be from 0 to 1, got"):
+            method(5, rank)
