@@ -100,15 +100,23 @@ class Context:
             errors.stop_kernels()
         drained = poll(idle, _GIVE_UP_SECONDS)
         keepalive.release_finished()
+        if fault := self.ops.fault():
+            errors.mark_failed(f"CUDA has failed on rank {self.rank}: {fault}")
         errors.look()
         if late:
             errors.mark_stuck()
         return drained
 
+    def synchronize(self) -> None:
+        self.drain()
+        if self.errors.failure and (fault := self.ops.fault()):
+            self.errors.reported = True
+            raise fault
+        self.ready()
+
     def fetch(self, array: Array) -> Array:
         """Its values on the host, after a wait for the GPU that is bounded."""
-        self.drain()
-        self.ready()
+        self.synchronize()
         return self.ops.to_host(array)
 
     def capture(self, fn: Callable[[], Any]) -> Graph:

@@ -54,11 +54,12 @@ class Group:
     def synchronize(self) -> None:
         """Waits for the current stream, at most the group's timeout.
 
-        Raises GroupError if a rank failed, and ValueError if a kernel met a bad value or plan.
+        Raises GroupError if a rank failed, ValueError if a kernel met a bad value or plan, and CUDA's own
+        error after a fault.
         """
         self._context.refuse_capture("synchronize", "it waits on the host")
-        self._context.drain()
-        context_of(self).errors.check_values()
+        self._context.synchronize()
+        self._context.errors.check_values()
 
     def capture(self, fn: Callable[[], Any]) -> Graph:
         """Runs `fn()` once to warm up, and then records it. On the CPU, a replay calls `fn`."""

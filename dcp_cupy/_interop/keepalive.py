@@ -47,11 +47,11 @@ def hold_for_stream(holder: Any = None) -> None:
 def work_so_far() -> Callable[[], bool]:
     """A test of whether the streams are done with all that is held now."""
     events = [event for event, _ in _pending.copy()]
-    return lambda: all(event.done for event in events)
+    return lambda: all(for_device("cuda").has_ended(event) for event in events)
 
 
 def release_finished() -> None:
-    if _pending and not for_device("cuda").capturing():
+    if _pending and not (ops := for_device("cuda")).capturing():
         with _lock:
-            while _pending and _pending[0][0].done:
+            while _pending and ops.has_ended(_pending[0][0]):
                 _pending.popleft()

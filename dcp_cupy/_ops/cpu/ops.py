@@ -82,6 +82,12 @@ class CpuOps:
     def idle(self) -> bool:
         return True
 
+    def has_ended(self, event: Any) -> bool:
+        return True
+
+    def fault(self) -> Exception | None:
+        return None
+
     def capturing(self) -> bool:
         return False
 

@@ -7,6 +7,7 @@ from typing import Any
 import cupy
 
 from dcp_cupy._error_state import poll
+from dcp_cupy._ops.cuda.waits import has_ended
 
 _abandoned: list[object] = []
 
@@ -45,7 +46,7 @@ class CudaRecording:
         return self._result
 
     def close(self, timeout: float) -> None:
-        if not poll(lambda: self._ended.done, timeout):
+        if not poll(lambda: has_ended(self._ended), timeout):
             # A replay is stuck. Freeing would wait for it, and reuse would be written over.
             _abandoned.append((self._result, self._fn, self._pool))
         del self._graph

@@ -6,7 +6,7 @@ import cupy
 
 from dcp_cupy._arrays import Array
 from dcp_cupy._error_state import ErrorState, Status
-from dcp_cupy._ops.cuda import blas, capture, dispatch, exchange, gather, launcher, memory, select
+from dcp_cupy._ops.cuda import blas, capture, dispatch, exchange, gather, launcher, memory, select, waits
 from dcp_cupy._ops.cuda.attention import CudaAttender
 from dcp_cupy._ops.cuda.select import CudaScorer
 from dcp_cupy._step import Geometry
@@ -21,6 +21,8 @@ class CudaOps:
     layout_of = staticmethod(memory.layout_of)
     resolve = staticmethod(memory.resolve)
     capturing = staticmethod(capture.capturing)
+    has_ended = staticmethod(waits.has_ended)
+    fault = staticmethod(waits.fault)
     record = staticmethod(capture.CudaRecording)
     current_gpu = staticmethod(cupy.cuda.runtime.getDevice)
     on_gpu = staticmethod(cupy.cuda.Device)
@@ -53,7 +55,7 @@ class CudaOps:
         return array.get()
 
     def idle(self) -> bool:
-        return cupy.cuda.get_current_stream().done
+        return waits.has_ended(cupy.cuda.get_current_stream())
 
     def kernels_for(self, g: Geometry) -> dict[str, str]:
         return dispatch.describe(launcher.device(), g)
