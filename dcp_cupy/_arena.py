@@ -7,10 +7,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from dcp_cupy._arrays import Array, DType, Shape, address_of, integer, round_up
-from dcp_cupy._errors import ArenaError, memory_for
+from dcp_cupy._errors import MOST_BYTES, ArenaError, memory_for
 
 ALIGNMENT = 256
-_MOST_BYTES = 2**62
 _REMEMBERED = 512  # sets of views kept for reuse
 
 Request: TypeAlias = tuple[Any, Any]  # (shape, dtype)
@@ -18,7 +17,7 @@ Request: TypeAlias = tuple[Any, Any]  # (shape, dtype)
 
 def footprint(requests: Iterable[Request]) -> int:
     """The bytes that these views take in an arena."""
-    return sum(padded_bytes(*_parse(request)) for request in requests)
+    return sum(padded_bytes(*request) for request in requests)
 
 
 def _parse(request: Request) -> tuple[Shape, DType]:
@@ -28,7 +27,7 @@ def _parse(request: Request) -> tuple[Shape, DType]:
     dtype = np.dtype(request[1])
     if dtype.hasobject:
         raise TypeError(f"scratch cannot hold {dtype}")
-    return tuple(integer("a scratch dimension", size, 0, _MOST_BYTES) for size in sizes), dtype
+    return tuple(integer("a scratch dimension", size, 0, MOST_BYTES) for size in sizes), dtype
 
 
 def padded_bytes(shape: Shape, dtype: DType) -> int:
@@ -60,9 +59,7 @@ class Arena:
 
     def reserve(self, nbytes: int) -> None:
         """Grows to exactly `nbytes`, unless the arena is already that large."""
-        nbytes = integer("nbytes", nbytes, 0, _MOST_BYTES)
-        if nbytes > self._capacity:
-            self._grow(nbytes, nbytes)
+        self._reserve(integer("nbytes", nbytes, 0, MOST_BYTES))
 
     def lock(self) -> None:
         """Forbids growth: from now on a request that does not fit raises ArenaError."""
@@ -72,19 +69,24 @@ class Arena:
         """A context manager that gives one uninitialised view for each `(shape, dtype)`."""
         return _Scope(self, requests)
 
-    def _grow(self, needed: int, nbytes: int) -> None:
+    def _reserve(self, nbytes: int, **sizes: int) -> None:
+        """If memory runs out, the error names the `sizes`."""
+        if nbytes > self._capacity:
+            self._grow(nbytes, nbytes, **sizes)
+
+    def _grow(self, needed: int, nbytes: int, **sizes: int) -> None:
         if self._locked:
             raise ArenaError(
                 f"{needed} bytes of scratch are needed, but the arena is locked at {self._capacity}"
             )
-        with memory_for("scratch memory", nbytes):
+        with memory_for("scratch memory", nbytes, **sizes):
             block = self._allocate(nbytes)
         if self._keep_outgrown and self._is_used:
             self._outgrown.append(self._block)
         self._block, self._capacity, self._views = block, nbytes, {}
         self._address, self._is_used = address_of(block), False
 
-    def _lend(self, nbytes: int, ceiling: int = _MOST_BYTES) -> tuple[Array, int]:
+    def _lend(self, nbytes: int, ceiling: int = MOST_BYTES) -> tuple[Array, int]:
         """The block, and the address of this many free bytes on top of the stack.
 
         The arena grows if need be, but past `ceiling` only as far as it must.

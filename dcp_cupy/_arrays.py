@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import sys
 import types
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -22,6 +23,7 @@ BYTE = np.dtype(np.uint8)
 DATA_TYPES = (BFLOAT16, FLOAT16, FLOAT32)
 SUM_TYPES = (*DATA_TYPES, *map(np.dtype, ("float64", "int8", "uint8", "int32", "uint32", "int64", "uint64")))
 INT32_MAX = 2**31 - 1
+FLOAT32_MAX = float(np.finfo(FLOAT32).max)
 
 
 def ceil_div(a: Any, b: Any) -> Any:
@@ -86,13 +88,16 @@ def integer(name: str, value: Any, least: int = 1, most: int = INT32_MAX) -> int
     return int(value)
 
 
-def real(name: str, value: Any, *, positive: bool = False) -> float:
+def real(name: str, value: Any, *, positive: bool = False, most: float = sys.float_info.max) -> float:
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, got {value!r}")
-    if not math.isfinite(value) or (positive and value <= 0):
+    size: Any = abs(value)  # which, for an int, may be too large for a float
+    if not size < math.inf or (positive and value <= 0):
         raise ValueError(f"{name} must be finite{' and above 0' * positive}, got {value}")
+    if size > most:
+        raise ValueError(f"{name} must be at most {most:g} in size, got {value}")
     return float(value)
 
 
@@ -153,3 +158,8 @@ def check_writable(name: str, ref: Any) -> None:
         raise ValueError(f"{name} must be writable, got a read-only array")
     if ref.size and any(n > 1 and not stride for n, stride in zip(ref.shape, ref.strides, strict=True)):
         raise ValueError(f"{name} must be writable, got a broadcast view")
+
+
+def check_no_self_overlap(name: str, ref: Any) -> None:
+    if ref.overlaps_itself():
+        raise ValueError(f"{name} must not overlap itself, got strides {ref.strides} for {list(ref.shape)}")

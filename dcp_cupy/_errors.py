@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 
 log = logging.getLogger("dcp_cupy")
+MOST_BYTES = 2**62
 
 
 class GroupError(RuntimeError):
@@ -16,9 +17,14 @@ class ArenaError(MemoryError):
 
 
 @contextlib.contextmanager
-def memory_for(what: str, nbytes: int) -> Iterator[None]:
-    """Says what an allocation that fails was for."""
+def memory_for(what: str, nbytes: int, **sizes: int) -> Iterator[None]:
+    """Says what an allocation that fails was for. `sizes` are the caller's arguments that ask for so much."""
+    needs = f"{what} needs {nbytes} bytes"
+    if sizes:
+        needs += " for " + ", ".join(f"{name}={size}" for name, size in sizes.items())
+    if nbytes > MOST_BYTES:
+        raise ValueError(f"more memory than any machine has: {needs}")
     try:
         yield
     except MemoryError as error:
-        raise MemoryError(f"out of memory: {what} needs {nbytes} bytes") from error
+        raise MemoryError(f"out of memory: {needs}") from error

@@ -13,7 +13,16 @@ from typing import Any, TypeAlias
 
 from dcp_cupy import _arrays
 from dcp_cupy._arena import Arena, Request, padded_bytes
-from dcp_cupy._arrays import FLOAT32, Array, DType, Shape, address_of, check_array, check_writable
+from dcp_cupy._arrays import (
+    FLOAT32,
+    Array,
+    DType,
+    Shape,
+    address_of,
+    check_array,
+    check_no_self_overlap,
+    check_writable,
+)
 from dcp_cupy._errors import memory_for
 from dcp_cupy._refs import Ref
 
@@ -174,6 +183,7 @@ class Call:
         returns: the Ref, or the Refs, that the caller gets.
         operation: if the call is collective, its name in errors.
         rows: for a layer, the name and the rows of the input that must hold the planned tokens.
+        stores: for a layer, whether it writes new tokens into the cache.
     """
 
     def __init__(self, check: Check, slots: Slots, arguments: Sequence[Any], options: Sequence[Any]) -> None:
@@ -181,6 +191,7 @@ class Call:
         self.returns: Any = None
         self.operation: str | None = None
         self.rows: tuple[str, int] | None = None
+        self.stores = False
         self._xp, self._launches = slots.ops.xp, LaunchList(len(slots.arrays))
         # Two slots, the distances between their addresses at which they may overlap, and their names.
         self.apart: list[tuple[int, int, int, int, tuple[str, str]]] = []
@@ -197,6 +208,7 @@ class Call:
             return self._launches.allocate(name.replace("out", "the result", 1), shape, dtype)
         others = dict(self.inputs)
         check_writable(name, self.input(name, out, shape, dtype))
+        check_no_self_overlap(name, out)
         start, end = out.reach()
         for other_name, other in others.items():
             if out.size and other.size:

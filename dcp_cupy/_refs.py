@@ -54,6 +54,11 @@ class Ref:
         moved = np.ndarray(self.shape, self.dtype, _NOWHERE, other._origin - 16 + distance, self.strides)
         return np.shares_memory(moved, other._shadow)
 
+    def overlaps_itself(self) -> bool:
+        """Whether two of its elements share a byte. Strides repeat, so the first row of each axis tells."""
+        corners = (self._shadow[(0,) * axis] for axis in range(self.ndim if self.size else 0))
+        return not self.flags.forc and any(np.shares_memory(each[:1], each[1:]) for each in corners)
+
     def __getattr__(self, name: str) -> Any:
         if name not in ("flags", "itemsize", "nbytes", "ndim", "size"):
             raise AttributeError(name)

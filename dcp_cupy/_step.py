@@ -81,11 +81,13 @@ class Step:
         width: the columns of the page table that any rank needs.
         top_page: the highest page id in use, if the host knows it.
         is_exact: if not, the device has yet to subtract rejected tokens from `seq_lens`.
+        overwrite: if storing the step's tokens would destroy one that is still seen, the error's text.
     """
 
     width = 0
     top_page = -1
     is_exact = True
+    overwrite = ""
 
     def __init__(self, seq_lens: Array, q_lens: Array, key_counts: Array = None) -> None:
         self.seq_lens, self.q_lens, self.key_counts = seq_lens, q_lens, key_counts

@@ -40,7 +40,9 @@ class Decoder:
         self.attender = ctx.ops.attender(g, ctx.errors, ctx.log_once)
         self._most_rows = min(g.max_tokens, g.chunk_rows)
         self._scratch_bytes = self._bytes_for(self._most_rows) + footprint(self.attender.split_scratch)
-        ctx.arena.reserve(workspace_bytes or self._scratch_bytes)
+        sizes = dict(max_tokens=g.max_tokens, max_topk=g.max_topk, q_heads=g.q_heads, head_dim=g.qk_dim)
+        sizes = {"workspace_bytes": workspace_bytes} if workspace_bytes else sizes | {"v_dim": g.v_dim}
+        ctx.arena._reserve(workspace_bytes or self._scratch_bytes, **sizes)
 
     def build(
         self, launches: LaunchList, q: Sequence[Array], kv: Sequence[Array], pages: Pages, indices: Array,

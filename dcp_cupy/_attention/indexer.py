@@ -96,16 +96,20 @@ class Indexer(PagedLayer):
         self._gathered: Scorer | None = None  # for `prefill`
         self._columns = g.layout.local_len(g.max_context, 0)
         self._chunk_rows = self._most_rows(g.max_tokens, self._columns, g.layout, self._budget)
-        group.arena.reserve(self._row_bytes(self._chunk_rows, self._columns, g.layout))
+        sizes = dict(max_tokens=g.max_tokens, max_context=g.max_context, heads=self.heads)
+        ctx.arena._reserve(self._row_bytes(self._chunk_rows, self._columns, g.layout), **sizes)
 
     def new_cache(self, num_pages: int) -> Cache:
         """A zeroed cache for one layer."""
         return self._wrap(self._zeros(num_pages), UNSCALED)
 
     @takes_foreign
-    def wrap_cache(self, values: Array, scales: Array) -> Cache:
-        """A cache over the caller's uint8 arrays, each `[pages, page_size, bytes]`, with no copy."""
-        return self._wrap((values, scales), UNSCALED)
+    def wrap_cache(self, values: Array, scales: Array = None) -> Cache:
+        """A cache over the caller's uint8 arrays, each `[pages, page_size, bytes]`, with no copy.
+
+        Without `scales`, the one array is packed as in vLLM: a page has all its values, then all its scales.
+        """
+        return self._wrap(self._unpacked(values) if scales is None else (values, scales), UNSCALED)
 
     @takes_foreign
     def run(self, q: Array, weights: Array, keys: Array | None, cache: Cache, *, out: Array = None) -> Array:
@@ -148,6 +152,7 @@ class Indexer(PagedLayer):
         call.input("weights", weights, q.shape[:2])
         if keys is not None:
             call.input("keys", keys, (len(q), self.head_dim), self.dtype)
+            call.stores = True
         pages = self._admit(call, cache, scales, method)
         call.returns = out = call.result("out", out, (len(q), self.topk), INT32)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dcp_cupy._arrays import Array, real, type_name
-from dcp_cupy._attention.spec import MLA, Spec, with_head_axis
+from dcp_cupy._attention.spec import MLA, MOST_SCALE, Spec, with_head_axis
 from dcp_cupy._exchange.heads import query_parts
 from dcp_cupy._formats import Scales
 from dcp_cupy._launches import Call
@@ -17,6 +17,9 @@ def check_scales(spec: Spec, k_scale: Any, v_scale: Any) -> Scales:
     if given and not spec._format.has_cache_scales:
         raise ValueError(f'{next(iter(given))} is only for kv_format="fp8", not for {spec.kv_format!r}')
     scales = {name: _scale(name, value) for name, value in given.items()}
+    for name, scale in scales.items():
+        if name == "k_scale" or isinstance(spec, MLA):
+            real(f"scale times {name}", spec.scale * scale, most=MOST_SCALE)
     if not isinstance(spec, MLA):
         return scales.get("k_scale", 1.0), scales.get("v_scale", 1.0)
     if len(set(scales.values())) > 1:
@@ -58,6 +61,7 @@ def check_tokens(call: Call, spec: Spec, kv: Any, rows: int | str) -> Sequence[A
         part = kv[0][:, :0] if part is None and shape == (0,) else part  # MLA with no rope part
         parts.append(call.input(name, part, (rows, *shape), spec.dtype))
         rows = len(part)
+    call.stores = True
     return with_head_axis(parts)
 
 

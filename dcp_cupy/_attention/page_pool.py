@@ -18,12 +18,13 @@ class PagePool:
         if not isinstance(attn, PagedLayer):
             raise TypeError(f"attn must be an Attention or an Indexer, got {type(attn).__name__}")
         self._geometry = attn._geometry
-        self._free = list(reversed(range(integer("num_pages", num_pages))))
+        self._untouched = range(integer("num_pages", num_pages))
+        self._returned: list[int] = []  # these go out again first, from the end
         self._held: dict[Hashable, Array] = {}
 
     @property
     def free_pages(self) -> int:
-        return len(self._free)
+        return len(self._returned) + len(self._untouched)
 
     def resize(self, request_id: Hashable, seq_len: int) -> None:
         """Gives a new or known request room for `seq_len` tokens, and takes back what it no longer needs.
@@ -35,12 +36,12 @@ class PagePool:
         more = needed - len(pages)
         if needed and more < 0 and pages[needed - 1] < 0:
             raise ValueError(f"request {request_id!r} cannot shrink to {seq_len}: those pages were freed")
-        if more > len(self._free):
+        if more > self.free_pages:
             raise MemoryError(
-                f"request {request_id!r} needs {more} more pages, but {len(self._free)} are free"
+                f"request {request_id!r} needs {more} more pages, but {self.free_pages} are free"
             )
         if more > 0:
-            pages = np.concatenate([pages, np.array([self._free.pop() for _ in range(more)], INT32)])
+            pages = np.concatenate([pages, self._take(more)])
         self._take_back(pages[needed:])
         self._held[request_id] = pages[:needed]
 
@@ -65,8 +66,15 @@ class PagePool:
             target[: len(pages)] = pages
         return table
 
+    def _take(self, count: int) -> Array:
+        reused = min(count, len(self._returned))
+        pages = np.arange(-reused, count - reused, dtype=INT32) + self._untouched.start
+        pages[:reused] = [self._returned.pop() for _ in range(reused)]
+        self._untouched = self._untouched[count - reused :]
+        return pages
+
     def _take_back(self, pages: Array) -> None:
-        self._free += pages[pages >= 0][::-1].tolist()
+        self._returned += pages[pages >= 0][::-1].tolist()
 
     def _pages_of(self, request_id: Hashable) -> Array:
         if request_id not in self._held:

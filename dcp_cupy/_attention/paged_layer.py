@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import itertools
 import math
 import sys
 import zlib
@@ -11,7 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from dcp_cupy._arrays import INT32_MAX, Array, DType, Shape, check_array, check_writable, integer
+from dcp_cupy._arrays import (
+    BYTE,
+    INT32_MAX,
+    Array,
+    DType,
+    Shape,
+    check_array,
+    check_no_self_overlap,
+    check_writable,
+    integer,
+)
 from dcp_cupy._attention.plan import make_step
 from dcp_cupy._errors import memory_for
 from dcp_cupy._formats import Scales
@@ -97,7 +108,7 @@ class PagedLayer(abc.ABC):
             ctx.agree("plan", {}, error)
             raise
         facts = {"seq_lens": step.seq_lens, "q_lens": step.q_lens, "rejected on the GPU": not step.is_exact}
-        ctx.agree("plan", facts)
+        step.overwrite = ctx.agree("plan", facts, remark=step.overwrite)  # only a store will refuse it
         self._pager.plan(step, table, rejected)
         self._step = step
         self._step_calls.calls.clear()
@@ -120,9 +131,9 @@ class PagedLayer(abc.ABC):
         if cache._kind is not self._kind and cache._kind != self._kind:
             raise ValueError(f"cache was made for {cache._kind}, not for {self._kind}")
         call, slots = calls.find(check, arguments, ((cache.k_scale, cache.v_scale), *options), cache._slots)
-        self._check_fit(call.rows, cache)
+        self._check_fit(call, cache)
         if (graph := recording.get()) is not None:
-            graph._guards[self, call.rows, cache] = functools.partial(self._check_fit, call.rows, cache)
+            graph._guards[call, cache] = functools.partial(self._check_fit, call, cache)
         return self._ctx.run(call, slots, self._checksums)
 
     def _checksums(self, call: Call, slots: Slots) -> dict[str, int]:
@@ -140,7 +151,10 @@ class PagedLayer(abc.ABC):
             raise ValueError(f"{call.rows[0]} has {call.rows[1]} rows, but max_tokens is {most}")
         if method:
             call.collective(f"{type(self).__name__}.{method}", call.inputs, scales=scales, **facts)
-        call.inputs.update(zip(("the cache", "the cache's second array"), cache, strict=False))
+        for name, array in zip(("the cache", "the cache's second array"), cache, strict=False):
+            call.inputs[name] = array
+            if call.stores:
+                check_no_self_overlap(name, array)
         return Pages(*self._views(cache), scales)
 
     @abc.abstractmethod
@@ -149,8 +163,20 @@ class PagedLayer(abc.ABC):
 
     def _zeros(self, num_pages: int) -> list[Array]:
         outer = integer("num_pages", num_pages), self.page_size
-        with memory_for("a cache", outer[0] * self.page_bytes):
+        with memory_for("a cache", outer[0] * self.page_bytes, num_pages=num_pages, page_size=self.page_size):
             return [self.group.xp.zeros(outer + shape, self._stored) for shape in self._shapes.values()]
+
+    def _unpacked(self, packed: Array) -> list[Array]:
+        """Views of the arrays of a cache whose pages hold all rows of the first, and then all of the next."""
+        widths = [math.prod(shape) for shape in self._shapes.values()]
+        check_array(self._ctx.xp, "a packed cache", packed, ("pages", self.page_size, sum(widths)), BYTE)
+        if not packed[:1].flags.c_contiguous:
+            raise ValueError(f"each page of a packed cache must be contiguous, got strides {packed.strides}")
+        pages, starts = packed.reshape(len(packed), self.page_bytes), [0, *itertools.accumulate(widths)]
+        return [
+            pages[:, self.page_size * start : self.page_size * end].reshape(*packed.shape[:2], end - start)
+            for start, end in itertools.pairwise(starts)
+        ]
 
     def _wrap(self, arrays: Sequence[Array], scales: Scales) -> Cache:
         if len(arrays) != len(self._shapes):
@@ -180,9 +206,11 @@ class PagedLayer(abc.ABC):
             step.seq_lens, step.is_exact = self._ctx.fetch(self._pager.lengths()).astype(np.int64), True
         return step
 
-    def _check_fit(self, rows: tuple[str, int] | None, cache: Cache) -> None:
+    def _check_fit(self, call: Call, cache: Cache) -> None:
         """What depends on the plan, and so is checked in every call and before every replay."""
-        step = self._planned()
+        step, rows = self._planned(), call.rows
+        if step.overwrite and call.stores:
+            raise ValueError(step.overwrite)
         if rows and step.tokens > rows[1]:
             raise ValueError("the plan has {} tokens, but {} has {} rows".format(step.tokens, *rows))
         if (page := step.top_page) >= cache.num_pages:

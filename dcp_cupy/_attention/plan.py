@@ -47,7 +47,12 @@ def make_step(
         return step, needed if fits else np.where(needed >> 31, -1, needed.astype(INT32)), rejected
     dense = table if table.flags.c_contiguous else np.ascontiguousarray(needed)
     step.top_page = _top_page(dense, *_pages_in_use(g, step))
-    _check_slots(g, step, table)
+    _, request, key = step.own_tokens(g)
+    if len(key):
+        column, slot = np.divmod(key, g.page_size)
+        page = table[request, column].astype(np.int64)
+        _check_slots(g, page, slot)
+        step.overwrite = _overwrite(g, step, needed, request, page, slot)
     return step, needed, None
 
 
@@ -128,11 +133,45 @@ def _as_unsigned(dtype: DType) -> tuple[DType, int]:
     return np.dtype(dtype.str.replace("i", "u")), min(np.iinfo(dtype).max, INT32_MAX)
 
 
-def _check_slots(g: Geometry, step: Step, table: Array) -> None:
-    _, request, key = step.own_tokens(g)
-    column, slot = np.divmod(key, g.page_size)
-    places = table[request, column].astype(np.int64) * g.page_size + slot
+def _check_slots(g: Geometry, page: Array, slot: Array) -> None:
+    places = page * g.page_size + slot
     places.sort()
     if np.count_nonzero(clashes := places[1:] == places[:-1]):
         page, slot = divmod(places[clashes.argmax()], g.page_size)
         raise ValueError(f"page_table sends two new tokens to slot {slot} of page {page}")
+
+
+def _lookalikes(table: Array, request: Array, page: Array) -> tuple[Array, Array]:
+    """Rows and columns of the table among which are all that have a page of their request's new tokens."""
+    (starts,) = np.concatenate([[True], request[1:] != request[:-1]]).nonzero()
+    rows, page = request[starts], page.astype(table.dtype)
+    if len(rows) == len(request):
+        alike = table[rows] == page[:, None]
+    else:
+        lowest, highest = (pick.reduceat(page, starts)[:, None] for pick in (np.minimum, np.maximum))
+        alike = (lowest <= (held := table[rows])) & (held <= highest)
+    index, column = np.divmod(alike.reshape(-1).nonzero()[0], table.shape[1])
+    return rows[index], column
+
+
+def _overwrite(g: Geometry, step: Step, table: Array, request: Array, page: Array, slot: Array) -> str:
+    """Says which new token would be stored over an earlier one that its request still sees, if any."""
+    row, column = _lookalikes(table, request, page)
+    if len(row) == 1 + np.count_nonzero(request[1:] != request[:-1]):  # one column each, as in most steps
+        return ""
+    # Each request's pages of new tokens are numbered, and their slots laid end to end.
+    pairs, number = np.unique(request << 32 | page, return_inverse=True)
+    places = np.sort(number * g.page_size + slot)
+    number = pairs.searchsorted(wanted := row << 32 | table[row, column].astype(np.int64))
+    # In a column, the earlier tokens that are still seen fill one range of slots.
+    seen = local_lens(g.layout, np.array([step.context(g.scoring)[0], step.seq_lens - step.q_lens]), g.rank)
+    slots = (seen[:, row] - column * g.page_size).clip(0, g.page_size)
+    low, high = places.searchsorted(number * g.page_size + slots)
+    for hit in np.flatnonzero((pairs[number] == wanted) & (low < high))[:1]:
+        at = places[low[hit]] % g.page_size
+        position = g.layout.position(column[hit] * g.page_size + at, g.rank)
+        return (
+            f"page_table[{row[hit]}] on rank {g.rank} sends a new token to slot {at} of page "
+            f"{table[row[hit], column[hit]]}, which holds position {position} of that request"
+        )
+    return ""

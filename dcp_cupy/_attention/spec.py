@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from dcp_cupy._arrays import Array, DType, Shape, data_type, integer, is_on_gpu, real
+from dcp_cupy._arrays import FLOAT32_MAX, Array, DType, Shape, data_type, integer, is_on_gpu, real
 from dcp_cupy._constants import LATENT_DIM, NO_WINDOW, ROPE_DIM
 from dcp_cupy._formats import Format, find_format
 from dcp_cupy._interop.foreign import takes_foreign
 from dcp_cupy._step import Scoring
+
+MOST_SCALE = 2.0**127  # kernels multiply it by log2(e), in float32
 
 
 @dataclass(frozen=True, init=False)
@@ -62,9 +64,9 @@ class GQA:
             kv_heads=integer("kv_heads", kv_heads),
             head_dim=head_dim,
             dtype=data_type("dtype", dtype),
-            scale=head_dim**-0.5 if scale is None else real("scale", scale),
+            scale=head_dim**-0.5 if scale is None else real("scale", scale, most=MOST_SCALE),
             window=None if window is None else integer("window", window),
-            softcap=None if softcap is None else real("softcap", softcap, positive=True),
+            softcap=None if softcap is None else real("softcap", softcap, positive=True, most=FLOAT32_MAX),
             alibi_slopes=None if alibi_slopes is None else _slopes(alibi_slopes, q_heads),
             v_dim=head_dim if v_dim is None else integer("v_dim", v_dim),
             kv_format=find_format("GQA", kv_format).name,
@@ -77,7 +79,8 @@ class GQA:
         return find_format("GQA", self.kv_format)
 
     def _geometry(self) -> dict[str, Any]:
-        scoring = Scoring(self.scale, self.window or NO_WINDOW, self.softcap, self.alibi_slopes)
+        softcap = self.softcap and max(self.softcap, 2**-126)  # or float32 could make it 0, which means none
+        scoring = Scoring(self.scale, self.window or NO_WINDOW, softcap, self.alibi_slopes)
         return dict(
             q_heads=self.q_heads, heads_per_kv=self.q_heads // self.kv_heads, qk_dim=self.head_dim,
             v_dim=self.v_dim, dtype=self.dtype, format=self._format, scoring=scoring,
@@ -96,9 +99,9 @@ class GQA:
 
 def _slopes(values: Any, heads: int) -> tuple[float, ...]:
     slopes = np.asarray(values.get() if is_on_gpu(values) else values, np.float64)
-    if slopes.shape != (heads,) or not np.isfinite(slopes).all():
+    if slopes.shape != (heads,) or not (abs(slopes) <= FLOAT32_MAX).all():
         raise ValueError(
-            f"alibi_slopes must be {heads} finite numbers, one for each query head, got {values!r}"
+            f"alibi_slopes must be {heads} finite float32 numbers, one for each query head, got {values!r}"
         )
     return tuple(slopes.tolist())
 
@@ -134,7 +137,7 @@ class MLA:
     ) -> None:
         vars(self).update(
             q_heads=integer("q_heads", q_heads),
-            scale=real("scale", scale),
+            scale=real("scale", scale, most=MOST_SCALE),
             latent_dim=integer("latent_dim", latent_dim),
             rope_dim=integer("rope_dim", rope_dim, 0),
             dtype=data_type("dtype", dtype),

@@ -1,5 +1,6 @@
 """From each rank's partial results to the merged output: the strategies, and the scratch that they need."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from dcp_cupy._arena import Request, footprint
@@ -65,16 +66,16 @@ def scratch_bytes(ctx: Context, strategy: str, job: Job) -> int:
     # "auto" goes one way for few rows and may go another for many.
     for chosen in {resolve(ctx, strategy, 0), resolve(ctx, strategy, job.nbytes, job.scatter)}:
         if chosen == "a2a":
-            needs.append(footprint(_packed_scratch(job, _rounds(job)[0])))
+            needs.append(footprint(_packed_scratch(job, next(_rounds(job)))))
         elif chosen in ("ag_rs", "all_reduce"):
             needs.append(footprint(_weighted_scratch(chosen, job)))
     return max(needs)
 
 
-def _rounds(job: Job) -> list[Cut]:
+def _rounds(job: Job) -> Iterator[Cut]:
     """When every rank gets all heads it receives W times the output, so many rows go in several rounds."""
     step = job.tokens if job.scatter else max(1, LARGE_BYTES // (job.ranks * job._replace(tokens=1).nbytes))
-    return [job.cut(first, min(step, job.tokens - first)) for first in range(0, job.tokens, step)]
+    return (job.cut(first, min(step, job.tokens - first)) for first in range(0, job.tokens, step))
 
 
 def _packed_scratch(job: Job, cut: Cut) -> tuple[Request, ...]:

@@ -25,7 +25,7 @@ def reserve(group: Group, *, max_tokens: int, heads: int, q_dim: int, v_dim: int
     needs = [merge_bytes(ctx, strategy, job) for strategy in STRATEGIES if strategy != "direct"]
     if heads % ctx.size == 0:
         needs.append(footprint(scratch_for_gather(ctx.size, (max_tokens, heads // ctx.size, q_dim), dtype)))
-    ctx.arena.reserve(max(needs))
+    ctx.arena._reserve(max(needs), max_tokens=max_tokens, heads=heads, q_dim=q_dim, v_dim=v_dim)
 
 
 def load_kernels(ctx: Context, dtype: DType) -> None:

@@ -9,20 +9,27 @@ import numpy as np
 from dcp_cupy._groups.transport import Transport
 
 Facts = Mapping[str, Any]  # plain values and NumPy vectors, by the names that users know them under
+_DIGEST_BYTES, _REMARKS = 16, b"!"  # that byte follows the digest of a rank with a remark
 _SHOWN = 6  # items of a vector
 
 
-def agree(transport: Transport, what: str, facts: Facts, refusal: Exception | None = None) -> None:
+def agree(
+    transport: Transport, what: str, facts: Facts, refusal: Exception | None = None, remark: str = ""
+) -> str:
     """Raises GroupError on every rank unless all have the same facts. It does not wait for the GPU.
 
     If a rank brings a `refusal` of its own arguments, every rank raises one too, and the group stays usable.
+    If any bring a `remark`, every rank returns the first.
     """
     if transport.size > 1:
-        digests = transport.share(what, None if refusal else _digest(facts))
+        digests = transport.share(what, None if refusal else _digest(facts) + _REMARKS * bool(remark))
         if None in digests:
             reasons = transport.share(what, refusal and str(refusal))
             rank = digests.index(None)
             raise refusal or ValueError(f"rank {rank} refused {what}: {reasons[rank]}")
+        if max(map(len, digests)) > _DIGEST_BYTES:
+            remark = next(filter(None, transport.share(what, remark)))
+            digests = [digest[:_DIGEST_BYTES] for digest in digests]
         if len(set(digests)) > 1:
             everyone = transport.share(what, facts)
             rank = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
@@ -30,10 +37,11 @@ def agree(transport: Transport, what: str, facts: Facts, refusal: Exception | No
             transport.errors.fail(f"ranks disagree in {what}: {differences}")
     if refusal:
         raise refusal
+    return remark
 
 
 def _digest(facts: Facts) -> bytes:
-    hasher = hashlib.blake2b(digest_size=16)
+    hasher = hashlib.blake2b(digest_size=_DIGEST_BYTES)
     for value in facts.values():
         hasher.update(value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode())
         hasher.update(b"|")

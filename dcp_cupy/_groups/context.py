@@ -75,9 +75,9 @@ class Context:
         self.errors.operation = operation
         self._collectives += 1
 
-    def agree(self, what: str, facts: Facts, refusal: Exception | None = None) -> None:
+    def agree(self, what: str, facts: Facts, refusal: Exception | None = None, remark: str = "") -> str:
         facts = {"the number of collective calls so far": self._collectives, **facts}
-        agree(self.transport, what, facts, refusal)
+        return agree(self.transport, what, facts, refusal, remark)
 
     def refuse_capture(self, what: str, why: str = "it takes values from the host") -> None:
         """The CPU could capture anything, but a program that is tested there should run on the GPU too."""

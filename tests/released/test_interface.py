@@ -17,11 +17,17 @@ def by_position(parameters):
     return [each for each in parameters if each["kind"] != "KEYWORD_ONLY"]
 
 
+def without_default(parameter):
+    return {key: value for key, value in parameter.items() if key != "default"}
+
+
 def test_every_released_call_still_binds():
     current = interface.signatures()
     assert len(SIGNATURES) > 100 and not SIGNATURES.keys() - current.keys()
     for name, released in SIGNATURES.items():
         now, released = current[name] or [], released or []
+        required = [each["name"] for each in released if "default" not in each]  # these may gain a default
+        now = [without_default(each) if each["name"] in required else each for each in now]
         assert not [each for each in released if each not in now], name
         assert by_position(now)[: len(by_position(released))] == by_position(released), name
         assert all("default" in each for each in now if each not in released), name

@@ -58,7 +58,8 @@ def instantiate(source: AttentionSource, device: Device, g: Geometry, why: str =
     divides_heads = g.head_group == source.cluster * tilings.work_heads(g, tiling.work_rows)
     fills_sms = device.sms % source.cluster == 0 and tiling.ctas >= source.cluster
     cluster = source.cluster if divides_heads and fills_sms else 1
-    biased = bool(g.scoring.softcap or g.scoring.slopes or g.scoring.scale < 2**-100)
+    # The plain loop needs a scale above 0, in float32 and times any k_scale.
+    biased = bool(g.scoring.softcap or g.scoring.slopes or g.scoring.scale < 2**-60)
     defines = {"QK_DIM": g.qk_dim, "V_DIM": g.v_dim, "BIASED": int(biased), "SPARSE": int(g.max_topk > 0)}
     program = source.program(g.dtype, g.format, **defines, **dict(tiling.defines))
     program = dataclasses.replace(program, shared_bytes=tiling.shared_bytes, cluster=cluster)

@@ -14,14 +14,22 @@ import numpy as np
 from dcp_cupy._arena import ALIGNMENT
 from dcp_cupy._arrays import BYTE, INT32, Array, DType, Shape, reach
 from dcp_cupy._error_state import ErrorState
+from dcp_cupy._errors import memory_for
+from dcp_cupy._ops.cuda.waits import has_ended
 from dcp_cupy._refs import Ref
 
 Stage = tuple[Array, Any, int]  # pinned words, the event after their last copy, and their address
 _STEPS_AHEAD = 4  # how many uploads may be pending before the host has to wait
+_FIRST_STAGE_WORDS = 2**24  # pinning is slow, so more is pinned only for a step that needs it
 
 
 def pinned_words(count: int) -> Array:
     return np.frombuffer(cupy.cuda.alloc_pinned_memory(4 * count), INT32, count)
+
+
+def zeroed_words(what: str, count: int) -> Array:
+    with memory_for(what, 4 * count):
+        return cupy.zeros(count, INT32)
 
 
 def allocate(nbytes: int, pool: Any = None) -> Array:
@@ -79,7 +87,7 @@ class _Stages:
     def take(self, words: int) -> Stage:
         with self._lock:
             queue = self._queues[cupy.cuda.runtime.getDevice()]
-            while queue and queue[0][1].done:
+            while queue and has_ended(queue[0][1]):
                 if len((stage := queue.popleft())[0]) >= words:
                     return stage
         return (fresh := pinned_words(words)), cupy.cuda.Event(disable_timing=True), fresh.ctypes.data
@@ -106,17 +114,18 @@ def upload(table: Array) -> Array:
 class Uploader:
     """Fixed int32 `words` on the GPU, rewritten from the host in stream order."""
 
-    def __init__(self, capacity: int, errors: ErrorState) -> None:
-        self._errors = errors
-        self.words = cupy.zeros(capacity, INT32)
-        self._stages = deque(_stages.take(capacity) for _ in range(_STEPS_AHEAD))
+    def __init__(self, words: Array, errors: ErrorState) -> None:
+        self.words, self._errors = words, errors
+        self._stages = deque(_stages.take(min(len(words), _FIRST_STAGE_WORDS)) for _ in range(_STEPS_AHEAD))
         weakref.finalize(self, _stages.give_back, self.words.data.device_id, self._stages)
 
     def stage(self, count: int) -> Array:
         """Room for the first `count` words, to fill and then upload."""
         words, copied, _ = self._stages[0]
-        if not copied.done:
-            self._errors.wait(lambda: copied.done, "an earlier step")
+        if not has_ended(copied):
+            self._errors.wait(lambda: has_ended(copied), "an earlier step")
+        if count > len(words):
+            words, *_ = self._stages[0] = _stages.take(min(2 * count, len(self.words)))
         return words[:count]
 
     def upload(self, stage: Array) -> None:

@@ -7,7 +7,6 @@ import cupy
 from dcp_cupy._arrays import INT32, Array
 from dcp_cupy._constants import TOKEN_WORDS
 from dcp_cupy._error_state import ErrorState
-from dcp_cupy._errors import memory_for
 from dcp_cupy._launches import AT_ONCE, LaunchList
 from dcp_cupy._ops.cuda import gather, kernels, launcher, memory
 from dcp_cupy._ops.cuda.abi import Record, divisor
@@ -28,14 +27,14 @@ class CudaPager:
         self._table_at = 3 * g.max_requests + 1  # after the lengths, and a word for kernels/plan/amend.cu
         self._amend = launcher.load(kernels.AMEND.program())["amend"]
         table_words = g.max_requests * g.pages_for(g.max_context, 0) * g.paged
-        with memory_for("a page table for max_requests of max_context", 4 * table_words):
-            self._uploader = memory.Uploader(self._table_at + table_words, errors)
+        what = "a page table for max_requests of max_context"
+        self._uploader = memory.Uploader(memory.zeroed_words(what, self._table_at + table_words), errors)
         self.plan_record = Record(
             "Plan",
             **dict.fromkeys(["ranges", "work_tiles", "splits", "work_heads"]),
             tokens=cupy.zeros(1, INT32),
             table=self._uploader.words[self._table_at :] if g.paged else None,
-            slots=cupy.zeros(TOKEN_WORDS * g.max_tokens, INT32),
+            slots=memory.zeroed_words("a plan for max_tokens", TOKEN_WORDS * g.max_tokens),
             status=memory.seen_from_device(errors.status),
             ranks=g.layout.size,
             rank=g.rank,

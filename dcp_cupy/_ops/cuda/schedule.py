@@ -1,14 +1,14 @@
 """Room for a step's stream-K schedule, which kernels/plan/schedule.cu makes."""
 
+import functools
 from collections.abc import Sequence
 
-import cupy
 import numpy as np
 
-from dcp_cupy._arrays import INT32, Array, ceil_div
+from dcp_cupy._arrays import Array, ceil_div
 from dcp_cupy._constants import CTA_RANGE_WORDS, WORK_TILE_WORDS
 from dcp_cupy._launches import AT_ONCE, LaunchList
-from dcp_cupy._ops.cuda import kernels, launcher, tilings
+from dcp_cupy._ops.cuda import kernels, launcher, memory, tilings
 from dcp_cupy._ops.cuda.abi import Record, divisor
 from dcp_cupy._ops.cuda.tilings import Tiling
 from dcp_cupy._step import Geometry
@@ -34,12 +34,13 @@ class Scheduler:
         work_tokens = 1 if g.max_topk else tiling.work_rows // self.work_heads
         most_runs = min(chunk_rows, g.max_requests + chunk_rows // work_tokens)
         self._kernel = launcher.load(kernels.SCHEDULE.program())["schedule"]
-        self._scratch = cupy.empty(chunks * most_runs, np.uint64)
+        words = functools.partial(memory.zeroed_words, "a schedule for max_tokens")
+        self._scratch = words(2 * chunks * most_runs).view(np.uint64)
         arrays = {
-            "tokens": cupy.zeros(1 + chunks, INT32),
-            "ranges": cupy.zeros(CTA_RANGE_WORDS * chunks * tiling.ctas, INT32),
-            "work_tiles": cupy.zeros(WORK_TILE_WORDS * chunks * most_runs * groups, INT32),
-            "splits": cupy.zeros(2 * g.max_tokens * groups, INT32),
+            "tokens": words(1 + chunks),
+            "ranges": words(CTA_RANGE_WORDS * chunks * tiling.ctas),
+            "work_tiles": words(WORK_TILE_WORDS * chunks * most_runs * groups),
+            "splits": words(2 * g.max_tokens * groups),
             "work_heads": divisor(self.work_heads),
             "work_rows": tiling.work_rows,
         }
