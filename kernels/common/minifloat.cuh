@@ -68,9 +68,9 @@ __device__ inline float power_of_two_from(float x) {
   return __uint_as_float(__float_as_uint(x) + 0x7fffff & 0xff800000);
 }
 
-// The scale that DeepSeek's formats give e4m3 values of magnitudes up to `largest`.
-__device__ inline float e4m3_scale(float largest) {
-  return power_of_two_from(fmaxf(largest / E4M3_MAX, 1e-4f));
+// The scale that DeepSeek's formats give e4m3 values of magnitudes up to `largest`. They differ in `least`.
+__device__ inline float e4m3_scale(float largest, float least) {
+  return power_of_two_from(fmaxf(largest / E4M3_MAX, least));
 }
 
 // What a block of values needs to know of itself. Each of `lanes` neighbouring lanes has a vector of it.

@@ -55,8 +55,9 @@ struct IndexKey {
           store_bytes(values + column / 2, quantise<4>(x[pass], from_e8m0(exponent)), VEC / 2);
         if (column < DIM && column % 32 == 0) scales[column / 32] = exponent;
       } else {
-        if (column < DIM) store_bytes(values + column, quantise<8>(x[pass], e4m3_scale(largest)), VEC);
-        if (column == 0) store_bytes(scales, __float_as_uint(e4m3_scale(largest)), 4);
+        const float scale = e4m3_scale(largest, 1e-4f / E4M3_MAX);
+        if (column < DIM) store_bytes(values + column, quantise<8>(x[pass], scale), VEC);
+        if (column == 0) store_bytes(scales, __float_as_uint(scale), 4);
       }
     }
   }

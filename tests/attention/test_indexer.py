@@ -192,3 +192,42 @@ def test_the_example(device):
     result = mpiexec(2, "examples/sparse_mla.py", "--device", device)
     assert_succeeded(result)
     assert float(result.stdout.split()[-1]) < 1e-2
+
+
+def stored_keys(group, indexer, cache, keys):
+    """Stores them in pages 2 and 0, and returns what the last one, as a query, selects."""
+    indexer.plan([len(keys)], [len(keys)], [[2, 0]])
+    q = put(group, np.broadcast_to(keys[:, None], (len(keys), HEADS, 128)), "bfloat16")
+    top = indexer.run(q, put(group, np.ones(q.shape[:2])), q[:, 0], cache)
+    group.synchronize()
+    return host(top)[-1].tolist()
+
+
+@pytest.mark.parametrize(("amax", "exponent"), [(4e-6, -22), (2e-4, -21), (1, -8)])
+def test_small_keys_get_small_scales(device, amax, exponent):
+    """The scale is 2**ceil(log2(max(amax, 1e-4) / 448))."""
+
+    def body(group):
+        indexer = make_indexer(group)
+        stored_keys(group, indexer, cache := indexer.new_cache(3), amax * np.linspace(-1, 1, 128)[None])
+        assert host(cache.arrays[1])[2, 0].view("float32") == 2.0**exponent
+
+    run(1, body, device)
+
+
+@pytest.mark.parametrize(("kv_format", "width"), [("fp8", 132), ("mxfp4", 68)])
+def test_a_packed_page_holds_all_its_values_and_then_all_its_scales(device, kv_format, width):
+    keys = np.random.default_rng(0).normal(size=(20, 128))
+
+    def body(group):
+        indexer = make_indexer(group, topk=5, kv_format=kv_format)
+        expected = stored_keys(group, indexer, plain := indexer.new_cache(3), keys)
+        packed = group.xp.zeros((3, 2, 16, width), "uint8")[:, 1]  # one layer of two
+        assert stored_keys(group, indexer, indexer.wrap_cache(packed), keys) == expected
+        assert host(packed).tobytes() == np.hstack([host(x).reshape(3, -1) for x in plain.arrays]).tobytes()
+        with pytest.raises(ValueError, match="a packed cache must have shape"):
+            indexer.wrap_cache(plain.arrays[0])
+        with pytest.raises(ValueError, match="each page of a packed cache must be contiguous"):
+            indexer.wrap_cache(group.xp.zeros((3, 16, width + 4), "uint8")[..., :width])
+
+    run(1, body, device)

@@ -36,8 +36,8 @@ def fp8(x, scale):
     return raw(values), values.astype(np.float64) * float(F32(scale))
 
 
-def block_e4m3(x, block, rule=power_of_two_from):
-    scales = rule(np.maximum(largest(x, block) / F32(448), F32(1e-4)))
+def block_e4m3(x, block, rule=power_of_two_from, least=1e-4):
+    scales = rule(np.maximum(largest(x, block) / F32(448), F32(least)))
     values = e4m3(x / scales.repeat(block, axis=1))
     return raw(values), raw(scales), values.astype(np.float64) * scales.repeat(block, axis=1)
 
@@ -63,7 +63,7 @@ def index_keys(kv_format, keys):
     """The bytes of the values, those of the scales, and what they stand for."""
     keys = keys.astype(F32)
     if kv_format == "fp8":
-        return block_e4m3(keys, keys.shape[1])
+        return block_e4m3(keys, keys.shape[1], least=1e-4 / 448)
     scales = power_of_two_from(np.maximum(largest(keys, 32) / F32(6), F32(2**-126)))
     values = e2m1(keys / scales.repeat(32, axis=1))
     meant = values.astype(np.float64) * scales.repeat(32, axis=1)

@@ -54,17 +54,17 @@ def _power_of_two_from(x: Array) -> Array:
     return (_as(np.dtype(np.uint32), x) + 0x7FFFFF & 0xFF800000).view(FLOAT32)
 
 
-def _scaled_e4m3(x: Array, block: int) -> tuple[Array, Array]:
+def _scaled_e4m3(x: Array, block: int, least_scale: float) -> tuple[Array, Array]:
     """DeepSeek's rule: the values, and the bytes of a float32 power of two for each block."""
     blocks = _blocks(x, block)
     largest = np.fmax.reduce(np.abs(blocks), axis=-1, initial=0)
-    scales = _power_of_two_from(np.maximum(largest / _E4M3_MAX, np.float32(1e-4)))
+    scales = _power_of_two_from(np.maximum(largest / _E4M3_MAX, np.float32(least_scale)))
     return _flat(_to_e4m3(blocks / scales[..., None])), _as(BYTE, scales)
 
 
 def _encode_fp8_ds_mla(latent: Array, rope: Array) -> Sequence[Array]:
     rope = np.where(np.isnan(rope), np.uint16(0x7FFF), rope.astype(BFLOAT16).view(np.uint16))
-    return np.concatenate([*_scaled_e4m3(latent, 128), _as(BYTE, rope)], axis=-1), rope[..., :0]
+    return np.concatenate([*_scaled_e4m3(latent, 128, 1e-4), _as(BYTE, rope)], axis=-1), rope[..., :0]
 
 
 def _decode_fp8_ds_mla(rows: Array) -> Array:
@@ -85,6 +85,10 @@ def _decode_nvfp4_ds_mla(rows: Array) -> Array:
     return np.concatenate([_flat(latent), _E4M3[rows[..., 256:320]]], axis=-1)
 
 
+def _encode_index_fp8(keys: Array) -> Sequence[Array]:
+    return _scaled_e4m3(keys, keys.shape[-1], 1e-4 / 448)
+
+
 def _encode_mxfp4(keys: Array) -> Sequence[Array]:
     largest = np.abs(blocks := _blocks(keys, INDEX_BLOCK)).max(axis=-1)
     scales = _power_of_two_from(np.fmax(largest / _E2M1_MAX, np.float32(2**-126)))
@@ -101,7 +105,7 @@ _CODECS: dict[Format, tuple[Callable[..., Sequence[Array]], Callable[..., Array]
     _formats.FP8: (lambda *parts: [_to_e4m3(part) for part in parts], lambda rows: _E4M3[rows]),
     _formats.FP8_DS_MLA: (_encode_fp8_ds_mla, _decode_fp8_ds_mla),
     _formats.NVFP4_DS_MLA: (_encode_nvfp4_ds_mla, _decode_nvfp4_ds_mla),
-    _formats.INDEX_FP8: (lambda k: _scaled_e4m3(k, k.shape[-1]), lambda k, by: _E4M3[k] * _as(FLOAT32, by)),
+    _formats.INDEX_FP8: (_encode_index_fp8, lambda k, by: _E4M3[k] * _as(FLOAT32, by)),
     _formats.INDEX_MXFP4: (_encode_mxfp4, _decode_mxfp4),
 }
 

@@ -21,7 +21,7 @@ struct Format {
     float x[VEC];
     unpack(data, x);
     if (vector.is_first_part) {
-      const float scale = e4m3_scale(BlockRange(x, BLOCK / VEC).largest);
+      const float scale = e4m3_scale(BlockRange(x, BLOCK / VEC).largest, 1e-4f);
       const float factor = 1 / scale;  // exact, and far quicker than a division each
 #pragma unroll
       for (float& each : x) each *= factor;
