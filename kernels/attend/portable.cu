@@ -73,9 +73,13 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
           }
         }
 
+        to_scores(plan, scoring, rules, [&](auto visit) {
+#pragma unroll
+          for (int i = 0; i < WARP_ROWS; ++i) visit(scores[i], i, key);
+        });
 #pragma unroll
         for (int i = 0; i < WARP_ROWS; ++i) {
-          const float score = rules[i].masked(rules[i].score(plan, scoring, scores[i], key), key);
+          const float score = rules[i].masked(scores[i], key);
           const float factor = softmax[i].raise(max_over_lanes(score, 1, 32));
           scores[i] = softmax[i].add(score);
 #pragma unroll

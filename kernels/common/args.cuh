@@ -81,7 +81,7 @@ struct Plan {
   int* status;
   int ranks;
   int rank;
-  int interleave;
+  Divisor interleave;
   Divisor page_size;
   int heads;
   Divisor work_heads;  // query heads in a work tile
@@ -126,8 +126,10 @@ struct Picking {
 struct Scoring {
   const float* slopes;  // ALiBi, for each head; may be null
   float scale;
+  float dots_per_doubling;  // ln(2) / scale: the rise in a dot product that doubles its weight
   float value_scale;
   float softcap;  // 0 for none
+  float scale_over_softcap;
   int window;
 };
 

@@ -13,13 +13,14 @@ struct FragmentRows {
   // weighs 2**LIFT, and the peak moves when the best of some new keys lies over RISE above it. With float16
   // it also moves when that lies over FALL below it, or all keys after a dominant one would round to 0.
   static constexpr bool FOLLOWS = IS_HALF<Weight>;
-  static constexpr float LIFT = FOLLOWS ? 10 : 0, RISE = FOLLOWS ? 5 : 12, FALL = 16;
+  static constexpr float LIFT = FOLLOWS ? 4 : 0, RISE = FOLLOWS ? 11 : 12, FALL = 12;
   static constexpr float MOST_SUM = 48;  // in base 2: where the peak stops falling, so that nothing overflows
   // A weight is exp2(dot * unit + offset) in one FMA. Past this size the offset's own rounding would show.
   static constexpr float HUGE_OFFSET = 4096;
 
   RowScores rules[2];
   Softmax softmax[2];
+  float per_unit;  // 1 / unit()
 
   __device__ FragmentRows(const Plan& plan, const Scoring& scoring, const KvSplit& split, int first_row) {
 #pragma unroll
@@ -27,6 +28,7 @@ struct FragmentRows {
       rules[half] = RowScores(plan, scoring, split, first_row + 8 * half + threadIdx.x % 32 / 4);
       softmax[half].log2_base = LOG2_E * to_score(scoring);
     }
+    per_unit = BIASED ? 1 / LOG2_E : scoring.dots_per_doubling;
   }
 
   // Turns the dot products with 8 * N keys, from local key `key` on, into their weights. Returns what each
@@ -38,17 +40,16 @@ struct FragmentRows {
       for (int i = 0; i < 4 * N; ++i)
         visit(dots[i / 4][i % 4], i % 4 / 2, key + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2);
     };
-    if (BIASED) each([&](float& x, int half, int at) { x = rules[half].score(plan, scoring, x, at); });
+    if (BIASED) to_scores(plan, scoring, rules, each);
     if (key < max(rules[0].begin, rules[1].begin) || key + 8 * N > min(rules[0].end, rules[1].end))
       each([&](float& x, int half, int at) { x = rules[half].masked(x, at); });
 
     float best[2] = {NEGATIVE_INFINITY, NEGATIVE_INFINITY};
     each([&](float& x, int half, int) { best[half] = fmaxf(best[half], x); });
-    if (FOLLOWS) best[0] = max_over_lanes(best[0], 1, 4), best[1] = max_over_lanes(best[1], 1, 4);
 
     float2 factor = {1, 1};
     float offsets[2] = {offset(0), offset(1)};
-    if (__any_sync(WHOLE_WARP, must_move(0, best[0]) | must_move(1, best[1]))) {
+    if (must_move(best)) {
       factor = {move(0, best[0]), move(1, best[1])};
       offsets[0] = offset(0), offsets[1] = offset(1);
       if (__any_sync(WHOLE_WARP, is_huge(0) | is_huge(1))) {  // subtracting first is exact, but slower
@@ -84,16 +85,29 @@ struct FragmentRows {
   __device__ float offset(int half) const { return fmaf(softmax[half].peak, -unit(), LIFT); }
   __device__ bool is_huge(int half) const { return fabsf(offset(half)) > HUGE_OFFSET; }
 
-  __device__ bool must_move(int half, float best) const {
-    const float exponent = fmaf(best, unit(), offset(half));
-    return (exponent > LIFT + RISE) | (FOLLOWS && exponent < LIFT - FALL) | is_huge(half);
+  // Whether any row of the warp needs another peak. The tensor cores wait for this answer, so all that can be
+  // is worked out from the peaks alone, before the scores are there.
+  __device__ bool must_move(const float (&best)[2]) const {
+    bool rises = false;
+    unsigned rows_in_reach = WHOLE_WARP;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float peak = softmax[half].peak;
+      rises |= best[half] >= (is_huge(half) ? NEGATIVE_INFINITY : fmaf(RISE, per_unit, peak));
+      if (FOLLOWS) {
+        const unsigned lanes = __ballot_sync(WHOLE_WARP, best[half] >= fmaf(-FALL, per_unit, peak));
+        rows_in_reach &= (lanes & 0x77777777) + 0x77777777 | lanes;  // the top bit of a row's 4: any of them
+      }
+    }
+    return __any_sync(WHOLE_WARP, rises) | ((rows_in_reach & 0x88888888) != 0x88888888);
   }
 
   __device__ float move(int half, float best) {
     Softmax& own = softmax[half];
-    if (!FOLLOWS) return own.raise(max_over_lanes(best, 1, 4));
+    best = max_over_lanes(best, 1, 4);
+    if (!FOLLOWS) return own.raise(best);
     // A huge peak stays on a key's score, so that equal keys in other splits get the same one.
-    const float room = __fdividef(MOST_SUM - __log2f(sum_over_lanes(own.sum, 1, 4)), unit());
+    const float room = (MOST_SUM - __log2f(sum_over_lanes(own.sum, 1, 4))) * per_unit;
     return own.move_to(fmaxf(fmaxf(best, LOWEST), is_huge(half) ? own.peak : own.peak - room));
   }
 };

@@ -39,6 +39,15 @@ __device__ inline float fast_exp2(float x) {
   return y;
 }
 
+__device__ inline float fast_tanh(float x) {
+#if __CUDA_ARCH__ >= 750
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return tanhf(x);
+#endif
+}
+
 __device__ inline long long clock_ns() {
   long long now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));

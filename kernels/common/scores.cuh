@@ -22,19 +22,29 @@ struct RowScores {
     slope = BIASED && scoring.slopes ? scoring.slopes[split.head_of(plan, row)] : 0;
   }
 
-  __device__ float score(const Plan& plan, const Scoring& scoring, float dot, int key) const {
-    float score = dot * scoring.scale;
-    if (!BIASED) return score;
-    if (scoring.softcap) score = scoring.softcap * tanhf(score / scoring.softcap);
-    if (scoring.slopes) {
-      if (SPARSE) key = key < end ? picks[key].y : 0;
-      const int run = key / plan.interleave;
-      score += slope * ((run * (plan.ranks - 1) + plan.rank) * plan.interleave + key - position);
-    }
-    return score;
+  // The key's global position less the query's.
+  __device__ int distance(const Plan& plan, int key) const {
+    if (SPARSE) key = key < end ? picks[key].y : 0;
+    return (key / plan.interleave * (plan.ranks - 1) + plan.rank) * plan.interleave.value + key - position;
   }
 
   __device__ float masked(float score, int key) const {
     return key >= begin && key < end ? score : NEGATIVE_INFINITY;
   }
 };
+
+// Turns dot products into scores. `each(visit)` calls `visit(x, row, key)` for all that this thread holds, so
+// that the rule's branches are taken once for them all.
+template <class Each>
+__device__ inline void to_scores(const Plan& plan, const Scoring& scoring, const RowScores* rules, Each each) {
+  if (BIASED && scoring.softcap) {
+    each([&](float& x, int, int) {
+      x *= scoring.scale_over_softcap;
+      x = scoring.softcap * (sizeof(Elem) == 2 ? fast_tanh(x) : tanhf(x));
+    });
+  } else {
+    each([&](float& x, int, int) { x *= scoring.scale; });
+  }
+  if (BIASED && scoring.slopes)
+    each([&](float& x, int row, int key) { x += rules[row].slope * rules[row].distance(plan, key); });
+}

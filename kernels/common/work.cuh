@@ -63,9 +63,8 @@ __device__ inline unsigned cta_number() {
 // How many of the first `length` global positions this rank holds.
 __device__ inline int local_length(const Plan& plan, int length) {
   length = max(length, 0);
-  const int turn = plan.ranks * plan.interleave;
-  const int into_turn = length % turn - plan.rank * plan.interleave;
-  return length / turn * plan.interleave + min(max(into_turn, 0), plan.interleave);
+  const int run = plan.interleave.value, turn = plan.ranks * run;
+  return length / turn * run + min(max(length % turn - plan.rank * run, 0), run);
 }
 
 // A work tile, cut down to the keys that this CTA takes.

@@ -3,8 +3,9 @@
 import cupy
 
 from dcp_cupy._arena import Request
-from dcp_cupy._arrays import FLOAT32, Array
+from dcp_cupy._arrays import FLOAT32, FLOAT32_MAX, Array
 from dcp_cupy._error_state import ErrorState
+from dcp_cupy._formats import Scales
 from dcp_cupy._launches import LaunchList
 from dcp_cupy._ops.cuda import dispatch, launcher, tma
 from dcp_cupy._ops.cuda.abi import Record
@@ -17,6 +18,11 @@ from dcp_cupy._step import Geometry, Step
 
 _TALL, _SHORT = 0, 1  # the variants
 _FALLBACK = "attention falls to the portable kernel, which is many times slower, since {}"
+
+
+def _ratio(a: float, b: float) -> float:
+    """Within float32's range, and 0 where there is none."""
+    return b and min(max(a / b, -FLOAT32_MAX), FLOAT32_MAX)
 
 
 class CudaAttender(CudaPager):
@@ -71,21 +77,27 @@ class CudaAttender(CudaPager):
         self, launches: LaunchList, q: Array, pages: Pages, rows: Rows, variant: int, out: Array,
         stats: Array, picks: Picks | None = None,
     ) -> Partials:  # fmt: skip
-        g, rules, sparse = self.geometry, self.geometry.scoring, picks is not None
+        g, sparse = self.geometry, picks is not None
         scheduler, where = self._schedulers[sparse], self._rows(rows, picks)
         # A graph follows any later plan, so a batch with too many rows for a short step never counts as one.
         if rows.batch * scheduler.work_heads > SHORT_ROWS * g.max_requests:
             variant = _TALL
         choice = self.choices[sparse][variant]
         kernel, *maps = self._kernel_for(choice, sparse, pages)
-        scoring = Record(
-            "Scoring", slopes=self._slopes, scale=rules.scale * pages.scales[0], value_scale=pages.scales[1],
-            softcap=rules.softcap or 0, window=rules.window,
-        )  # fmt: skip
+        scoring = self._scoring(pages.scales)
         inputs = q, q.shape[2], where, cache_record(pages.k, pages.v, pages.scales), scheduler.plan, scoring
         later_splits = launches.scratch(*self.split_scratch)
         kernel(launches, choice.tiling.ctas, *inputs, out, stats, *later_splits, *maps)
         return Partials(g.unpadded(out), LOG2_E, stats=stats, splits=(*later_splits, scheduler.plan, where))
+
+    def _scoring(self, scales: Scales) -> Record:
+        rules = self.geometry.scoring
+        scale, softcap = rules.scale * scales[0], rules.softcap or 0
+        return Record(
+            "Scoring", slopes=self._slopes, scale=scale, dots_per_doubling=_ratio(1, LOG2_E * scale),
+            value_scale=scales[1], softcap=softcap, scale_over_softcap=_ratio(scale, softcap),
+            window=rules.window,
+        )  # fmt: skip
 
     def _rows(self, rows: Rows, picks: Picks | None) -> Record:
         g, room, chunk = self.geometry, picks and picks.room, rows.first // self.geometry.chunk_rows

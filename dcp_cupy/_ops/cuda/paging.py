@@ -38,7 +38,7 @@ class CudaPager:
             status=memory.seen_from_device(errors.status),
             ranks=g.layout.size,
             rank=g.rank,
-            interleave=g.layout.interleave,
+            interleave=divisor(g.layout.interleave),
             page_size=divisor(g.page_size),
             heads=g.q_heads,
             work_rows=0,
