@@ -17,7 +17,7 @@ class Crew:
         self.failure: str | None = None
         self.finished: set[int] = set()
         self.logged: dict[str, object] = {}
-        self.error_states: list[ErrorState] = []
+        self.error_states: set[ErrorState] = set()  # of the groups that are open
 
     def fail(self, reason: str) -> None:
         with self.changed:
@@ -27,7 +27,7 @@ class Crew:
     def abort(self, reason: str) -> None:
         """Also stops ranks that wait on the device, or that have no meeting ahead."""
         self.fail(reason)
-        for errors in self.error_states:
+        for errors in self.error_states.copy():
             errors.mark_failed(reason)
 
     def finish(self, rank: int) -> None:
@@ -78,7 +78,7 @@ class ThreadTransport(PullingTransport):
     def at(cls, meeting: Meeting, rank: int, errors: ErrorState) -> Self:
         transport = cls(rank, meeting.crew.size, errors)
         transport._meeting, transport.logged = meeting, meeting.crew.logged
-        meeting.crew.error_states.append(errors)
+        meeting.crew.error_states.add(errors)
         return transport
 
     def share(self, what: str, value: Any) -> list[Any]:
@@ -86,6 +86,10 @@ class ThreadTransport(PullingTransport):
 
     def fork(self, errors: ErrorState) -> Self:
         return self.at(self.share("fork", Meeting(self._meeting.crew))[0], self.rank, errors)
+
+    def close(self) -> None:
+        self._meeting.crew.error_states.discard(self.errors)
+        super().close()
 
 
 class CpuThreadTransport(ThreadTransport, SharingTransport):
