@@ -1,13 +1,13 @@
 """Check another engine's attention tensors against float64, and look for the cause if they are wrong."""
 
 import argparse
-import contextlib
 import json
 from pathlib import Path
 
 from dcp_cupy._cli.common import DTYPES, positive
-from dcp_cupy._verify import files, plot, shards, whole
+from dcp_cupy._verify import containers, plot, shards, whole
 from dcp_cupy._verify.dump import Options
+from dcp_cupy._verify.refusals import naming
 from dcp_cupy._verify.verdict import Verdict, judge
 
 
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=Path,
         metavar="DUMP",
-        help="an .npz or .safetensors with q, k, v and out; or one for each rank",
+        help="an .npz, a .safetensors or a folder of .npy files, with q, k, v and out; or one for each rank",
     )
     add("--scale", type=float, help="of the scores (default: the head size ** -0.5)")
     add("--window", type=positive, help="keys that a query sees, its own included")
@@ -52,8 +52,9 @@ def _verdict(args: argparse.Namespace) -> Verdict:
     options = Options(**{name: getattr(args, name) for name in vars(Options())})
     if args.plot and args.plot.resolve() in [path.resolve() for path in args.dump]:
         raise ValueError(f"--plot would overwrite the dump {args.plot}")
-    with contextlib.ExitStack() as stack:
-        tensors = [stack.enter_context(files.opened(path, options.dtype)) for path in args.dump]
+    first, last = args.dump[0], args.dump[-1]
+    with naming(f"{first} to {last}" if len(args.dump) > 1 else str(first)):
+        tensors = [containers.tensors_in(path, options.dtype) for path in args.dump]
         is_paged = len(tensors) > 1 or ("k" not in tensors[0] and "page_table" in tensors[0])
         verdict = (
             shards.judged(tensors, options) if is_paged else judge(whole.read(tensors[0], options), options)

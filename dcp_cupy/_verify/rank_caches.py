@@ -1,15 +1,16 @@
 """Puts requests together from the ranks' paged caches, tables and lengths."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dcp_cupy._arrays import Array
+from dcp_cupy._arrays import INT32_MAX, Array
 from dcp_cupy._layout import Layout
 from dcp_cupy._verify import dump
 from dcp_cupy._verify.dump import Request
 from dcp_cupy._verify.files import Tensors
+from dcp_cupy._verify.refusals import NamedError, require_memory
 
 
 class Shard(NamedTuple):
@@ -19,12 +20,21 @@ class Shard(NamedTuple):
     table: Array
 
 
-class MisplacedError(ValueError):
+class MisplacedError(NamedError):
     """A rank does not hold the tokens that the interleave deals it."""
 
     def __init__(self, rank: int, message: str) -> None:
         super().__init__(message)
         self.rank = rank
+
+
+def require_alike(files: Sequence[Tensors], what: str, found: Sequence[Any]) -> None:
+    for each, own in zip(files, found, strict=True):
+        if own != found[0]:
+            raise NamedError(
+                f"{what} must be the same on every rank, got {found[0]} in {files[0].title} "
+                f"and {own} in {each.title}"
+            )
 
 
 def shard_of(tensors: Tensors, heads_first: bool, notes: list[str]) -> Shard:
@@ -44,7 +54,7 @@ def shard_of(tensors: Tensors, heads_first: bool, notes: list[str]) -> Shard:
     k, v = (x[:, :, None] if x is not None and x.ndim == 3 else x for x in (k, v))
     if k.ndim != 4 or not k.size or (v is not None and (v.shape[:-1] != k.shape[:-1] or not v.size)):
         got = " and ".join(str(list(x.shape)) for x in (k, v) if x is not None)
-        raise ValueError(
+        raise NamedError(
             f"the cache in {tensors.title} must be [pages, page size, KV heads, width], got {got}"
         )
     table = np.atleast_2d(tensors.integers("page_table"))
@@ -60,11 +70,13 @@ def shard_of(tensors: Tensors, heads_first: bool, notes: list[str]) -> Shard:
 
 def global_lengths(files: Sequence[Tensors], interleave: int, are_local: bool, notes: list[str]) -> Array:
     role = "seq_lens" if "seq_lens" in files[0] else "local_lens"
+    given = []
     for each in files:
         each.require(role)
-    given = [each.integers(role).reshape(-1) for each in files]
-    if len({len(lens) for lens in given}) > 1 or min(lens.min(initial=0) for lens in given) < 0:
-        raise ValueError(f"{role} must have a length from 0 on for each request, on every rank")
+        given.append(lens := each.integers(role).reshape(-1))
+        if (odd := lens[(lens < 0) | (lens > INT32_MAX)]).size:
+            raise NamedError(f"{role} in {each.title} must be from 0 to {INT32_MAX}, got {odd[0]}")
+    require_alike(files, f"the number of requests in {role}", [len(lens) for lens in given])
     if role == "seq_lens" and not are_local:
         if all((lens == given[0]).all() for lens in given):
             return given[0]
@@ -74,8 +86,10 @@ def global_lengths(files: Sequence[Tensors], interleave: int, are_local: bool, n
     for i in np.flatnonzero((due != given).any(axis=0)):
         found = [int(lens[i]) for lens in given]
         problem = f"{role}, read as local lengths, gives the ranks {found} tokens of request {i}"
+        rank = int((due[:, i] != found).argmax())
         raise MisplacedError(
-            int((due[:, i] != found).argmax()), f"{problem}, but they are due {due[:, i].tolist()}"
+            rank,
+            f"{problem}, but they are due {due[:, i].tolist()}; the first to differ is {files[rank].title}",
         )
     return total
 
@@ -104,22 +118,30 @@ def query_counts(tensors: Tensors, seq_lens: Array, rows: int) -> Array:
     return q_lens
 
 
+def _require_pages(shards: Sequence[Shard], layout: Layout, request: int, length: int) -> None:
+    for rank, shard in enumerate(shards):
+        needed = -(-layout.local_len(length, rank) // shard.k.shape[1])
+        if shard.table.ndim != 2 or len(shard.table) <= request or shard.table.shape[1] < needed:
+            raise MisplacedError(
+                rank,
+                f"request {request} of {length} tokens needs {needed} pages, but the page table in "
+                f"{shard.title} is {list(shard.table.shape)}; is a rank's file missing?",
+            )
+
+
 def requests_of(
     shards: Sequence[Shard], seq_lens: Array, q_lens: Array, window: int | None, interleave: int
 ) -> list[Request]:
     """Puts each request together. Tokens behind the window whose pages are gone become zeros."""
     layout, requests = Layout(len(shards), interleave), []
     for i in np.flatnonzero(q_lens):
+        _require_pages(shards, layout, int(i), int(seq_lens[i]))
+    # Requests may share pages, so together they can be far larger than the caches.
+    total, token_bytes = int(seq_lens[q_lens > 0].sum()), shards[0].k[0, 0].nbytes + shards[0].v[0, 0].nbytes
+    require_memory(f"the requests' {total} tokens", total * token_bytes)
+    for i in np.flatnonzero(q_lens):
         length = int(seq_lens[i])
         first_seen = 0 if window is None else length - q_lens[i] + 1 - window
-        for rank, shard in enumerate(shards):
-            needed = -(-layout.local_len(length, rank) // shard.k.shape[1])
-            if shard.table.ndim != 2 or len(shard.table) <= i or shard.table.shape[1] < needed:
-                raise MisplacedError(
-                    rank,
-                    f"request {i} of {length} tokens needs {needed} pages, but the page table in "
-                    f"{shard.title} is {list(shard.table.shape)}; is a rank's file missing?",
-                )
         k, v = (np.zeros((length, *x.shape[2:]), x.dtype) for x in (shards[0].k, shards[0].v))
         for rank, shard in enumerate(shards):
             local = np.arange(layout.local_len(length, rank))

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import math
-import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,11 +13,19 @@ from dcp_cupy._verify import dump, rank_caches
 from dcp_cupy._verify.dump import Dump, Options, fitted
 from dcp_cupy._verify.files import Tensors
 from dcp_cupy._verify.model import INTERLEAVES
+from dcp_cupy._verify.rank_order import by_rank
+from dcp_cupy._verify.refusals import NamedError, naming
 from dcp_cupy._verify.verdict import UNKNOWN, Verdict, judge
 
 
 def judged(files: Sequence[Tensors], options: Options) -> Verdict:
-    files = _by_rank(files, options)
+    if options.head_dim:
+        raise ValueError("head_dim is for a dump of one unsharded request")
+    if options.ranks not in (None, len(files)):
+        raise ValueError(f"{options.ranks} ranks need a file each, got {len(files)}")
+    files, doubt = by_rank(files)
+    if doubt and not _matches(files, options):
+        raise ValueError(doubt)
     try:
         verdict = _as_stated(files, options)
     except ValueError:
@@ -29,6 +36,14 @@ def judged(files: Sequence[Tensors], options: Options) -> Verdict:
     return verdict
 
 
+def _matches(files: Sequence[Tensors], options: Options, lengths_are_local: bool = False) -> bool:
+    try:
+        stages = judge(_read(files, options, lengths_are_local), options, explain=False).stages
+    except ValueError:
+        return False
+    return all(stage.is_right for stage in stages)
+
+
 def _refuse_if_misread(files: Sequence[Tensors], options: Options) -> None:
     """Another reading that matches is no proof that the engine is right: it may be the engine's mistake."""
     axes = "page size, KV heads" if options.heads_first else "KV heads, page size"
@@ -37,11 +52,7 @@ def _refuse_if_misread(files: Sequence[Tensors], options: Options) -> None:
     lengths = "seq_lens holds local lengths (if it should, save it as local_lens)"
     for misread in [layout], [lengths], [layout, lengths]:
         other = dataclasses.replace(options, heads_first=options.heads_first != (layout in misread))
-        try:
-            stages = judge(_read(files, other, lengths in misread), other, explain=False).stages
-        except ValueError:
-            continue
-        if all(stage.is_right for stage in stages):
+        if _matches(files, other, lengths in misread):
             raise ValueError(f"the results are right only if {' and '.join(misread)}")
 
 
@@ -70,33 +81,11 @@ def _as_stated(files: Sequence[Tensors], options: Options) -> Verdict:
         return verdict
 
 
-def _by_rank(files: Sequence[Tensors], options: Options) -> list[Tensors]:
-    """By their `rank` arrays, or else by the numbers in their names, or else as given."""
-    if options.head_dim:
-        raise ValueError("head_dim is for a dump of one unsharded request")
-    if options.ranks not in (None, len(files)):
-        raise ValueError(f"{options.ranks} ranks need a file each, got {len(files)}")
-    named = [re.findall(r"rank[-_]?(\d+)", each.title.lower()) for each in files]
-    if all("rank" in each for each in files):
-        ranks = [int(each.integers("rank").sum()) for each in files]
-        is_whole = sorted(ranks) == list(range(len(files)))
-    elif all(named):  # they may be ranks of a larger world
-        ranks = [int(found[-1]) for found in named]
-        is_whole = len(set(ranks)) == len(ranks) and len(set(np.diff(sorted(ranks)))) < 2
-    else:
-        columns = zip(*(map(int, re.findall(r"\d+", each.title)) for each in files), strict=False)
-        counting = (list(column) for column in columns if (np.diff(sorted(column)) == 1).all())
-        ranks, is_whole = next(counting, list(range(len(files)))), True
-    if not is_whole:
-        raise ValueError(f"there must be one file for each rank, got ranks {sorted(ranks)}")
-    return [files[i] for i in np.argsort(ranks)]
-
-
 def _read(files: Sequence[Tensors], options: Options, lengths_are_local: bool = False) -> Dump:
     notes: list[str] = []
     shards = [rank_caches.shard_of(each, options.heads_first, notes) for each in files]
-    if len({(shard.k.shape[2:], shard.v.shape[2:]) for shard in shards}) > 1:
-        raise ValueError("the ranks' caches differ in their KV heads or widths")
+    tokens = [f"keys {list(shard.k.shape[2:])} and values {list(shard.v.shape[2:])}" for shard in shards]
+    rank_caches.require_alike(files, "the caches' KV heads and widths", tokens)
     (_, page_size, kv_heads, _), width = shards[0].k.shape, shards[0].v.shape[3]
     notes.append(f"the caches were read as pages of {page_size} tokens with {kv_heads} KV heads")
     q = _queries(files, shards[0], notes)
@@ -150,9 +139,11 @@ def _oddest(copies: Sequence[Array]) -> Array:
 
 def _queries(files: Sequence[Tensors], shard: rank_caches.Shard, notes: list[str]) -> Array:
     """With all heads. Ranks have them all if they have the same, or as many as their results show."""
-    queries = [dump.queries_for(each.floats("q"), shard.k) for each in files]
-    if len({q.shape for q in queries}) > 1:
-        raise ValueError(f"q must have one shape on every rank, got {[list(q.shape) for q in queries]}")
+    queries = []
+    for each in files:
+        with naming(each.title):
+            queries.append(dump.queries_for(each.floats("q"), shard.k))
+    rank_caches.require_alike(files, "the shape of q", [list(q.shape) for q in queries])
     if _variety(queries) == 1:
         return queries[0]
     own = math.prod(queries[0].shape[:2]) * shard.v.shape[3]
@@ -174,8 +165,10 @@ def _of_ranks(files: Sequence[Tensors], role: str, shape: Shape) -> Array:
         each.require(role)
     try:
         return np.array([fitted(f"{role} in {each.title}", each.floats(role), shape, 0) for each in files])
+    except NamedError:
+        raise
     except ValueError as error:
-        raise ValueError(f"{error}, if the ranks are {len(files)}; is a rank's file missing?") from error
+        raise NamedError(f"{error}, if the ranks are {len(files)}; is a rank's file missing?") from error
 
 
 def _by_heads(files: Sequence[Tensors], role: str, shape: Shape) -> list[Array]:
