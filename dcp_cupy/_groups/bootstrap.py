@@ -3,7 +3,7 @@
 import os
 from typing import TYPE_CHECKING, Any
 
-from dcp_cupy._arrays import integer, one_of, real
+from dcp_cupy._arrays import integer, one_of
 from dcp_cupy._constants import MAX_RANKS
 from dcp_cupy._error_state import ErrorState
 from dcp_cupy._errors import GroupError
@@ -13,6 +13,7 @@ from dcp_cupy._groups.exit import hook_into_exit, keep
 from dcp_cupy._groups.group import Group, check_pool
 from dcp_cupy._groups.placement import place_on_gpu, share_cores
 from dcp_cupy._groups.sockets import SocketTransport, read_id
+from dcp_cupy._groups.timeouts import check_timeout
 from dcp_cupy._groups.transport import Transport
 from dcp_cupy._ops import for_device
 from dcp_cupy._ops.devices import announce, choose_device
@@ -59,7 +60,7 @@ def init(
     if comm.size % size:
         raise ValueError(f"size must divide the communicator's {comm.size} ranks, got {size}")
     one_of("device", device, ("auto", "cuda", "cpu"))
-    timeout = real("timeout", timeout, positive=True)
+    timeout = check_timeout(timeout)
 
     world = MpiTransport.over_copy_of(comm, ErrorState(timeout))
     try:
@@ -86,7 +87,7 @@ def connect(
     Every rank gives the same `unique_id()`. The options are as for `init`.
     """
     rendezvous, size = read_id(unique_id), integer("size", size, most=MAX_RANKS)
-    rank, timeout = integer("rank", rank, 0, size - 1), real("timeout", timeout, positive=True)
+    rank, timeout = integer("rank", rank, 0, size - 1), check_timeout(timeout)
     one_of("device", device, ("auto", "cuda", "cpu"))
     hook_into_exit(with_mpi=False)
     host = SocketTransport.at(rendezvous, rank, size, ErrorState(timeout))

@@ -7,12 +7,13 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from dcp_cupy._arrays import integer, real
+from dcp_cupy._arrays import integer
 from dcp_cupy._constants import MAX_RANKS
 from dcp_cupy._error_state import poll
 from dcp_cupy._groups.context import Context
 from dcp_cupy._groups.group import Group, check_pool
 from dcp_cupy._groups.threads import CpuThreadTransport, Crew, Meeting, ThreadTransport
+from dcp_cupy._groups.timeouts import check_timeout
 from dcp_cupy._ops import for_device
 from dcp_cupy._ops.devices import SHARED_GPU_WARNING, announce, choose_device
 
@@ -34,7 +35,7 @@ def run_local(
     It needs neither MPI nor NCCL. On the GPU each rank has a stream of its own on the current device.
     If a rank raises, the others are released and that exception is raised. The options are as for `init`.
     """
-    size, timeout = integer("size", size, most=MAX_RANKS), real("timeout", timeout, positive=True)
+    size, timeout = integer("size", size, most=MAX_RANKS), check_timeout(timeout)
     if not callable(fn):
         raise TypeError(f"fn must be callable, got {type(fn).__name__}")
     # Ranks that wait for each other on the device each need a hardware queue. CUDA reads this as it starts.
