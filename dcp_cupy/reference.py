@@ -22,10 +22,19 @@ def _float64(name: str, array: Any) -> NDArray[np.float64]:
     return result
 
 
+def _check_values(name: str, values: NDArray[Any]) -> None:
+    """Refuses NaN and infinity, but for a sink of -inf."""
+    is_valid = np.isfinite(values) | ((values == -np.inf) & (name == "sinks"))
+    if not is_valid.all():
+        at, wanted = int(is_valid.argmin()), "finite, or -inf for none" if name == "sinks" else "finite"
+        raise ValueError(f"{name} must be {wanted}, got {values.flat[at]}" + f" at {at}" * (values.ndim > 0))
+
+
 def _per_head(name: str, values: Any, heads: int) -> NDArray[np.float64]:
     result = _on_host(values)
     if result.shape != (heads,):
         raise ValueError(f"{name} must have shape [{heads}], got {list(result.shape)}")
+    _check_values(name, result)
     return result
 
 
@@ -52,11 +61,12 @@ def attention(
         window: a query sees only this many keys, its own included.
         softcap: c turns a scaled score s into `c * tanh(s / c)`.
         alibi_slopes: `[H]`; then adds `slope * (key position - query position)`.
-        sinks: `[H]`, one more score for each head, whose value is 0.
+        sinks: `[H]`, one more score for each head, whose value is 0. -inf is no sink.
         indices: `[T, k]`; a query sees only these of its positions. With none it gets 0 and an LSE of -inf.
 
     Returns:
-        The output `[T, H, Dv]` and the natural-log LSE `[T, H]`, as NumPy arrays.
+        The output `[T, H, Dv]` and the natural-log LSE `[T, H]`, as NumPy arrays. As in a layer, NaN in a
+        query, or in a key or a value that it sees, gives NaN. Options that are not finite are refused.
     """
     q, k, v = _float64("q", q), _float64("k", k), _float64("v", v)
     (tokens, heads, dim), (length, kv_heads, _) = q.shape, k.shape
@@ -65,15 +75,19 @@ def attention(
             "q, k and v must be [T, H, D], [L, kv_heads, D] and [L, kv_heads, Dv], with T at most L and H a "
             f"multiple of kv_heads, got {list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
         )
-    if (window is not None and window < 1) or (softcap is not None and not softcap > 0):
+    if (window is not None and not window >= 1) or (softcap is not None and not softcap > 0):
         raise ValueError(f"window and softcap must be above 0, got {window} and {softcap}")
     scale = dim**-0.5 if scale is None else float(scale)
+    _check_values("scale", np.array(scale))
+    _check_values("softcap", np.array(float(softcap or 1)))
     slopes = np.zeros(heads) if alibi_slopes is None else _per_head("alibi_slopes", alibi_slopes, heads)
     sinks = np.full(heads, -np.inf) if sinks is None else _per_head("sinks", sinks, heads)
 
     picks = None if indices is None else _on_host(indices)
     if picks is not None and (picks.ndim != 2 or len(picks) != tokens):
         raise ValueError(f"indices must have shape [{tokens}, k], got {list(picks.shape)}")
+    if picks is not None:
+        _check_values("indices", picks)
 
     out, lse = np.zeros((tokens, heads, v.shape[2])), np.full((tokens, heads), -np.inf)
     for t in range(tokens):

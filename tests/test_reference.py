@@ -35,3 +35,24 @@ def test_variants_against_the_definition():
 def test_more_queries_than_keys():
     with pytest.raises(ValueError, match="T at most L"):
         dcp.reference.attention(np.zeros((3, 1, 2)), np.zeros((2, 1, 2)), np.zeros((2, 1, 2)))
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"scale": np.nan},
+        {"scale": np.inf},
+        {"softcap": np.inf},
+        {"window": np.nan},
+        {"indices": [[0, np.nan]]},
+    ],
+)
+def test_an_option_that_is_not_finite(option):
+    with pytest.raises(ValueError, match=f"{next(iter(option))} .*must be .* got (nan|inf)"):
+        dcp.reference.attention(np.ones((1, 1, 2)), np.ones((2, 1, 2)), np.ones((2, 1, 2)), **option)
+
+
+def test_a_nan_key_reaches_only_the_queries_that_see_it():
+    k = np.array([np.nan, 0, 0]).reshape(3, 1, 1)
+    out, _ = dcp.reference.attention(np.ones((2, 1, 1)), k, np.full((3, 1, 1), 7), window=2)
+    np.testing.assert_array_equal(out.ravel(), [np.nan, 7])

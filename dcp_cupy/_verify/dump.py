@@ -21,6 +21,8 @@ from dcp_cupy._arrays import (
     real,
 )
 from dcp_cupy._verify.files import Tensors
+from dcp_cupy._verify.refusals import naming
+from dcp_cupy.reference import _check_values
 
 _SAMPLE = 100_000  # elements that show which type an array came from
 
@@ -114,8 +116,7 @@ def fitted(name: str, array: Array, shape: Shape, tokens_at: int | None = None, 
     def has(*wanted: int) -> bool:
         return [size for size in array.shape if size != 1] == [size for size in wanted if size != 1]
 
-    with np.errstate(invalid="ignore"):  # unused rows may hold any bits
-        array = array.astype(np.float64)
+    array = array.astype(np.float64)
     if tokens_at is not None:
         outer, (tokens, heads, *inner) = shape[:tokens_at], shape[tokens_at:]
         if has(*outer, heads, tokens, *inner) and (swap or not has(*shape)):
@@ -157,8 +158,22 @@ def _narrowest(array: Array) -> DType:
         np.unravel_index(np.linspace(0, array.size - 1, min(array.size, _SAMPLE), dtype=int), array.shape)
     ]
     sample = sample[np.isfinite(sample)]
-    with np.errstate(over="ignore"):
-        return next((t for t in (BFLOAT16, FLOAT16) if (sample.astype(t) == sample).all()), FLOAT32)
+    return next((t for t in (BFLOAT16, FLOAT16) if (sample.astype(t) == sample).all()), FLOAT32)
+
+
+def check_per_head(tensors: Tensors) -> None:
+    for role in ("sinks", "alibi_slopes"):
+        if role in tensors:
+            with naming(tensors.title):
+                _check_values(role, tensors.floats(role).reshape(-1))
+
+
+def _check_finite(name: str, array: Array) -> None:
+    if not (is_finite := np.isfinite(array)).all():
+        token, head, _ = np.unravel_index(is_finite.argmin(), array.shape)
+        raise ValueError(
+            f"{name} holds NaN or infinity at token {token}, head {head}, so no result can be called right"
+        )
 
 
 def completed(dump: Dump, options: Options) -> Dump:
@@ -166,9 +181,10 @@ def completed(dump: Dump, options: Options) -> Dump:
 
     Dumps are often widened before they are saved, so the values decide that, and not how they are stored.
     """
-    inputs = [dump.q, *(array for request in dump.requests for array in request[:2] if array.size)]
-    if not all(np.isfinite(array).all() for array in inputs):
-        raise ValueError("q, k or v holds NaN or infinity, so no result can be called right")
+    named = [("q", dump.q), *(each for x in dump.requests for each in (("k", x.k), ("v", x.v)))]
+    for name, array in named:
+        _check_finite(name, array)
+    inputs = [array for _, array in named if array.size]
     coarsest_first = BFLOAT16, FLOAT16, FLOAT32
     found = [max(map(_narrowest, inputs), key=coarsest_first.index)]
     found += [

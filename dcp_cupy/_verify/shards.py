@@ -18,11 +18,14 @@ from dcp_cupy._verify.refusals import NamedError, naming
 from dcp_cupy._verify.verdict import UNKNOWN, Verdict, judge
 
 
+@np.errstate(all="ignore")  # unused rows and slots may hold any bits
 def judged(files: Sequence[Tensors], options: Options) -> Verdict:
     if options.head_dim:
         raise ValueError("head_dim is for a dump of one unsharded request")
     if options.ranks not in (None, len(files)):
         raise ValueError(f"{options.ranks} ranks need a file each, got {len(files)}")
+    for each in files:
+        dump.check_per_head(each)
     files, doubt = by_rank(files)
     if doubt and not _matches(files, options):
         raise ValueError(doubt)

@@ -93,6 +93,8 @@ def judge(dump: Dump, options: Options, *, explain: bool = True) -> Verdict:
     rules, limits = Rules.stated(dump, options), Limits.of(dump, options.tolerance)
     right = model.attend(dump, rules)
     expected = model.merge(right, dump, rules)
+    if not np.isfinite(np.square(expected[0]).sum()):
+        raise ValueError(f"the inputs, with a scale of {rules.scale:g}, overflow even float64")
     dump = dump.but(lse=_upright(dump.lse, expected[1]), lses=_upright(dump.lses, right.lses[:-1]))
     bad_copies = [
         rank

@@ -2,15 +2,19 @@
 
 import math
 
+import numpy as np
+
 from dcp_cupy._arrays import Array
 from dcp_cupy._verify import dump
 from dcp_cupy._verify.dump import Dump, Options, fitted
 from dcp_cupy._verify.files import Tensors
 
 
+@np.errstate(all="ignore")  # unused rows may hold any bits
 def read(tensors: Tensors, options: Options) -> Dump:
     for role in ("q", "k", "out"):
         tensors.require(role)
+    dump.check_per_head(tensors)
     notes: list[str] = []
     q, k, v, swap = _inputs(tensors, options, notes)
     shape = len(q), q.shape[1], v.shape[2]
