@@ -52,6 +52,8 @@ def init(
 
     hook_into_exit(with_mpi=True)
     comm = MPI.COMM_WORLD if comm is None else comm
+    if isinstance(comm, MPI.Comm) and comm == MPI.COMM_NULL:
+        raise ValueError("comm is MPI.COMM_NULL: it has been freed, or this rank is not one of its members")
     if not isinstance(comm, MPI.Intracomm):
         raise TypeError(f"comm must be an mpi4py intracommunicator, got {type(comm).__name__}")
     if problem := foreign_launcher(MPI.COMM_WORLD.size):
@@ -65,10 +67,10 @@ def init(
     world = MpiTransport.over_copy_of(comm, ErrorState(timeout))
     try:
         chosen = _settle(world, device, size, bool(check), memory_pool, may_move=True)
-        own = world.comm.Split(world.rank // size, world.rank)
+        host = world.split(size, ErrorState(timeout))
     finally:
         world.close()
-    host = MpiTransport(MPI.Intracomm(own), for_device(chosen).new_error_state(timeout))
+    host.errors = for_device(chosen).new_error_state(timeout)
     return _group(host, chosen, check, memory_pool)
 
 

@@ -1,8 +1,10 @@
 """NumPy collectives over MPI. Every wait is bounded. Importing this module starts MPI."""
 
+import contextlib
 import pickle
 import struct
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,17 +17,22 @@ from dcp_cupy._groups.transport import Transport, mismatch
 # MPI cannot cancel a collective, so the buffers of one that we gave up on must stay.
 _abandoned: list[object] = []
 _HEADER = struct.Struct("=Iq52s")  # a checksum of what the rank is doing, a value's size, and its start
+_PIECE_BYTES = 2**28  # of one call's larger buffer; before MPI 4, and in Open MPI 5, a count has 32 bits
 
 
 def _bytes(array: Array) -> Array:
     return array.reshape(-1).view(BYTE)
 
 
-def _wait(errors: ErrorState, what: str, request: MPI.Request, *buffers: object) -> None:
+@contextlib.contextmanager
+def _calling_mpi(errors: ErrorState, what: str, held: object = None) -> Iterator[None]:
+    """Whatever goes wrong inside fails the group. MPI may then still use what is `held`."""
+    if MPI.Is_finalized():  # then any other call of MPI's aborts the process
+        errors.fail(f"{what} cannot start: MPI has been finalized")
     try:
-        errors.wait(request.Test, what)
+        yield
     except BaseException as error:
-        _abandoned.append((request, buffers))
+        _abandoned.append(held)
         if isinstance(error, MPI.Exception):
             errors.fail(f"{what} failed: {error}")
         errors.mark_failed(f"{what} was interrupted")
@@ -44,40 +51,50 @@ class MpiTransport(Transport):
 
     @classmethod
     def over_copy_of(cls, comm: MPI.Intracomm, errors: ErrorState) -> "MpiTransport":
-        copy, request = comm.Idup()
-        _wait(errors, "forming the group", request, copy)
+        with _calling_mpi(errors, "forming the group", held := list[object]()):
+            copy, request = comm.Idup()
+            held += copy, request
+            errors.wait(request.Test, "forming the group")
         return cls(copy, errors)
 
-    def _run(self, what: str, start: Any, x: Array, out: Array) -> None:
-        _wait(self.errors, what, start(x, out), x, out)
+    def split(self, size: int, errors: ErrorState) -> "MpiTransport":
+        """Over this rank's run of `size` ranks. MPI's split has no time limit, so all must have just met."""
+        with _calling_mpi(self.errors, "forming the group"):
+            return MpiTransport(MPI.Intracomm(self.comm.Split(self.rank // size, self.rank)), errors)
 
-    def _meet(self, operation: str, x: Array) -> str:
-        """Makes sure that every rank is in the same collective: MPI would mix up their bytes."""
+    def _run(self, what: str, start: Any, x: Any, out: Any) -> None:
+        with _calling_mpi(self.errors, what, held := [x, out]):
+            held.append(request := start(x, out))
+            self.errors.wait(request.Test, what)
+
+    def _collective(self, operation: str, start: Any, x: Array, out: Array, width: int) -> None:
+        """Both arrays are blocks of `width` elements. A piece is the same range of every block."""
         what = self._label(operation, x)
-        self.share(what, None)
-        return what
-
-    def _sum(self, operation: str, start: Any, x: Array, out: Array) -> None:
-        what = self._meet(operation, x)
-        if x.itemsize == 2:  # MPI has no 16-bit floats
-            total = np.empty(out.shape, FLOAT32)
-            self._run(what, start, x.astype(FLOAT32), total)
-            with np.errstate(all="ignore"):
-                out[...] = total
-        else:
-            self._run(what, start, MPI.IN_PLACE if x is out else x, out)
+        self.share(what, None)  # MPI would mix up the bytes of ranks that are in different collectives
+        sources, targets = x.reshape(-1, width), out.reshape(-1, width)
+        carried = FLOAT32 if x.itemsize == 2 else x.dtype  # MPI has no 16-bit floats
+        step = max(1, _PIECE_BYTES // (max(len(sources), len(targets)) * carried.itemsize))
+        for at in range(0, width, step):
+            source = np.ascontiguousarray(sources[:, at : at + step], carried)
+            target = targets[:, at : at + step]
+            if target.flags.c_contiguous and target.dtype == carried:
+                self._run(what, start, MPI.IN_PLACE if x is out else source, target)
+            else:
+                self._run(what, start, source, result := np.empty(target.shape, carried))
+                with np.errstate(all="ignore"):
+                    target[...] = result
 
     def all_gather(self, x: Array, out: Array) -> None:
-        self._run(self._meet("all_gather", _bytes(x)), self.comm.Iallgather, _bytes(x), _bytes(out))
+        self._collective("all_gather", self.comm.Iallgather, _bytes(x), _bytes(out), x.nbytes)
 
     def all_to_all(self, x: Array, out: Array) -> None:
-        self._run(self._meet("all_to_all", _bytes(x)), self.comm.Ialltoall, _bytes(x), _bytes(out))
+        self._collective("all_to_all", self.comm.Ialltoall, _bytes(x), _bytes(out), x.nbytes // self.size)
 
     def reduce_scatter(self, x: Array, out: Array) -> None:
-        self._sum("reduce_scatter", self.comm.Ireduce_scatter_block, x, out)
+        self._collective("reduce_scatter", self.comm.Ireduce_scatter_block, x, out, out.size)
 
     def all_reduce(self, x: Array, out: Array) -> None:
-        self._sum("all_reduce", self.comm.Iallreduce, x, out)
+        self._collective("all_reduce", self.comm.Iallreduce, x, out, x.size)
 
     def share(self, what: str, value: Any) -> list[Any]:
         """A small value takes one round."""
@@ -97,6 +114,7 @@ class MpiTransport(Transport):
         return everyone
 
     def fork(self, errors: ErrorState) -> "MpiTransport":
+        self.share("fork", None)
         return self.over_copy_of(self.comm, errors)
 
     def close(self) -> None:

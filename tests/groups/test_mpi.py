@@ -23,3 +23,21 @@ def test_a_launcher_from_another_mpi_is_noticed():
     program = "import os, dcp_cupy, mpi4py.MPI; os.environ['OMPI_COMM_WORLD_SIZE'] = '4'; "
     program += "dcp_cupy.init(device='cpu')"
     assert "started 4 ranks, but MPI sees 1" in command(sys.executable, "-c", program).stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [
+        ("null_communicators", 2),
+        ("after_finalize", 2),
+        ("pieces", 3),
+        ("an_error_of_mpi", 2),
+        ("too_many_communicators", 2),
+        ("a_fork_on_one_rank", 2),
+        ("forks", 2),
+    ],
+)
+def test_limits(name, ranks):
+    result = mpiexec(ranks, "-m", "tests.support.mpi_limits_program", name)
+    assert_succeeded(result)
+    assert result.stdout.split() == ["done"] * ranks and "Warning" not in result.stderr
