@@ -31,7 +31,7 @@ def agree(
             remark = next(filter(None, transport.share(what, remark)))
             digests = [digest[:_DIGEST_BYTES] for digest in digests]
         if len(set(digests)) > 1:
-            everyone = transport.share(what, facts)
+            everyone = transport.share(what, {name: _plain(value) for name, value in facts.items()})
             rank = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
             differences = _differences(everyone[0], everyone[rank], rank)
             transport.errors.fail(f"ranks disagree in {what}: {differences}")
@@ -48,21 +48,25 @@ def _digest(facts: Facts) -> bytes:
     return hasher.digest()
 
 
+def _plain(value: Any) -> list[int] | str:
+    """A fact as data: a vector's items, and the text of anything else."""
+    return value.tolist() if isinstance(value, np.ndarray) else repr(value)
+
+
 def _differences(first: Facts, other: Facts, rank: int) -> str:
     found = []
     for name in {**first, **other}:
-        a, b = first.get(name), other.get(name)
-        if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
-            if len(a) != len(b):
-                found.append(f"{name} is {_shown(a)} on rank 0 and {_shown(b)} on rank {rank}")
-                continue
-            at = int((a != b).argmax()) if len(a) else 0
-            name, a, b = f"{name}[{at}]", a[at : at + 1].sum().item(), b[at : at + 1].sum().item()
-        if repr(a) != repr(b):
-            found.append(f"{name} is {a!r} on rank 0 and {b!r} on rank {rank}")
+        if (a := first.get(name, "None")) == (b := other.get(name, "None")):
+            continue
+        if isinstance(a, list) and isinstance(b, list) and len(a) == len(b):
+            at = next(at for at in range(len(a)) if a[at] != b[at])
+            name, a, b = f"{name}[{at}]", a[at], b[at]
+        found.append(f"{name} is {_shown(a)} on rank 0 and {_shown(b)} on rank {rank}")
     return "; ".join(found)
 
 
-def _shown(vector: Any) -> str:
-    items = ", ".join(map(str, vector[:_SHOWN].tolist())) + ", ..." * (len(vector) > _SHOWN)
-    return f"[{items}] ({len(vector)} long)"
+def _shown(fact: Any) -> str:
+    if not isinstance(fact, list):
+        return str(fact)
+    items = ", ".join(map(str, fact[:_SHOWN])) + ", ..." * (len(fact) > _SHOWN)
+    return f"[{items}] ({len(fact)} long)"

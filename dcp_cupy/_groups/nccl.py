@@ -57,12 +57,12 @@ class NcclTransport(CudaTransport):
 
     def _start(self) -> None:
         try:
-            offer = nccl.get_unique_id() if self.rank == 0 else None
+            unique_id, problem = (nccl.get_unique_id() if self.rank == 0 else None), None
         except Exception as error:
-            offer = GroupError(f"rank 0 could not make the NCCL id: {error}")
-        unique_id = self.share("sharing the NCCL id", offer)[0]
-        if isinstance(unique_id, GroupError):
-            self.errors.fail(str(unique_id))
+            unique_id, problem = None, f"rank 0 could not make the NCCL id: {error}"
+        unique_id, problem = self.share("sharing the NCCL id", (unique_id, problem))[0]
+        if problem:
+            self.errors.fail(problem)
 
         def connect() -> None:
             self._comm = nccl.NcclCommunicator(self.size, unique_id, self.rank)
@@ -161,14 +161,13 @@ class NcclTransport(CudaTransport):
 
     def _on_every_rank(self, what: str, attempt: Callable[[], Any]) -> list[Any]:
         try:
-            outcome = attempt()
+            outcome, problem = attempt(), None
         except runtime.CUDARuntimeError as error:
-            outcome = NoPeerMemoryError(f"rank {self.rank} cannot {what}: {error}")
-        outcomes = self.share("peer set-up", outcome)
-        for outcome in outcomes:
-            if isinstance(outcome, NoPeerMemoryError):
-                raise outcome
-        return outcomes
+            outcome, problem = None, f"rank {self.rank} cannot {what}: {error}"
+        outcomes, problems = zip(*self.share("peer set-up", (outcome, problem)), strict=True)
+        if problem := next(filter(None, problems), None):
+            raise NoPeerMemoryError(problem)
+        return list(outcomes)
 
     def close(self) -> None:
         if self._watchdog:

@@ -53,7 +53,7 @@ def place_on_gpu(world: Transport, may_move: bool) -> None:
     is_free = may_move and not int(driver.cuCtxGetCurrent()[1] or 0)
     gpus = [bytes(driver.cuDeviceGetUuid(index)[1].bytes) for index in range(runtime.getDeviceCount())]
     sight = Sight(socket.gethostname(), gpus, None if is_free else runtime.getDevice())
-    sights = world.share("choosing GPUs", sight)
+    sights = [Sight(*each) for each in world.share("choosing GPUs", sight)]
     indices = assign_gpus(sights)
     runtime.setDevice(indices[world.rank])
     places = [(sight.host, sight.gpus[index]) for sight, index in zip(sights, indices, strict=True)]

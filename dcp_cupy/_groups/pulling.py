@@ -33,9 +33,13 @@ class SharingTransport(PullingTransport):
 
     device = "cpu"
 
+    def _share_array(self, what: str, x: Array) -> list[Array]:
+        """Every rank's vector."""
+        return self.share(what, x)
+
     @np.errstate(all="ignore")
     def _pull(self, what: str, x: Array, out: Array, scatters: bool, sums: bool) -> None:
-        parts = self.share(what, x.reshape(-1))
+        parts = self._share_array(what, x.reshape(-1))
         if scatters:
             parts = [part.reshape(self.size, -1)[self.rank] for part in parts]
         if sums:

@@ -1,9 +1,15 @@
-"""Sockets between rank 0 and each other rank, for groups without MPI: how they are made, and their frames."""
+"""How rank 0 and each other rank find each other without MPI, and prove that they know the secret.
+
+Rank 0 sends a random challenge. The caller answers with a challenge of its own, its rank and the group's
+size, and signs all four with an HMAC. Rank 0 signs the same under another label. So the secret is never sent,
+and a greeting that was overheard is of no use on another connection.
+"""
 
 import contextlib
-import hashlib
 import hmac
 import os
+import secrets
+import selectors
 import socket
 import struct
 import sys
@@ -11,15 +17,15 @@ import tempfile
 import time
 from typing import NamedTuple
 
-_LENGTH, _RANK = struct.Struct("!Q"), struct.Struct("!II")
-_PROOF_BYTES = 32
-_GREETING_SECONDS = 2.0  # so that a stranger who says nothing cannot keep the ranks out
+from dcp_cupy._constants import MAX_RANKS
+from dcp_cupy._groups.frames import Connection, seconds_until
+
+_CHALLENGE_BYTES = _SIGNATURE_BYTES = 32
+_CLAIM = struct.Struct(f"!{_CHALLENGE_BYTES}sII")
+_GREETING_BYTES = _CHALLENGE_BYTES + _CLAIM.size + _SIGNATURE_BYTES  # up to rank 0's signature
+_MOST_UNPROVEN = 2 * MAX_RANKS  # then the oldest caller is dropped; if it is a rank, it calls again
+_DIAL_SECONDS = 2.0  # for each of a host's addresses
 _RETRY_SECONDS = 0.02
-_LONGEST_SECONDS = 2e6  # that a socket can wait
-
-
-def _left(deadline: float) -> float:
-    return min(max(deadline - time.monotonic(), 1e-3), _LONGEST_SECONDS)
 
 
 class Rendezvous(NamedTuple):
@@ -29,43 +35,16 @@ class Rendezvous(NamedTuple):
     host: str = ""
     port: int = 0
 
-    def proof(self, role: str) -> bytes:
-        return hashlib.sha256(self.secret + role.encode()).digest()
+    def sign(self, label: str, data: bytes = b"") -> bytes:
+        return hmac.digest(self.secret, f"{label}:".encode() + data, "sha256")
+
+    def derive(self, salt: bytes, port: int) -> "Rendezvous":
+        """Another on the same host, whose secret follows from this one's and so need not be sent."""
+        return Rendezvous(self.sign("secret", salt), self.host, port)
 
     def local_name(self) -> str:
-        name = f"dcp-cupy-{self.proof('name').hex()[:24]}"
+        name = f"dcp-cupy-{self.sign('name').hex()[:24]}"
         return f"\0{name}" if sys.platform == "linux" else os.path.join(tempfile.gettempdir(), name)
-
-
-class Connection:
-    """Raises TimeoutError at a deadline, and another OSError if the peer has gone."""
-
-    def __init__(self, sock: socket.socket) -> None:
-        self._socket = sock
-        if sock.family != socket.AF_UNIX:
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-
-    def send(self, frame: bytes, deadline: float) -> None:
-        self._socket.settimeout(_left(deadline))
-        self._socket.sendall(_LENGTH.pack(len(frame)) + frame)
-
-    def receive(self, deadline: float, most: int = sys.maxsize) -> bytearray:
-        (size,) = _LENGTH.unpack(self._read(_LENGTH.size, deadline))
-        if size > most:
-            raise ConnectionError("it is no rank")
-        return self._read(size, deadline)
-
-    def close(self) -> None:
-        self._socket.close()
-
-    def _read(self, size: int, deadline: float) -> bytearray:
-        rest = memoryview(data := bytearray(size))
-        while rest:
-            self._socket.settimeout(_left(deadline))
-            if not (count := self._socket.recv_into(rest)):
-                raise ConnectionError("it closed its end")
-            rest = rest[count:]
-        return data
 
 
 def listen(rendezvous: Rendezvous) -> socket.socket:
@@ -75,19 +54,61 @@ def listen(rendezvous: Rendezvous) -> socket.socket:
     return socket.create_server(rendezvous.local_name(), family=socket.AF_UNIX)
 
 
-def admit(listener: socket.socket, rendezvous: Rendezvous, deadline: float) -> tuple[Connection, int, int]:
-    """The next caller who knows the secret, with the rank and the size that it gives. Others are dropped."""
-    while time.monotonic() < deadline:
-        listener.settimeout(_left(deadline))
-        connection = Connection(listener.accept()[0])
-        with contextlib.suppress(OSError):
-            hello = connection.receive(time.monotonic() + _GREETING_SECONDS, _PROOF_BYTES + _RANK.size)
-            if hmac.compare_digest(hello[: -_RANK.size], rendezvous.proof("caller")):
-                connection.send(rendezvous.proof("listener"), deadline)
-                rank, size = _RANK.unpack(hello[-_RANK.size :])
-                return connection, rank, size
-        connection.close()
-    raise TimeoutError
+class Reception:
+    """Hears all of a listener's callers at once, so that one who says nothing delays nobody."""
+
+    def __init__(self, listener: socket.socket, rendezvous: Rendezvous) -> None:
+        self._listener, self._rendezvous = listener, rendezvous
+        self._greetings: dict[socket.socket, bytes] = {}  # as far as they have got, the oldest first
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(listener, selectors.EVENT_READ, listener)
+        listener.setblocking(False)
+
+    def admit(self, deadline: float) -> tuple[Connection, int, int]:
+        """The next caller who knows the secret, with the rank and the size that it gives."""
+        while time.monotonic() < deadline:
+            for key, _ in self._selector.select(seconds_until(deadline)):
+                if (sock := key.data) is self._listener:
+                    with contextlib.suppress(BlockingIOError, ConnectionError):  # it has hung up already
+                        self._challenge(sock.accept()[0])
+                    continue
+                try:
+                    if claim := self._hear(sock):
+                        return Connection(self._release(sock)), *claim
+                except OSError:
+                    self._release(sock).close()
+            if len(self._greetings) > _MOST_UNPROVEN:
+                self._release(next(iter(self._greetings))).close()
+        raise TimeoutError
+
+    def close(self) -> None:
+        for sock in self._greetings:
+            sock.close()
+        self._selector.close()
+
+    def _challenge(self, sock: socket.socket) -> None:
+        self._greetings[sock] = secrets.token_bytes(_CHALLENGE_BYTES)
+        self._selector.register(sock, selectors.EVENT_READ, sock)
+        sock.setblocking(False)
+        sock.sendall(self._greetings[sock])
+
+    def _hear(self, sock: socket.socket) -> tuple[int, int] | None:
+        """The caller's rank and size, once its answer is whole."""
+        if not (part := sock.recv(_GREETING_BYTES - len(self._greetings[sock]))):
+            raise ConnectionError("it closed its end")
+        self._greetings[sock] += part
+        if len(greeting := self._greetings[sock]) < _GREETING_BYTES:
+            return None
+        signed, signature = greeting[:-_SIGNATURE_BYTES], greeting[-_SIGNATURE_BYTES:]
+        if not hmac.compare_digest(signature, self._rendezvous.sign("caller", signed)):
+            raise ConnectionError("it is no rank")
+        sock.sendall(self._rendezvous.sign("listener", signed))
+        return _CLAIM.unpack(signed[_CHALLENGE_BYTES:])[1:]
+
+    def _release(self, sock: socket.socket) -> socket.socket:
+        self._selector.unregister(sock)
+        del self._greetings[sock]
+        return sock
 
 
 def call(rendezvous: Rendezvous, rank: int, size: int, deadline: float) -> Connection:
@@ -96,20 +117,25 @@ def call(rendezvous: Rendezvous, rank: int, size: int, deadline: float) -> Conne
         with contextlib.ExitStack() as on_failure:
             try:
                 if rendezvous.host:
-                    left = min(_left(deadline), _GREETING_SECONDS)  # for each of the host's addresses
+                    left = min(seconds_until(deadline), _DIAL_SECONDS)
                     sock = on_failure.enter_context(socket.create_connection(rendezvous[1:], left))
                 else:
                     sock = on_failure.enter_context(socket.socket(socket.AF_UNIX))
                     sock.setblocking(False)
                     sock.connect(rendezvous.local_name())
-                connection = Connection(sock)
-                connection.send(rendezvous.proof("caller") + _RANK.pack(rank, size), deadline)
-                proof = connection.receive(deadline, _PROOF_BYTES)
-                if not hmac.compare_digest(proof, rendezvous.proof("listener")):
-                    raise ConnectionError("something else listens there")
+                _answer(connection := Connection(sock), rendezvous, rank, size, deadline)
                 on_failure.pop_all()
                 return connection
             except OSError:
                 if time.monotonic() > deadline:
                     raise
         time.sleep(_RETRY_SECONDS)
+
+
+def _answer(connection: Connection, rendezvous: Rendezvous, rank: int, size: int, deadline: float) -> None:
+    claim = _CLAIM.pack(secrets.token_bytes(_CHALLENGE_BYTES), rank, size)
+    signed = connection.read(_CHALLENGE_BYTES, deadline) + claim
+    connection.write(claim + rendezvous.sign("caller", signed), deadline)
+    signature = connection.read(_SIGNATURE_BYTES, deadline)
+    if not hmac.compare_digest(signature, rendezvous.sign("listener", signed)):
+        raise ConnectionError("something else listens there")

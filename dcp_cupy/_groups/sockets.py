@@ -3,20 +3,23 @@
 import contextlib
 import json
 import os
-import pickle
 import secrets
 import socket
 import time
 from typing import Any, NoReturn
 
-from dcp_cupy._arrays import integer
+import numpy as np
+
+from dcp_cupy._arrays import BYTE, Array, integer
 from dcp_cupy._error_state import ErrorState
+from dcp_cupy._groups.frames import FRAME_BYTES, Connection, FrameError, encode
 from dcp_cupy._groups.pulling import SharingTransport
-from dcp_cupy._groups.rendezvous import Connection, Rendezvous, admit, call, listen
+from dcp_cupy._groups.rendezvous import Reception, Rendezvous, call, listen
 from dcp_cupy._groups.transport import mismatch
 
 ID_BYTES = 384
 _GRACE_SECONDS = 1.0  # lets rank 0, which knows who is missing, speak first
+_PIECE_BYTES = FRAME_BYTES // 16  # of an array, from all ranks together
 
 
 def unique_id(address: tuple[str, int] | None = None) -> bytes:
@@ -47,7 +50,7 @@ def read_id(given: Any) -> Rendezvous:
 
 
 class SocketTransport(SharingTransport):
-    """Only peers that have shown the secret are listened to, and they are trusted."""
+    """Only peers that have shown the secret are listened to, and all that they can send is data."""
 
     name = "sockets"
 
@@ -66,12 +69,12 @@ class SocketTransport(SharingTransport):
         return transport
 
     def fork(self, errors: ErrorState) -> "SocketTransport":
-        rendezvous = self._rendezvous._replace(secret=secrets.token_bytes(24), port=0)
         if self.rank:
-            return self.at(self.share("fork", None)[0], self.rank, self.size, errors)
+            salt, port = self.share("fork", None)[0]
+            return self.at(self._rendezvous.derive(salt, port), self.rank, self.size, errors)
+        rendezvous = self._rendezvous.derive(salt := secrets.token_bytes(16), port=0)
         with self._listen(rendezvous) as listener:
-            rendezvous = rendezvous._replace(port=listener.getsockname()[1] if rendezvous.host else 0)
-            self.share("fork", rendezvous)
+            self.share("fork", (salt, listener.getsockname()[1] if rendezvous.host else 0))
             transport = SocketTransport(rendezvous, 0, self.size, errors)
             transport._admit(listener)
         return transport
@@ -82,26 +85,48 @@ class SocketTransport(SharingTransport):
         try:
             if self.rank:
                 with contextlib.suppress(ConnectionError):  # rank 0 may have left its reason
-                    self._connections[0].send(pickle.dumps((what, value)), deadline)
-                everyone = pickle.loads(self._connections[0].receive(deadline))
+                    self._connections[0].write(encode([[what, value]]), deadline)
+                everyone = self._receive(0, self.size, deadline)
             else:
-                everyone = [(what, value)]
+                everyone = [[what, value]]
                 for peer in range(1, self.size):
-                    everyone.append(pickle.loads(self._connections[peer].receive(deadline)))
-                frame = pickle.dumps(everyone)
+                    everyone += self._receive(peer, 1, deadline)
+                frame = encode(everyone)
                 for peer in range(1, self.size):
-                    self._connections[peer].send(frame, deadline)
+                    self._connections[peer].write(frame, deadline)
         except TimeoutError:
             late = "rank 0, or one that it waits for," if self.rank and self.size > 2 else f"rank {peer}"
             self._fail(f"{what} cannot finish: {late} took over {self.errors.timeout:g} s")
         except OSError:
             self._fail(f"{what} cannot finish: rank {peer} has failed or left")
+        except FrameError as error:
+            self._fail(f"{what} cannot finish: a message between ranks {self.rank} and {peer} {error}")
         except BaseException:
             self.errors.mark_failed(f"{what} was interrupted")
             raise
-        if problem := everyone if isinstance(everyone, str) else mismatch([doing for doing, _ in everyone]):
+        if problem := mismatch([doing for doing, _ in everyone]):
             self.errors.fail(problem)
         return [each for _, each in everyone]
+
+    def _receive(self, peer: int, count: int, deadline: float) -> list[Any]:
+        """What each of `count` ranks is doing, and its value."""
+        match self._connections[peer].receive(deadline):
+            case str(reason) if reason:
+                self._fail(reason)
+            case list(pairs) if len(pairs) == count and all(type(p) is list and len(p) == 2 for p in pairs):
+                return pairs
+        raise FrameError("is damaged")
+
+    def _share_array(self, what: str, x: Array) -> list[Array]:
+        """In pieces, since it may not fit a frame."""
+        mine, step = x.view(BYTE), _PIECE_BYTES // self.size
+        everyone = np.empty((self.size, x.nbytes), BYTE)
+        for at in range(0, x.nbytes, step):
+            pieces = self.share(what, own := mine[at : at + step].tobytes())
+            if any(type(piece) is not bytes or len(piece) != len(own) for piece in pieces):
+                self._fail(f"ranks disagree in {what}: their arrays differ in size")
+            everyone[:, at : at + step] = np.frombuffer(b"".join(pieces), BYTE).reshape(self.size, -1)
+        return list(everyone.view(x.dtype))
 
     def close(self) -> None:
         while self._connections:
@@ -111,7 +136,7 @@ class SocketTransport(SharingTransport):
         """Rank 0 tells the others why."""
         for connection in self._connections.values() if self.rank == 0 else ():
             with contextlib.suppress(OSError):
-                connection.send(pickle.dumps(reason), 0)
+                connection.write(encode(reason), 0)
         self.close()
         self.errors.fail(reason)
 
@@ -125,9 +150,10 @@ class SocketTransport(SharingTransport):
 
     def _admit(self, listener: socket.socket) -> None:
         deadline = time.monotonic() + self.errors.timeout
+        reception = Reception(listener, self._rendezvous)
         try:
             while missing := [rank for rank in range(1, self.size) if rank not in self._connections]:
-                connection, rank, size = admit(listener, self._rendezvous, deadline)
+                connection, rank, size = reception.admit(deadline)
                 if size != self.size or rank not in missing:
                     self._connections[-1] = connection
                     sizes = f"size is {self.size} on rank 0 and {size} on rank {rank}"
@@ -137,7 +163,10 @@ class SocketTransport(SharingTransport):
         except TimeoutError:
             where = f"; rank 0 listened on {listener.getsockname()[0]}" * bool(self._rendezvous.host)
             self._fail(f"connect cannot finish: rank {missing[0]} took over {self.errors.timeout:g} s{where}")
+        except OSError as error:
+            self._fail(f"connect cannot finish: rank 0 cannot take calls ({error})")
         finally:
+            reception.close()
             listener.close()
             if not self._rendezvous.host and not (name := self._rendezvous.local_name()).startswith("\0"):
                 os.unlink(name)

@@ -42,7 +42,10 @@ class Transport(abc.ABC):
 
     @abc.abstractmethod
     def share(self, what: str, value: Any) -> list[Any]:
-        """Every rank's host value, by rank. `what` names the step in errors."""
+        """Every rank's host value, by rank. `what` names the step in errors.
+
+        Between processes a value must be what JSON can hold, or bytes, and a tuple may arrive as a list.
+        """
 
     @abc.abstractmethod
     def fork(self, errors: ErrorState) -> "Transport":

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import dcp_cupy as dcp
+from dcp_cupy._error_state import poll
 
 
 def free_address():
@@ -14,12 +15,25 @@ def free_address():
         return probe.getsockname()
 
 
+def dial(address):
+    """A connection to a listener of the test's own, as soon as that listens."""
+    made = []
+
+    def attempt():
+        with contextlib.suppress(ConnectionRefusedError):
+            made.append(socket.create_connection(address, 20))
+        return made
+
+    assert poll(attempt, 20)
+    return made[0]
+
+
 @contextlib.contextmanager
-def ranks_of(unique_id, size, fn, timeout=20):
+def ranks_of(unique_id, size, fn, timeout=20, check=False):
     """Gives a function that starts a rank, and returns the future of `fn(group)`."""
 
     def run(rank):
-        with dcp.connect(unique_id, rank, size, device="cpu", timeout=timeout) as group:
+        with dcp.connect(unique_id, rank, size, device="cpu", timeout=timeout, check=check) as group:
             return fn(group)
 
     # The variable keeps `connect` from capping the BLAS threads of this process.
@@ -27,7 +41,7 @@ def ranks_of(unique_id, size, fn, timeout=20):
         yield lambda rank: pool.submit(run, rank)
 
 
-def connected(size, fn, address=None, timeout=20):
+def connected(size, fn, **options):
     """As `run_local`, over sockets."""
-    with ranks_of(dcp.unique_id(address), size, fn, timeout) as start:
+    with ranks_of(dcp.unique_id(), size, fn, **options) as start:
         return [future.result() for future in [start(rank) for rank in range(size)]]
