@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +11,11 @@ from dcp_cupy._arrays import BFLOAT16, FLOAT16, INT32_MAX, Array
 from dcp_cupy._verify import model
 from dcp_cupy._verify.dump import Dump
 from dcp_cupy._verify.model import INTERLEAVES, Rules, States
+from dcp_cupy._verify.target import Target
 
 _LN_2 = math.log(2)
 _USUAL_RANKS = 2, 4, 8, 16, 3, 6
+_SUSPECTS = 4  # ranks that are tried as the one left out
 
 
 class Guess(NamedTuple):
@@ -22,6 +24,7 @@ class Guess(NamedTuple):
     dump: Dump
     rules: Rules
     rank: int | None = None
+    options: dict[str, Any] | None = None  # with which the dump would be right
 
     @property
     def may_be_one_ranks(self) -> bool:
@@ -35,8 +38,9 @@ class Guess(NamedTuple):
         )
 
 
-def guesses(dump: Dump, rules: Rules, right: States, stage: str, lse_unit: float) -> Iterator[Guess]:
-    """The plainest first. A wrong scale is fitted instead."""
+def guesses(target: Target, dump: Dump, rules: Rules, lse_unit: float) -> Iterator[Guess]:
+    """The plainest first. A scale, a window and a softcap are fitted instead."""
+    stage, right = target.stage, target.right
     if dump.lse is not None and stage in ("merge", "out"):
         for factor in (_LN_2, 1 / _LN_2):
             detail = "the final LSE is in the other base"
@@ -44,7 +48,8 @@ def guesses(dump: Dump, rules: Rules, right: States, stage: str, lse_unit: float
     yield from _reordered_results(dump, rules, right, stage)
     for ranks in (dump.ranks,) if dump.ranks else _USUAL_RANKS:
         sharded = rules.but(ranks=ranks)
-        found = [*_on_the_way(dump, sharded, stage, lse_unit), *_nan(dump, sharded, stage)]
+        found = [*_on_the_way(dump, sharded, stage, lse_unit), *_left_out(dump, sharded, right, target.ranks)]
+        found += _nan(dump, sharded, stage)
         if stage != "merge":
             found += [*_masks(dump, sharded, stage), *_reordered_queries(dump, sharded)]
         for guess in found:
@@ -79,16 +84,31 @@ def _on_the_way(dump: Dump, rules: Rules, stage: str, lse_unit: float) -> Iterat
     for where in ("shards", "shards with keys") if dump.sinks is not None else ():
         detail = "every rank added the sink; add it once, in the merge"
         yield _changing(dump, rules, "sink counted per rank")(detail, sinks_in=where)
+
+
+def _left_out(dump: Dump, rules: Rules, right: States, suspects: Sequence[int]) -> Iterator[Guess]:
     left_out = _changing(dump, rules, "a shard left out")
-    for stays, rank in itertools.product((False, True), range(rules.ranks)):
-        yield left_out(
-            f"the {'output' if stays else 'state'} of rank {rank} is missing",
-            left_out=rank,
-            stays_in_total=stays,
-        )
+    for stays in (False, True):
+        ranks = suspects or range(rules.ranks)
+        if len(ranks) > max(_USUAL_RANKS):  # trying them all would take W * W steps
+            ranks = ranks[:_SUSPECTS] if suspects else _likeliest_lost(dump, rules, right, stays)
+        for rank in ranks:
+            detail = f"the {'output' if stays else 'state'} of rank {rank} is missing"
+            yield left_out(detail, left_out=rank, stays_in_total=stays)
     if rules.new_apart:
         yield left_out("the new tokens are missing", left_out=rules.ranks)._replace(rank=None)
     yield left_out("each rank kept only its own shard's result", own_shard_only=True)
+
+
+def _likeliest_lost(dump: Dump, rules: Rules, right: States, stays_in_total: bool) -> list[int]:
+    """Without a rank's output the result lacks its weighted share; without its LSE the rest grows too."""
+    expected, lse = model.merge(right, dump, rules)
+    grown = 0 if stays_in_total else dump.out
+    misses = [
+        np.nansum(np.square(dump.out - expected + np.exp(own_lse - lse)[..., None] * (own - grown)))
+        for own, own_lse in zip(right.outs[:-1], right.lses[:-1], strict=True)
+    ]
+    return np.argsort(misses)[:_SUSPECTS].tolist()
 
 
 def _nan(dump: Dump, rules: Rules, stage: str) -> Iterator[Guess]:

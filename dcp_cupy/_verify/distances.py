@@ -33,8 +33,10 @@ def passes(errors: Array) -> bool:
 
 
 def of_output(got: Array, expected: Array, limits: Limits) -> Array:
+    """[..., T, H, Dv] -> [..., T, H]."""
     sizes, misses = np.linalg.norm(expected, axis=-1), np.linalg.norm(got - expected, axis=-1)
-    errors = misses / np.maximum(sizes, max(_SMALL_ROW * rms(sizes), 1e-30)) / limits.out
+    typical = np.sqrt(np.square(sizes).mean(axis=(-2, -1), keepdims=True))
+    errors = misses / np.maximum(sizes, np.maximum(_SMALL_ROW * typical, 1e-30)) / limits.out
     return np.where(np.isnan(errors), np.inf, errors)
 
 
@@ -45,17 +47,18 @@ def of_lse(got: Array, expected: Array, limits: Limits) -> Array:
     )
 
 
-def of_partial(dump: Dump, states: States, rank: int, limits: Limits) -> Array:
+def of_partial(dump: Dump, states: States, ranks: int | list[int], limits: Limits) -> Array:
     """An empty shard's output may hold anything."""
-    got = np.where(is_empty(states.lses[rank])[..., None], states.outs[rank], dump.partials[rank])
-    return of_output(got, states.outs[rank], limits)
+    expected = states.outs[ranks]
+    got = np.where(is_empty(states.lses[ranks])[..., None], expected, dump.partials[ranks])
+    return of_output(got, expected, limits)
 
 
-def of_shard(dump: Dump, states: States, rank: int, limits: Limits) -> Array:
-    """The worse of a rank's output and its LSE, of those that the dump has."""
-    found = [] if dump.partials is None else [of_partial(dump, states, rank, limits)]
-    found += [] if dump.lses is None else [of_lse(dump.lses[rank], states.lses[rank], limits)]
-    return np.max(found, axis=0)
+def of_shards(dump: Dump, states: States, ranks: list[int], limits: Limits) -> Array:
+    """The worst of these ranks' outputs and LSEs, of those that the dump has."""
+    found = [] if dump.partials is None else [of_partial(dump, states, ranks, limits)]
+    found += [] if dump.lses is None else [of_lse(dump.lses[ranks], states.lses[ranks], limits)]
+    return np.max(found, axis=(0, 1))
 
 
 def of_result(dump: Dump, out: Array, lse: Array, limits: Limits) -> Array:

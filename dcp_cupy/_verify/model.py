@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dcp_cupy._arrays import INT32_MAX, Array, DType
+from dcp_cupy._arrays import INT32_MAX, Array, DType, ceil_div
 from dcp_cupy._layout import Layout
 from dcp_cupy._verify.dump import Dump, Options, Request
 
@@ -77,34 +77,42 @@ def attend(dump: Dump, rules: Rules) -> States:
             shards = list(_shards(request, rules, positions))
             for kv_head in range(request.k.shape[1]):
                 heads = slice(kv_head * group, (kv_head + 1) * group)
-                scores = _scores(dump, rules, rows, heads, request.k[:, kv_head], positions)
-                for i, (keys, seen) in enumerate(shards):
+                scores = scores_of(dump, rules, rows, heads, request.k[:, kv_head], positions)
+                for which, keys, seen in shards:
                     own = np.where(seen[:, None], scores[..., keys], -np.inf)
-                    states.outs[i, rows, heads], states.lses[i, rows, heads] = _mix(
+                    states.outs[which, rows, heads], states.lses[which, rows, heads] = _mix(
                         own, request.v[:, kv_head], keys
                     )
     return states
 
 
-def _shards(request: Request, rules: Rules, positions: Array) -> Iterator[tuple[Array, Array]]:
-    """For each state the positions of its keys, and which of them each query sees."""
-    length = len(request.k)
+def _shards(request: Request, rules: Rules, positions: Array) -> Iterator[tuple[slice, Array, Array]]:
+    """Some states, the positions of their keys [S, n], and which of those each query sees [T, S, n].
+
+    The ranks that hold any keys come all at once, so that many ranks take no longer than few.
+    """
+    length, positions = len(request.k), positions[:, None]
     sharded = length - request.new_tokens * rules.new_apart
     dealt, believed = Layout(rules.ranks, rules.dealt), Layout(rules.ranks, rules.believed)
     firsts = np.maximum(positions + 1 - rules.window, 0)
-    for rank in range(rules.ranks):
-        end = believed.local_len(np.minimum(positions + 1, sharded), rank)
-        from_the_end = believed.local_len(sharded, rank) - (length - 1 - positions)
-        end, begin = from_the_end if rules.local_causal else end, believed.local_len(firsts, rank)
+    if sharded:
+        ranks = np.arange(min(rules.ranks, ceil_div(sharded, rules.dealt)))
+        end = believed.local_len(np.minimum(positions + 1, sharded), ranks)
+        from_the_end = believed.local_len(sharded, ranks) - (length - 1 - positions)
+        end, begin = from_the_end if rules.local_causal else end, believed.local_len(firsts, ranks)
         if rules.local_window:
             begin = (end if rules.local_window == "seen" else from_the_end) - rules.window
-        local = np.arange(max(begin.min(), 0), min(end.max(), dealt.local_len(sharded, rank)))
-        yield dealt.position(local, rank), (local >= begin[:, None]) & (local < end[:, None])
-    new = np.arange(sharded, length)
-    yield new, (new >= firsts[:, None]) & (new <= positions[:, None])
+        end = np.minimum(end, dealt.local_len(sharded, ranks))
+        local = np.arange(max(begin.min(), 0), end.max())
+        keys = np.minimum(dealt.position(local, ranks[:, None]), length - 1)  # no query sees the padding
+        yield slice(len(ranks)), keys, (local >= begin[..., None]) & (local < end[..., None])
+    if rules.new_apart:
+        new = np.arange(sharded, length)
+        yield slice(rules.ranks, None), new[None], ((new >= firsts) & (new <= positions))[:, None]
 
 
-def _scores(dump: Dump, rules: Rules, rows: Array, heads: slice, k: Array, positions: Array) -> Array:
+def scores_of(dump: Dump, rules: Rules, rows: Array, heads: slice, k: Array, positions: Array) -> Array:
+    """[rows, heads, L], before the causal mask and the window."""
     scores, keys = dots(dump.q[rows, heads], k) * rules.scale, np.arange(len(k))
     if rules.softcap:
         scores = rules.softcap * np.tanh(scores / rules.softcap)
@@ -124,10 +132,12 @@ def _softmax(scores: Array, axis: int) -> tuple[Array, Array]:
 
 
 def _mix(scores: Array, values: Array, keys: Array) -> tuple[Array, Array]:
-    weights, lse = _softmax(scores, -1)
-    flat, out = weights.reshape(lse.size, -1), np.zeros((lse.size, values.shape[1]))
-    for at in range(0, len(keys), _KEYS):
-        out += flat[:, at : at + _KEYS] @ values[keys[at : at + _KEYS]].astype(np.float64)
+    """Scores [T, H, S, n] -> outputs [S, T, H, Dv] and their LSEs."""
+    weights, lse = _softmax(np.moveaxis(scores, 2, 0), -1)
+    flat, step = weights.reshape(len(keys), lse[0].size, -1), max(1, _KEYS // len(keys))
+    out = np.zeros((*flat.shape[:2], values.shape[1]))
+    for at in range(0, keys.shape[1], step):
+        out += flat[..., at : at + step] @ values[keys[:, at : at + step]].astype(np.float64)
     return out.reshape(*lse.shape, -1), lse
 
 

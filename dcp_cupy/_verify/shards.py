@@ -31,8 +31,10 @@ def judged(files: Sequence[Tensors], options: Options) -> Verdict:
         raise ValueError(doubt)
     try:
         verdict = _as_stated(files, options)
-    except ValueError:
+    except ValueError as error:
         _refuse_if_misread(files, options)
+        if isinstance(error, rank_caches.MisplacedError) and (advice := _window_that_fits(files, options)):
+            raise NamedError(f"{error}; {advice}") from error
         raise
     if verdict.cause == UNKNOWN:
         _refuse_if_misread(files, options)
@@ -45,6 +47,16 @@ def _matches(files: Sequence[Tensors], options: Options, lengths_are_local: bool
     except ValueError:
         return False
     return all(stage.is_right for stage in stages)
+
+
+def _window_that_fits(files: Sequence[Tensors], options: Options) -> str | None:
+    """An engine frees the pages behind its window, so with the window forgotten they seem to be missing."""
+    try:
+        verdict = judge(_read(files, dataclasses.replace(options, window=1)), options)
+    except ValueError:
+        return None
+    fits = verdict.options and _matches(files, dataclasses.replace(options, **verdict.options))
+    return verdict.detail if fits else None
 
 
 def _refuse_if_misread(files: Sequence[Tensors], options: Options) -> None:

@@ -12,6 +12,8 @@ from dcp_cupy._verify import causes, distances, model, search
 from dcp_cupy._verify.distances import Limits
 from dcp_cupy._verify.dump import Dump, Options
 from dcp_cupy._verify.model import Rules, States
+from dcp_cupy._verify.refusals import require_memory
+from dcp_cupy._verify.target import Target
 
 UNKNOWN = "no known cause"
 
@@ -52,6 +54,7 @@ class Verdict:
     rank: int | None = None
     cause: str | None = None
     detail: str | None = None
+    options: dict[str, Any] | None = None  # that the detail suggests
 
     def as_json(self) -> dict[str, Any]:
         """An error that is not finite becomes null."""
@@ -91,6 +94,7 @@ class Verdict:
 @np.errstate(all="ignore")  # wrong results may hold anything
 def judge(dump: Dump, options: Options, *, explain: bool = True) -> Verdict:
     rules, limits = Rules.stated(dump, options), Limits.of(dump, options.tolerance)
+    require_memory(f"the results of {rules.ranks} ranks", (rules.ranks + 1) * dump.out.nbytes)
     right = model.attend(dump, rules)
     expected = model.merge(right, dump, rules)
     if not np.isfinite(np.square(expected[0]).sum()):
@@ -108,11 +112,10 @@ def judge(dump: Dump, options: Options, *, explain: bool = True) -> Verdict:
         return verdict
 
     first, shards = wrong[0], [stage for stage in wrong if stage.rank is not None]
-    target = search.Target(first.name, sorted({stage.rank or 0 for stage in shards}), limits, right)
+    target = Target(first.name, sorted({stage.rank or 0 for stage in shards}), limits, right)
     before = np.max([stage.errors for stage in shards or [first]], axis=0)
-    guess = search.explain(
-        target, dump, rules, before, causes.guesses(dump, rules, right, first.name, options.lse_unit)
-    )
+    guess = search.explain(target, dump, rules, before, causes.guesses(target, dump, rules, options.lse_unit))
+    verdict.options = guess.options if guess else None
     verdict.stage = first.name
     verdict.cause, verdict.detail = (guess.cause, guess.detail) if guess else (UNKNOWN, None)
     suspects = first.rank, guess and guess.rank, *bad_copies[:1], _owner_of_wrong_heads(dump, first)

@@ -47,3 +47,7 @@ def refusal(*arguments):
 
 def only(arrays, *names):
     return {name: arrays[name] for name in names}
+
+
+def without_stages(arrays):
+    return only(arrays, *(name for name in arrays if name not in ("partials", "lses")))

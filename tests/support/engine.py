@@ -17,6 +17,7 @@ class Engine:
     dtype: str = "bfloat16"
     interleave: int = 1
     window: int | None = None
+    softcap: float | None = None
     sinks: bool = False
     base_2: bool = False
     new_apart: bool = False
@@ -47,6 +48,7 @@ class Engine:
             v[keys].astype("f4"),
         )
         scores = np.array([k[:, order[h]] @ q[h].astype("f4") * scale for h in range(self.heads)])
+        scores = self.softcap * np.tanh(scores / self.softcap) if self.softcap else scores
         weights = np.exp(scores - (peak := scores.max(axis=1, keepdims=True)))
         out = np.array(
             [weights[h].astype(self.dtype).astype("f4") @ v[:, order[h]] for h in range(self.heads)]
