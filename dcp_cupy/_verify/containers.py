@@ -24,6 +24,7 @@ _Contents = tuple[list[str], Callable[[str], Array]]  # the arrays' names, and w
 _NO_PICKLES = "pickles are never loaded; save plain arrays with numpy.savez or safetensors"
 _HEADER_BYTES = 2**14  # more than the longest .npy header that NumPy takes
 _CHUNK_BYTES = 2**20
+_LIST_ENTRY = b"PK\x01\x02"  # starts each entry in the list of a zip archive
 
 
 def tensors_in(path: Path, bits: DType | None) -> Tensors:
@@ -65,6 +66,7 @@ def _folder(path: Path) -> _Contents:
 
 def _npz(path: Path) -> _Contents:
     with _reading(path, "as .npz"), zipfile.ZipFile(path) as archive:
+        _check_list(archive)
         members = {each.filename.removesuffix(".npy"): each for each in archive.infolist()}
     if any(name.endswith(".pkl") for name in members):
         raise NamedError(f"{path} was written by torch.save, and {_NO_PICKLES}")
@@ -74,6 +76,14 @@ def _npz(path: Path) -> _Contents:
             return _npy(file, members[name].file_size)
 
     return list(members), read
+
+
+def _check_list(archive: zipfile.ZipFile) -> None:
+    """An archive's list has no checksum, and with an array such as `sinks` lost, a right dump looks wrong."""
+    for member in archive.infolist():
+        archive.open(member).close()  # this compares the name with its copy beside the data
+        if _LIST_ENTRY in member.extra + member.comment:
+            raise zipfile.BadZipFile(f"the entry of {member.filename} runs into the next")
 
 
 def _safetensors(path: Path) -> _Contents:
