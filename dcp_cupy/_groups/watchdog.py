@@ -14,6 +14,7 @@ import cupy
 from cuda.bindings import driver
 
 from dcp_cupy._error_state import ErrorState
+from dcp_cupy._ops.cuda.waits import has_ended
 
 _TICK_SECONDS = 0.5
 _GRACE_SECONDS = 1.0  # lets waits that know more, such as a kernel's for one rank, speak first
@@ -50,7 +51,7 @@ class Watchdog:
         pending: deque[Any] = deque()
         progress = time.monotonic()
         while not self._stopped.wait(_TICK_SECONDS):
-            while pending and _has_ended(pending[0]):
+            while pending and has_ended(pending[0]):
                 pending.popleft()
                 progress = time.monotonic()
             if not pending:
@@ -62,7 +63,3 @@ class Watchdog:
                 self._errors.mark_stuck()
                 self._release()
                 return
-
-
-def _has_ended(event: Any) -> bool:
-    return driver.cuEventQuery(event.ptr)[0] != driver.CUresult.CUDA_ERROR_NOT_READY
