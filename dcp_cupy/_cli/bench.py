@@ -59,7 +59,7 @@ def run(group: dcp.Group, args: argparse.Namespace) -> int:
         pays_from = (pays_from or context) if p50[1:].min() < p50[0] else None
 
     if group.size == 1:
-        say(group, "\nOne rank shards nothing: start several with mpiexec.")
+        say(group, f"\n{common.ONE_RANK}")
     elif pays_from:
         say(group, f"\nSharding pays from a context of {pays_from} tokens.")
     else:

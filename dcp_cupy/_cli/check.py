@@ -7,7 +7,8 @@ import numpy as np
 
 import dcp_cupy as dcp
 from dcp_cupy._arrays import Array, DType
-from dcp_cupy._cli.common import add_group_arguments, on_every_rank, say, say_setting, to_host, worst_of_ranks
+from dcp_cupy._cli import common
+from dcp_cupy._cli.common import on_every_rank, say, say_setting, to_host, worst_of_ranks
 from dcp_cupy._exchange.strategy import available
 from dcp_cupy._groups.group import context_of
 
@@ -29,7 +30,7 @@ class _Request(NamedTuple):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_group_arguments(parser)
+    common.add_group_arguments(parser)
     parser.add_argument(
         "--dtype", choices=list(LIMITS), action="append", help="may be repeated (default: all)"
     )
@@ -57,6 +58,8 @@ def run(group: dcp.Group, args: argparse.Namespace) -> int:
             )
     if context_of(group).transport.can_have_peers and "direct" not in available(context_of(group)):
         say(group, f"\ndirect was left out: {context_of(group).transport.no_peers_because}")
+    if group.size == 1:
+        say(group, f"\n{common.ONE_RANK}")
     say(group, f"\nFAILED: {wrong} rows do not match float64" if wrong else "\nall rows match float64")
     return 1 if wrong else 0
 

@@ -37,6 +37,25 @@ def test_check_notices_a_wrong_lse(monkeypatch, capsys):
     assert [row[-1] for row in rows(capsys.readouterr().out, "cpu", "threads")] == ["MISMATCH"] * 3
 
 
+@pytest.mark.parametrize("name", ["check", "bench"])
+def test_thread_ranks_are_refused_under_mpiexec(name):
+    result = mpiexec(2, "-m", "dcp_cupy", name, "--ranks", 2, "--device", "cpu")
+    assert result.returncode == 2 and "leave out --ranks or the launcher" in result.stderr
+    assert "transport" not in result.stdout
+
+
+def test_thread_ranks_may_be_in_a_job_of_one_process():
+    assert_succeeded(
+        mpiexec(1, "-m", "dcp_cupy", "check", "--ranks", 2, "--device", "cpu", "--dtype=float32")
+    )
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_check_says_if_nothing_was_exchanged(ranks, capsys):
+    assert main(["check", "--ranks", str(ranks), "--device", "cpu", "--dtype", "float32"]) == 0
+    assert ("One rank shards nothing" in capsys.readouterr().out) == (ranks == 1)
+
+
 def test_an_error_is_one_line(capsys):
     assert main(["check", "--ranks", "99"]) == 2
     assert capsys.readouterr().err == "dcp-cupy: error: size must be from 1 to 64, got 99\n"
