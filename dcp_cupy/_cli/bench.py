@@ -38,6 +38,7 @@ def run(group: dcp.Group, args: argparse.Namespace) -> int:
     layers, samples = args.layers or (8 if on_gpu else 1), args.samples or (200 if on_gpu else 10)
     contexts = [n for n in (_SHORTEST << i for i in range(longest.bit_length())) if n < longest] + [longest]
     strategies = available(context_of(group))
+    _settle_malloc()
 
     say_setting(group)
     say(group, f"Microseconds a layer on the slowest rank, p50 / p99. {args.batch} requests, one KV head.")
@@ -68,6 +69,15 @@ def run(group: dcp.Group, args: argparse.Namespace) -> int:
             f"\nSharding does not pay in time at a context of {longest} tokens; it still divides the memory.",
         )
     return 0
+
+
+def _settle_malloc() -> None:
+    """Frees one large block, as any process that has run for a while has done.
+
+    glibc keeps freed memory in proportion to the largest block of up to 32 MiB that it has freed so far.
+    Without this, the layer that is timed first would take a page fault for every page of its temporaries.
+    """
+    np.empty(31 * 2**20, np.uint8)
 
 
 def _layer_times(

@@ -1,5 +1,7 @@
 import os
+import platform
 import re
+import resource
 import sys
 
 import pytest
@@ -75,6 +77,17 @@ def test_bench(device):
         0 < float(p50) <= float(p99) for row in table for p50, p99 in zip(row[1::2], row[2::2], strict=True)
     )
     assert "Sharding" in result.stdout
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators have other rules")
+def test_bench_does_not_time_page_faults():
+    def faults(samples):
+        before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
+        options = "--ranks", 1, "--device", "cpu", "--max-context", 1024, "--samples", samples
+        assert_succeeded(command(sys.executable, "-m", "dcp_cupy", "bench", *options))
+        return resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt - before
+
+    assert (faults(41) - faults(1)) / 40 < 200  # a layer's temporary arrays have over 2,000 pages
 
 
 def test_doctor_reports_every_rank(device):
