@@ -1,74 +1,133 @@
 """Time a decode layer with each strategy, and find the context length from which sharding pays."""
 
 import argparse
+import dataclasses
 import itertools
+import json
 import time
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import dcp_cupy as dcp
 from dcp_cupy._arrays import Array, ceil_div
-from dcp_cupy._cli import common
-from dcp_cupy._cli.common import DTYPES, on_every_rank, positive, say, say_setting, worst_of_ranks
+from dcp_cupy._cli import common, layer_flags
+from dcp_cupy._cli.common import on_every_rank, positive, say, say_setting, worst_of_ranks
+from dcp_cupy._cli.workload import Workload
 from dcp_cupy._exchange.strategy import available
 from dcp_cupy._groups.group import context_of
 
 _SHORTEST = 1024
 _WARM_UPS = 2
+_TOPK = 2048  # as in DeepSeek's sparse attention
+
+
+class _Counts(NamedTuple):
+    batch: int
+    layers: int
+    samples: int
+
+
+class _Row(NamedTuple):
+    """The times are by column: "unsharded", and then each strategy."""
+
+    context: int
+    p50_us: dict[str, float]
+    p99_us: dict[str, float]
+
+    @property
+    def pays(self) -> bool:
+        return min(self.p50_us.values()) < self.p50_us["unsharded"]
+
+    def __str__(self) -> str:
+        cells = [f"{p50:.1f} / {self.p99_us[name]:.1f}" for name, p50 in self.p50_us.items()]
+        return f"{self.context:9}" + "".join(f" {cell:>19}" for cell in cells)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_group_arguments(parser)
-    parser.add_argument("--batch", type=positive, default=8, help="requests (default 8)")
-    parser.add_argument("--heads-per-rank", type=positive, default=8, help="query heads (default 8)")
-    parser.add_argument("--head-dim", type=positive, default=128, help="default 128")
-    parser.add_argument("--dtype", choices=DTYPES, default="bfloat16")
-    parser.add_argument("--max-context", type=positive, help="default 131072 on GPUs, 4096 on the CPU")
-    parser.add_argument(
-        "--layers", type=positive, help="in one graph, a cache each (default 8; 1 on the CPU)"
-    )
-    parser.add_argument("--samples", type=positive, help="timed replays (default 200; 10 on the CPU)")
+    add = parser.add_argument
+    add("--batch", type=positive, default=8, help="requests (default 8)")
+    add("--heads-per-rank", type=positive, default=8, help="query heads, without --q-heads (default 8)")
+    add("--max-context", type=positive, help="default 131072 on GPUs, 4096 on the CPU")
+    add("--layers", type=positive, help="in one graph, a cache each (default 8; 1 on the CPU)")
+    add("--samples", type=positive, help="timed replays (default 200; 10 on the CPU)")
+    add("--json", action="store_true", help="print the result as JSON")
+    layer_flags.add_arguments(parser, q_heads="--heads-per-rank for each rank")
+    parser.set_defaults(head_dim=layer_flags.HEAD_DIM)
 
 
 @on_every_rank
 def run(group: dcp.Group, args: argparse.Namespace) -> int:
-    on_gpu = group.device == "cuda"
-    longest = args.max_context or (131072 if on_gpu else 4096)
-    layers, samples = args.layers or (8 if on_gpu else 1), args.samples or (200 if on_gpu else 10)
-    contexts = [n for n in (_SHORTEST << i for i in range(longest.bit_length())) if n < longest] + [longest]
-    strategies = available(context_of(group))
-    _settle_malloc()
+    spec = layer_flags.spec_of(args, args.dtype, group.size * args.heads_per_rank)
+    load = Workload(spec, group.size, args.page_size, _TOPK * args.sparse)
+    longest, layers, samples = (131072, 8, 200) if group.device == "cuda" else (4096, 1, 10)
+    counts = _Counts(args.batch, args.layers or layers, args.samples or samples)
+    rows = _rows(group, load, counts, args.max_context or longest, args.timeout)
+    (_say_json if args.json else _say_table)(group, load, counts, rows)
+    return 0
 
+
+def _say_json(group: dcp.Group, load: Workload, counts: _Counts, timed: Iterator[_Row]) -> None:
+    rows = list(timed)
+    report = {
+        "device": group.device,
+        "gpu": common.gpu_name(group),
+        "transport": group.transport,
+        "ranks": group.size,
+        "layer": load.as_json(),
+        **counts._asdict(),
+        "rows": [row._asdict() for row in rows],
+        "pays_from": _pays_from(group, rows),
+    }
+    say(group, json.dumps(report, indent=1))
+
+
+def _say_table(group: dcp.Group, load: Workload, counts: _Counts, timed: Iterator[_Row]) -> None:
     say_setting(group)
-    say(group, f"Microseconds a layer on the slowest rank, p50 / p99. {args.batch} requests, one KV head.")
-    say(group, "Unsharded: each rank holds the whole KV cache and attends with its own heads.\n")
-    say(group, f"{'context':>9}" + "".join(f"{name:>20}" for name in ("unsharded", *strategies)))
-    pays_from = None
-    for context in contexts:
-
-        def times(ranks: dcp.Group, strategy: str = "auto", context: int = context) -> Array:
-            return _layer_times(ranks, args, strategy, context, layers, samples)
-
-        columns = dcp.run_local(1, times, device=group.device, timeout=args.timeout)
-        columns += [times(group, strategy) for strategy in strategies]
-        p50, p99 = np.percentile(worst_of_ranks(group, columns), (50, 99), axis=1)
-        say(
-            group,
-            f"{context:9}" + "".join(f" {f'{a:.1f} / {b:.1f}':>19}" for a, b in zip(p50, p99, strict=True)),
-        )
-        pays_from = (pays_from or context) if p50[1:].min() < p50[0] else None
-
+    say(group, f"Microseconds a layer on the slowest rank, p50 / p99. {counts.batch} requests.")
+    say(group, f"Layer: {', '.join(f'{name} {x}' for name, x in load.as_json().items() if x is not None)}.")
+    say(group, "Unsharded: each rank attends with its own heads, and holds all tokens of their KV heads.\n")
+    say(group, f"{'context':>9}" + "".join(f"{name:>20}" for name in _columns(group)))
+    rows = []
+    for row in timed:
+        say(group, str(row))
+        rows.append(row)
     if group.size == 1:
         say(group, f"\n{common.ONE_RANK}")
-    elif pays_from:
-        say(group, f"\nSharding pays from a context of {pays_from} tokens.")
+    elif context := _pays_from(group, rows):
+        say(group, f"\nSharding pays from a context of {context} tokens.")
     else:
-        say(
-            group,
-            f"\nSharding does not pay in time at a context of {longest} tokens; it still divides the memory.",
-        )
-    return 0
+        saves = isinstance(load.spec, dcp.MLA) or load.spec.kv_heads < group.size
+        memory = "; it still divides the memory" * saves
+        say(group, f"\nSharding does not pay in time at a context of {rows[-1].context} tokens{memory}.")
+
+
+def _pays_from(group: dcp.Group, rows: list[_Row]) -> int | None:
+    """The shortest context at which sharding is faster, and stays so."""
+    paying = list(itertools.takewhile(lambda row: row.pays, reversed(rows)))
+    return paying[-1].context if paying and group.size > 1 else None
+
+
+def _columns(group: dcp.Group) -> list[str]:
+    return ["unsharded", *available(context_of(group))]
+
+
+def _rows(group: dcp.Group, load: Workload, counts: _Counts, longest: int, timeout: float) -> Iterator[_Row]:
+    _settle_malloc()
+    names = _columns(group)
+    for context in [n for n in (_SHORTEST << i for i in range(longest.bit_length())) if n < longest] + [
+        longest
+    ]:
+
+        def unsharded(alone: dcp.Group, context: int = context) -> Array:
+            return _layer_times(alone, _one_ranks_heads(load), counts, context, "auto")
+
+        times = dcp.run_local(1, unsharded, device=group.device, timeout=timeout)
+        times += [_layer_times(group, load, counts, context, strategy) for strategy in names[1:]]
+        percentiles = np.percentile(worst_of_ranks(group, times), (50, 99), axis=1).tolist()
+        yield _Row(context, *(dict(zip(names, each, strict=True)) for each in percentiles))
 
 
 def _settle_malloc() -> None:
@@ -80,29 +139,30 @@ def _settle_malloc() -> None:
     np.empty(31 * 2**20, np.uint8)
 
 
-def _layer_times(
-    group: dcp.Group, args: argparse.Namespace, strategy: str, context: int, layers: int, samples: int
-) -> Array:
-    spec = dcp.GQA(group.size * args.heads_per_rank, 1, args.head_dim, dtype=args.dtype)
-    batch = args.batch
-    attn = dcp.Attention(
-        spec, group, max_tokens=batch, max_requests=batch, max_context=context, strategy=strategy
-    )
-    rng = np.random.default_rng(group.rank)
+def _one_ranks_heads(load: Workload) -> Workload:
+    """What a rank does under tensor parallelism alone. Its KV heads must divide its query heads."""
+    heads: dict[str, Any] = {"q_heads": (own := load.heads_per_rank)}
+    if isinstance(load.spec, dcp.GQA):
+        share = ceil_div(load.spec.kv_heads, load.ranks)
+        heads["kv_heads"] = next(n for n in itertools.count(share) if own % n == 0)
+    return dataclasses.replace(load, spec=dataclasses.replace(load.spec, **heads), ranks=1)
 
-    def random(*shape: int) -> Array:
-        return group.xp.asarray(rng.standard_normal(shape).astype(spec.dtype))
 
+def _layer_times(group: dcp.Group, load: Workload, counts: _Counts, context: int, strategy: str) -> Array:
+    batch, on_device, rng = counts.batch, group.xp.asarray, np.random.default_rng(0)
+    attn = load.attention(group, max_tokens=batch, max_requests=batch, max_context=context, strategy=strategy)
     pages = batch * ceil_div(context, attn.block_tokens)
-    caches = [attn.new_cache(pages) for _ in range(layers)]
-    page = random(attn.page_size, 1, args.head_dim)
-    for array in (array for cache in caches for array in cache.arrays):
-        array[...] = page
-    q, k, v = (random(batch, heads, args.head_dim) for heads in (args.heads_per_rank, 1, 1))
-    out = group.xp.empty_like(q)
+    caches = [attn.new_cache(pages) for _ in range(counts.layers)]
+    page, _ = load.stored(load.tokens(rng, attn.page_size))
+    for cache in caches:
+        for array, part in zip(cache.arrays, page, strict=True):
+            array[...] = on_device(part)
+    q, *kv = map(on_device, (load.queries(rng, batch, load.heads_per_rank), *load.tokens(rng, batch)))
+    indices = on_device(load.indices(rng, [context - 1] * batch)) if load.topk else None
+    out = group.xp.empty((*q.shape[:2], load.spec._geometry()["v_dim"]), q.dtype)
     attn.plan([context] * batch, [1] * batch, rng.permutation(pages).reshape(batch, -1))
-    with group.capture(lambda: [attn.run(q, (k, v), cache, out=out) for cache in caches]) as graph:
-        return _replay_microseconds(group, graph, _WARM_UPS + samples)[_WARM_UPS:] / layers
+    with group.capture(lambda: [attn.run(q, kv, each, indices=indices, out=out) for each in caches]) as graph:
+        return _replay_microseconds(group, graph, _WARM_UPS + counts.samples)[_WARM_UPS:] / counts.layers
 
 
 def _replay_microseconds(group: dcp.Group, graph: dcp.Graph, count: int) -> Array:

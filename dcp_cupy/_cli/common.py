@@ -65,9 +65,13 @@ def say(group: Group, line: str = "") -> None:
         print(line, flush=True)
 
 
+def gpu_name(group: Group) -> str | None:
+    if group.device != "cuda":
+        return None
+    runtime = group.xp.cuda.runtime
+    return runtime.getDeviceProperties(runtime.getDevice())["name"].decode()
+
+
 def say_setting(group: Group) -> None:
-    where = "cpu"
-    if group.device == "cuda":
-        runtime = group.xp.cuda.runtime
-        where = f"cuda ({runtime.getDeviceProperties(runtime.getDevice())['name'].decode()})"
+    where = f"cuda ({gpu})" if (gpu := gpu_name(group)) else "cpu"
     say(group, f"device {where}, transport {group.transport}, {group.size} rank{'s' * (group.size > 1)}\n")

@@ -10,8 +10,8 @@ from typing import Any
 import dcp_cupy as dcp
 from dcp_cupy._arrays import BYTE, FLOAT32
 from dcp_cupy._attention.prefill import gathered
-from dcp_cupy._attention.spec import Spec
-from dcp_cupy._cli.common import DTYPES, positive
+from dcp_cupy._cli import layer_flags
+from dcp_cupy._cli.common import positive
 from dcp_cupy._formats import find_format, names_for
 from dcp_cupy._ops.cuda import compiler, dispatch, kernels
 from dcp_cupy._ops.cuda.compiler import Program
@@ -44,18 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="compile for this GPU, 90 for Hopper (default: the one here)",
     )
     add("--ranks", type=positive, default=8, help="W (default 8)")
-    add("--mla", action="store_true", help="MLA instead of GQA")
-    add("--q-heads", type=positive, help="of the whole group (default 64; 128 for MLA)")
-    add("--kv-heads", type=positive, default=1, help="default 1")
-    add("--head-dim", type=positive, help="default 128; for MLA, that of prefill's queries, 192")
-    add("--v-dim", type=positive, help="default: the head's; for MLA, that of prefill's output, 128")
-    add("--latent-dim", type=positive, default=512, help="default 512")
-    add("--rope-dim", type=int, default=64, help="default 64")
-    add("--dtype", choices=DTYPES, default="bfloat16")
-    add("--kv-format", choices=names_for("MLA"))
-    add("--page-size", type=positive, default=16, help="default 16")
-    add("--biased", action="store_true", help="the layer has a softcap or ALiBi")
-    add("--sparse", action="store_true", help="the layer takes indices")
+    layer_flags.add_arguments(parser, q_heads="64; 128 for MLA")
     add("--index-dim", type=positive, help="also an Indexer with heads of this size")
     add("--index-format", choices=names_for("Indexer"), default="fp8")
 
@@ -98,22 +87,8 @@ def _device(arch: int | None) -> Device:
     return Device(arch, _SMS, 1024 * _SHARED_KIB[arch])
 
 
-def _spec(args: argparse.Namespace) -> Spec:
-    stored = {"dtype": args.dtype, "kv_format": args.kv_format}
-    if args.mla:
-        if args.biased or args.kv_heads > 1:
-            raise ValueError("MLA has neither --biased nor --kv-heads")
-        return dcp.MLA(
-            args.q_heads or 128, scale=1, latent_dim=args.latent_dim, rope_dim=args.rope_dim, **stored
-        )
-    softcap = 1 if args.biased else None
-    return dcp.GQA(
-        args.q_heads or 64, args.kv_heads, args.head_dim or 128, v_dim=args.v_dim, softcap=softcap, **stored
-    )
-
-
 def _programs(device: Device, args: argparse.Namespace) -> list[Program]:
-    spec = _spec(args)
+    spec = layer_flags.spec_of(args, args.dtype, 128 if args.mla else 64)
     common: dict[str, Any] = dict.fromkeys(("max_tokens", "max_requests", "max_context"), 1)
     common |= {"layout": dcp.Layout(args.ranks), "rank": 0, "page_size": args.page_size}
     g = Geometry(max_topk=args.sparse, **spec._geometry(), **common)
