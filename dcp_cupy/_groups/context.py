@@ -1,5 +1,6 @@
 """The inside of a `Group`: what the rest of the package works with."""
 
+import contextlib
 import functools
 import logging
 import warnings
@@ -136,26 +137,34 @@ class Context:
         return self._forks[-1]
 
     def close(self) -> None:
-        if not self.closed:
-            self.closed = True
-            with self.ops.on_gpu(self.gpu):
-                self._release()
+        if failure := self._shut():
+            warnings.warn(f"the group did not close cleanly: {failure}", stacklevel=3)
+
+    def _shut(self) -> str | None:
+        """Returns the failure, if it is one that closing has brought to light."""
+        if self.closed:
+            return None
+        self.closed, healthy = True, self.errors.failure is None
+        with self.ops.on_gpu(self.gpu):
+            self._release()
+        return self.errors.failure if healthy else None
 
     def _release(self) -> None:
-        errors, healthy = self.errors, self.errors.failure is None
+        errors = self.errors
         others_done = (lambda: True) if self.gpu is None else keepalive.work_so_far()
         poll(lambda: errors.failure is not None or others_done(), errors.timeout)
         drained = self.drain() and others_done()
         for fork in self._forks:
             if errors.failure is not None:
                 fork.errors.mark_failed(errors.failure)
-            fork.close()
+            if failure := fork._shut():  # so that a late rank is waited for only once
+                errors.mark_failed(failure)
         for graph in list(self._graphs):
             graph.close()
+        with contextlib.suppress(GroupError):
+            self.transport.take_leave()
         self.transport.close()
         if drained:
             self.arena._release()
             for cache in list(self._caches):
                 cache.calls.clear()
-        if healthy and errors.failure is not None:
-            warnings.warn(f"the group did not close cleanly: {errors.failure}", stacklevel=4)

@@ -11,7 +11,7 @@ import numpy as np
 from mpi4py import MPI
 
 from dcp_cupy._arrays import BYTE, FLOAT32, Array
-from dcp_cupy._error_state import ErrorState
+from dcp_cupy._error_state import ErrorState, poll
 from dcp_cupy._groups.transport import Transport, mismatch
 
 # MPI cannot cancel a collective, so the buffers of one that we gave up on must stay.
@@ -116,6 +116,22 @@ class MpiTransport(Transport):
     def fork(self, errors: ErrorState) -> "MpiTransport":
         self.share("fork", None)
         return self.over_copy_of(self.comm, errors)
+
+    def take_leave(self) -> None:
+        """By a message to each rank: unlike a collective, that shows who is late, and mixes with no other."""
+        if MPI.Is_finalized():
+            return
+        peers = [rank for rank in range(self.size) if rank != self.rank]
+        with _calling_mpi(self.errors, "close", requests := list[tuple[int, MPI.Request]]()):
+            for peer in peers:  # after a failure too, or the others would wait for this rank
+                requests += (peer, self.comm.Isend(b"", peer)), (peer, self.comm.Irecv(bytearray(), peer))
+
+            def late() -> list[int]:
+                return [peer for peer, request in requests if not request.Test()]
+
+            poll(lambda: self.errors.failure or not late(), self.errors.timeout)
+            if ranks := late():
+                self.errors.fail(f"close cannot finish: rank {ranks[0]} took over {self.errors.timeout:g} s")
 
     def close(self) -> None:
         if self.errors.failure is None and not MPI.Is_finalized():

@@ -128,6 +128,10 @@ class SocketTransport(SharingTransport):
             everyone[:, at : at + step] = np.frombuffer(b"".join(pieces), BYTE).reshape(self.size, -1)
         return list(everyone.view(x.dtype))
 
+    def take_leave(self) -> None:
+        if self.errors.failure is None:
+            self.share("close", None)
+
     def close(self) -> None:
         while self._connections:
             self._connections.popitem()[1].close()

@@ -68,5 +68,11 @@ class Transport(abc.ABC):
     def launched(self) -> None:  # noqa: B027
         """Follows the launch of a graph that may hold this transport's collectives."""
 
+    def take_leave(self) -> None:  # noqa: B027
+        """Precedes a group's `close`, and raises GroupError unless all ranks come this far in time.
+
+        NCCL's `close` has a meeting of its own, and `run_local` waits for its threads.
+        """
+
     def close(self) -> None:  # noqa: B027
         """Releases what the transport holds, within the timeout. The stream has drained."""
