@@ -16,3 +16,4 @@ STATS_BYTES = 8  # a softmax's peak and sum, in float32
 CHUNK_BYTES = BLOCK_THREADS * (16 + STATS_BYTES)  # in peer memory: a vector and statistics for each thread
 
 TOKEN_WORDS, WORK_TILE_WORDS, CTA_RANGE_WORDS = 4, 8, 12  # the sizes of the schedule's structs
+LADDER_STEPS = 8  # ways to cut one message, each for half the rows of the last

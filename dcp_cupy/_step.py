@@ -42,6 +42,7 @@ class Geometry:
     max_requests: int
     max_context: int
     format: Format = PLAIN
+    fp8_queries: bool = False  # whether queries are rounded to e4m3
     max_topk: int = 0  # the most keys that sparse attention may name for a query
     chunk_rows: int = INT32_MAX  # the most query rows that attend at once
     split_bytes: int | None = None  # the most scratch that splitting the keys may take
@@ -78,19 +79,21 @@ class Step:
         key_counts: without pages, how many keys each request has here, which may be fewer than `seq_lens`.
             A query may then come before them all, at a position below 0.
         row_ends: where each request's rows end in the batch.
-        width: the columns of the page table that any rank needs.
+        table_starts: where each request's page ids start, or without pages its keys, and where the last end.
         top_page: the highest page id in use, if the host knows it.
         is_exact: if not, the device has yet to subtract rejected tokens from `seq_lens`.
         overwrite: if storing the step's tokens would destroy one that is still seen, the error's text.
     """
 
-    width = 0
+    table_starts: Array
     top_page = -1
     is_exact = True
     overwrite = ""
 
     def __init__(self, seq_lens: Array, q_lens: Array, key_counts: Array = None) -> None:
         self.seq_lens, self.q_lens, self.key_counts = seq_lens, q_lens, key_counts
+        if key_counts is not None:
+            self.table_starts = np.concatenate([[0], key_counts.cumsum()])
         self.row_ends = q_lens.cumsum()
         self.tokens = int(self.row_ends[-1]) if len(q_lens) else 0
         self.most_queries = largest(q_lens)
@@ -144,4 +147,4 @@ def starts_of(counts: Array) -> Array:
 def ragged(counts: Array) -> tuple[Array, Array]:
     """For runs of these lengths laid end to end: each item's run, and its index within the run."""
     runs = np.repeat(np.arange(len(counts)), counts)
-    return runs, np.arange(len(runs)) - starts_of(counts)[runs]
+    return runs, np.arange(len(runs)) - starts_of(counts).repeat(counts)

@@ -31,6 +31,18 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-gpu", action="store_true", help="fail, not skip, the GPU tests if there is no GPU"
     )
+    parser.addoption("--arch", type=int, help="run the kernels of this older GPU, such as 80")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def older_gpu(request):
+    if (arch := request.config.getoption("--arch")) is None:
+        yield
+        return
+    from dcp_cupy._ops.cuda import launcher
+
+    with launcher.acting_as(arch):
+        yield
 
 
 def pytest_runtest_setup(item):

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from dcp_cupy._arena import Request, footprint
 from dcp_cupy._arrays import INT32, Array
 from dcp_cupy._attention import workspace
-from dcp_cupy._exchange.heads import scratch_for_gather, send_heads
+from dcp_cupy._attention.queries import as_sent, widened, widening_scratch
+from dcp_cupy._exchange.heads import send_heads
 from dcp_cupy._exchange.merge import Job, merge_ranks
 from dcp_cupy._exchange.reserve import load_kernels, merge_bytes
 from dcp_cupy._exchange.strategy import choose, resolve
 from dcp_cupy._groups.context import Context
 from dcp_cupy._launches import LaunchList
-from dcp_cupy._ops.operands import Pages, Picks, Result, Rows, Store
+from dcp_cupy._ops.operands import Pages, Picks, Queries, Result, Rows, Store
 from dcp_cupy._step import Geometry
 
 
@@ -29,13 +30,13 @@ class Decoder:
         self.head_counts = (g.q_heads // ctx.size, g.q_heads) if divides else (g.q_heads,)
         load_kernels(ctx, g.dtype)
         if workspace_bytes is not None:
-            split_bytes = workspace.split_share(workspace_bytes)
-            rows = workspace.most_rows(g.max_tokens, self._bytes_for, workspace_bytes - split_bytes)
+            rows = workspace.rows_beside_splits(g, self._bytes_for, workspace_bytes)
             if not rows:
                 least = -(-self._bytes_for(1) * 4 // 3)
                 raise ValueError(
                     f"workspace_bytes must be at least {least} for this layer, got {workspace_bytes}"
                 )
+            split_bytes = workspace_bytes - self._bytes_for(rows)
             g = self._geometry = dataclasses.replace(g, chunk_rows=rows, split_bytes=split_bytes)
         self.attender = ctx.ops.attender(g, ctx.errors, ctx.log_once)
         self._most_rows = min(g.max_tokens, g.chunk_rows)
@@ -45,29 +46,32 @@ class Decoder:
         ctx.arena._reserve(workspace_bytes or self._scratch_bytes, **sizes)
 
     def build(
-        self, launches: LaunchList, q: Sequence[Array], kv: Sequence[Array], pages: Pages, indices: Array,
+        self, launches: LaunchList, q: Queries, kv: Sequence[Array], pages: Pages, indices: Array,
         variant: int, scatter: bool, result: Result,
     ) -> None:  # fmt: skip
         """A decode layer's whole sequence. It is done once for each chunk of rows that fits the workspace."""
-        ctx, g, attender, (batch, heads, _) = self._ctx, self._geometry, self.attender, q[0].shape
+        ctx, g, attender, (batch, heads, _) = self._ctx, self._geometry, self.attender, q.parts[0].shape
+        scaled = pages.for_queries(q)
         for first in range(0, batch, g.chunk_rows):
             chunk, rows = slice(first, first + g.chunk_rows), Rows(first, batch)
-            parts, merged = [part[chunk] for part in q], result.rows(chunk)
+            (parts, scale), merged = q.rows(chunk), result.rows(chunk)
             with launches.scope(*self._scratch(len(parts[0]), heads)) as (own, queries, picked, out, stats):
                 # 1. Store the new tokens and gather the queries. The first chunk stores for all, since a
                 # request may read a prefix that a later one writes.
                 picks = None if indices is None else Picks(indices[chunk], picked, rows)
-                store = Store(attender, pages, () if first else kv, picks)
-                if len(queries) == len(parts) == 1 and attender.takes_as_it_lies(parts[0]):
+                store = Store(attender, pages, () if first else kv, picks, first)
+                if len(queries) == len(parts) == 1 and not scale and attender.takes_as_it_lies(parts[0]):
                     queries = parts[0][None]
                     ctx.ops.store(launches, store)
                 else:
                     route = "local" if len(queries) == 1 else resolve(ctx, self._strategy, queries.nbytes)
-                    send_heads(launches, ctx, route, parts, own, queries, store)
+                    send_heads(launches, ctx, route, parts, own, queries, store, scale)
+                if scale and not attender.multiplies_in_fp8(pages, picks):
+                    queries = widened(launches, ctx, g, queries)
 
                 # 2. Attend with all heads over this rank's shard, in KV splits.
                 out = merged.out if ctx.size == 1 and self._can_hold_splits(merged) else out
-                partials = attender.attend(launches, queries, pages, rows, variant, out, stats, picks)
+                partials = attender.attend(launches, queries, scaled, rows, variant, out, stats, picks)
 
                 # 3. Reduce the splits, exchange the results and merge them by their LSEs.
                 merge_ranks(launches, ctx, self._strategy, partials, scatter, merged)
@@ -90,14 +94,15 @@ class Decoder:
     def _scratch(self, rows: int, heads: int) -> tuple[Request, ...]:
         """This rank's queries, all queries, the picked keys, and an output with its statistics."""
         g = self._geometry
-        own, queries = scratch_for_gather(g.q_heads // heads, (rows, heads, g.qk_dim), g.dtype)
+        ranks = g.q_heads // heads
+        own, queries = as_sent(g, int(ranks > 1), rows, heads), as_sent(g, ranks, rows, heads)
         picked = (rows if g.max_topk else 0, 1 + g.max_topk, 2), INT32
-        own = own if heads != g.q_heads else ((0,), g.dtype)
         return own, queries, picked, *workspace.result_scratch(g, rows)
 
     def _bytes_for(self, rows: int) -> int:
         """All the scratch for this many rows, but for the splits."""
         local = max(footprint(self._scratch(rows, heads)) for heads in self.head_counts)
+        local += footprint([widening_scratch(self._geometry, rows)])
         return local + merge_bytes(self._ctx, self._strategy, self._job(rows))
 
     def _job(self, rows: int) -> Job:

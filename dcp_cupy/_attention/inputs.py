@@ -5,18 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from dcp_cupy._arrays import Array, real, type_name
+from dcp_cupy._arrays import BYTE, Array, real, type_name
 from dcp_cupy._attention.spec import MLA, MOST_SCALE, Spec, with_head_axis
 from dcp_cupy._exchange.heads import query_parts
 from dcp_cupy._formats import Scales
 from dcp_cupy._launches import Call
+from dcp_cupy._step import Geometry
 
 
 def check_scales(spec: Spec, k_scale: Any, v_scale: Any) -> Scales:
     given = {name: x for name, x in {"k_scale": k_scale, "v_scale": v_scale}.items() if x is not None}
     if given and not spec._format.has_cache_scales:
         raise ValueError(f'{next(iter(given))} is only for kv_format="fp8", not for {spec.kv_format!r}')
-    scales = {name: _scale(name, value) for name, value in given.items()}
+    scales = {name: as_scale(name, value) for name, value in given.items()}
     for name, scale in scales.items():
         if name == "k_scale" or isinstance(spec, MLA):
             real(f"scale times {name}", spec.scale * scale, most=MOST_SCALE)
@@ -27,7 +28,7 @@ def check_scales(spec: Spec, k_scale: Any, v_scale: Any) -> Scales:
     return (next(iter(scales.values()), 1.0),) * 2
 
 
-def _scale(name: str, value: Any) -> float:
+def as_scale(name: str, value: Any) -> float:
     """Checkpoints keep a scale as an array of one number."""
     scale = real(name, value.item() if getattr(value, "size", 0) == 1 else value, positive=True)
     if not 2**-64 <= scale <= 2**64:
@@ -35,14 +36,26 @@ def _scale(name: str, value: Any) -> float:
     return float(np.float32(scale))
 
 
+def check_q_scale(g: Geometry, q_scale: Any, k_scale: float) -> float | None:
+    """None unless the queries are fp8."""
+    if not g.fp8_queries:
+        if q_scale is not None:
+            raise ValueError('q_scale is only for q_format="fp8"')
+        return None
+    real("scale times q_scale and k_scale", g.scoring.scale * (q_scale or 1) * k_scale, most=MOST_SCALE)
+    return q_scale or 1.0
+
+
 def check_indices(call: Call, indices: Array, rows: int, max_topk: int) -> None:
     if call.input("indices", indices, (rows, "k")).shape[1] > max_topk or not max_topk:
         raise ValueError(f"indices has {indices.shape[1]} columns, but max_topk is {max_topk}")
 
 
-def check_queries(call: Call, spec: Spec, q: Any, width: int, head_counts: Sequence[int]) -> Sequence[Array]:
+def check_queries(call: Call, g: Geometry, q: Any, width: int, head_counts: Sequence[int]) -> Sequence[Array]:
     """The one or two parts of `q`."""
-    parts = query_parts(call, q, spec.dtype)
+    first = q[0] if isinstance(q, tuple | list) and q else q
+    is_rounded = g.fp8_queries and getattr(first, "dtype", None) == BYTE
+    parts = query_parts(call, q, BYTE if is_rounded else g.dtype)
     if len(parts) > 2:
         raise ValueError(f"q must be one array or two parts, got {len(parts)}")
     if (got := sum(part.shape[2] for part in parts)) != width:

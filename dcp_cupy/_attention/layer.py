@@ -9,7 +9,15 @@ from dcp_cupy._arrays import BYTE, Array, integer
 from dcp_cupy._attention import workspace
 from dcp_cupy._attention.decode import Decoder
 from dcp_cupy._attention.gatherer import Gatherer
-from dcp_cupy._attention.inputs import check_indices, check_queries, check_scales, check_tokens, check_up_proj
+from dcp_cupy._attention.inputs import (
+    as_scale,
+    check_indices,
+    check_q_scale,
+    check_queries,
+    check_scales,
+    check_tokens,
+    check_up_proj,
+)
 from dcp_cupy._attention.paged_layer import MAX_CONTEXT, Cache, PagedLayer, checked_geometry
 from dcp_cupy._attention.prefill import Prefiller, gathered
 from dcp_cupy._attention.spec import GQA, MLA, with_head_axis
@@ -21,7 +29,7 @@ from dcp_cupy._groups.group import Group, context_of
 from dcp_cupy._interop.foreign import takes_foreign
 from dcp_cupy._launches import Builder, Call, LaunchList
 from dcp_cupy._ops import Attender
-from dcp_cupy._ops.operands import Store
+from dcp_cupy._ops.operands import Queries, Store
 from dcp_cupy._spans import Spans
 from dcp_cupy._step import Geometry
 
@@ -117,6 +125,7 @@ class Attention(PagedLayer):
         scatter: bool = False,
         return_lse: bool = False,
         out: Any = None,
+        q_scale: float | None = None,
     ) -> Any:
         """Stores the new tokens that this rank owns, and attends causally over all ranks' shards.
 
@@ -130,6 +139,8 @@ class Attention(PagedLayer):
                 these keys. -1, and positions that the mask hides, are skipped.
             scatter: keeps only this rank's heads when `q` has all.
             out: filled and returned; the pair `(o, lse)` with `return_lse`.
+            q_scale: with `q_format="fp8"`, the queries are rounded to e4m3 of `q / q_scale`; 1 by default.
+                A uint8 `q` is taken to be rounded already.
 
         Returns:
             `[T, heads of q, width]`, and with `return_lse` the natural-log `[T, heads of q]` too.
@@ -138,15 +149,17 @@ class Attention(PagedLayer):
         ctx.ready()
         sinks = None if sinks is None else device_floats(ctx, "sinks", sinks)
         indices = None if indices is None else device_integers(ctx, "indices", indices, 2)
-        options = bool(scatter), bool(return_lse), self._pager.variant
+        q_scale = None if q_scale is None else as_scale("q_scale", q_scale)
+        options = bool(scatter), bool(return_lse), q_scale, self._pager.variant
         return self._call(self._calls, self._check_run, cache, (q, kv, sinks, indices, out), *options)
 
     def _check_run(
         self, call: Call, cache: Any, q: Any, kv: Any, sinks: Array, indices: Array, out: Any,
-        scales: Scales, scatter: bool, with_lse: bool, variant: int,
+        scales: Scales, scatter: bool, with_lse: bool, q_scale: float | None, variant: int,
     ) -> Builder:  # fmt: skip
         g, ranks = self._geometry, self._ctx.size
-        q = check_queries(call, self.spec, q, g.qk_dim, self._decoder.head_counts)
+        q_scale = check_q_scale(g, q_scale, scales[0])
+        q = check_queries(call, g, q, g.qk_dim, self._decoder.head_counts)
         rows, heads, _ = q[0].shape
         kv = () if kv is None else check_tokens(call, self.spec, kv, rows)
         if indices is not None:
@@ -154,10 +167,12 @@ class Attention(PagedLayer):
         if scatter and g.q_heads % ranks:
             raise ValueError(f"scatter=True needs the {g.q_heads} heads to divide by the {ranks} ranks")
         call.rows, scatter = ("q", rows), scatter or heads != g.q_heads
-        pages = self._admit(call, cache, scales, "run", scatter=scatter, sinks=sinks is not None)
+        facts = {"scatter": scatter, "sinks": sinks is not None, "q_scale": q_scale}
+        pages, queries = self._admit(call, cache, scales, "run", **facts), Queries(q, q_scale)
         shape = rows, g.q_heads // ranks if scatter else g.q_heads, g.v_dim
         result = check_merged(call, shape, g.dtype, sinks, with_lse, out)
-        return lambda launches: self._decoder.build(launches, q, kv, pages, indices, variant, scatter, result)
+        arguments = queries, kv, pages, indices, variant, scatter, result
+        return lambda launches: self._decoder.build(launches, *arguments)
 
     @property
     def prefers_prefill(self) -> bool:
@@ -177,6 +192,7 @@ class Attention(PagedLayer):
         sinks: Any = None,
         return_lse: bool = False,
         out: Any = None,
+        q_scale: float | None = None,
     ) -> Any:
         """As `run`, but gathers the context, in chunks, instead of the queries. It cannot be captured.
 
@@ -186,18 +202,20 @@ class Attention(PagedLayer):
         self._ctx.ready()
         self._ctx.refuse_capture("prefill")
         sinks = None if sinks is None else device_floats(self._ctx, "sinks", sinks)
+        q_scale = None if q_scale is None else as_scale("q_scale", q_scale)
         arguments = q, kv, up_proj, sinks, out
-        return self._call(self._step_calls, self._check_prefill, cache, arguments, bool(return_lse))
+        return self._call(self._step_calls, self._check_prefill, cache, arguments, bool(return_lse), q_scale)
 
     def _check_prefill(
         self, call: Call, cache: Any, q: Any, kv: Any, up_proj: Any, sinks: Array, out: Any,
-        scales: Scales, with_lse: bool,
+        scales: Scales, with_lse: bool, q_scale: float | None,
     ) -> Builder:  # fmt: skip
         g, spec = self._geometry, self.spec
         weights, qk_dim, v_dim = check_up_proj(call, spec, up_proj, "heads"), g.qk_dim, g.v_dim
         if isinstance(spec, MLA):
             qk_dim, v_dim = weights[0].shape[2] + spec.rope_dim, weights[1].shape[2]
-        q = check_queries(call, spec, q, qk_dim, self._decoder.head_counts)
+        q_scale = check_q_scale(g, q_scale, scales[0])
+        q = check_queries(call, g, q, qk_dim, self._decoder.head_counts)
         rows, heads, _ = q[0].shape
         check_up_proj(call, spec, up_proj, heads)
         kv, call.rows = () if kv is None else check_tokens(call, spec, kv, rows), ("q", rows)
@@ -210,7 +228,7 @@ class Attention(PagedLayer):
             step = self._planned_exactly()
             if kv:
                 self._ctx.ops.store(launches, Store(self._pager, pages, kv))
-            self._prefillers[local].build(launches, step, q, weights, pages, result)
+            self._prefillers[local].build(launches, step, Queries(q, q_scale), weights, pages, result)
 
         return build
 

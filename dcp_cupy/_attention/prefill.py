@@ -10,12 +10,13 @@ from dcp_cupy._arena import Request, footprint
 from dcp_cupy._arrays import FLOAT32, Array
 from dcp_cupy._attention import workspace
 from dcp_cupy._attention.gatherer import Gatherer
+from dcp_cupy._attention.queries import as_sent, widened, widening_scratch
 from dcp_cupy._errors import ArenaError
 from dcp_cupy._formats import PLAIN, UNSCALED
 from dcp_cupy._groups.context import Context
 from dcp_cupy._launches import LaunchList
 from dcp_cupy._layout import Layout
-from dcp_cupy._ops.operands import Pages, Result, Rows
+from dcp_cupy._ops.operands import Pages, Queries, Result, Rows, Store
 from dcp_cupy._spans import Spans
 from dcp_cupy._step import Geometry, Step
 
@@ -45,9 +46,9 @@ class Prefiller:
         self._ctx, self._gatherer, self._budget = ctx, gatherer, budget
         self._context_bytes = budget // 2  # the queries get what this and the splits leave
         row_bytes = budget - self._context_bytes - workspace.split_share(budget)
-        rows = workspace.most_rows(g.max_tokens, lambda n: footprint(self._row_scratch(g, n)), row_bytes)
+        rows = workspace.most_rows(g.max_tokens, lambda n: self._row_bytes(g, n), row_bytes)
         if not rows:
-            needed = footprint(self._row_scratch(g, 1))
+            needed = self._row_bytes(g, 1)
             raise ArenaError(
                 f"one query needs {needed} bytes of scratch, but workspace_bytes leaves it {row_bytes}"
             )
@@ -55,7 +56,7 @@ class Prefiller:
         self._attender = ctx.ops.attender(self._geometry, ctx.errors, ctx.log_once)
 
     def build(
-        self, launches: LaunchList, step: Step, q: Sequence[Array], up_proj: Sequence[Array], pages: Pages,
+        self, launches: LaunchList, step: Step, q: Queries, up_proj: Sequence[Array], pages: Pages,
         result: Result,
     ) -> None:  # fmt: skip
         g, chunks, running = self._geometry, list(self._chunks(step)), None
@@ -72,7 +73,8 @@ class Prefiller:
                 # Without the cache's scales e4m3 fits the data type exactly, so attention applies them.
                 self._gatherer.build(launches, pages, chunk.spans, parts[:2], UNSCALED)
                 k, v = (x[:, None] for x in (self._expand(launches, weights, *parts) if up_proj else parts))
-                self._attend(launches, chunk, q, Pages(k, v, (k, v), pages.scales), running, result)
+                keys = Pages(k, v, (k, v), pages.scales).for_queries(q)
+                self._attend(launches, chunk, q, keys, running, result)
 
     def _chunks(self, step: Step) -> Iterator[Chunk]:
         context = Spans(self._gatherer.layout, *step.context(self._geometry.scoring))
@@ -84,7 +86,10 @@ class Prefiller:
     @staticmethod
     def _row_scratch(g: Geometry, rows: int) -> tuple[Request, ...]:
         """Queries, a state with its splits reduced, and the same before that."""
-        return ((1, rows, g.q_heads, g.qk_dim), g.dtype), *workspace.result_scratch(g, rows) * 2
+        return as_sent(g, 1, rows, g.q_heads), *workspace.result_scratch(g, rows) * 2
+
+    def _row_bytes(self, g: Geometry, rows: int) -> int:
+        return footprint([*self._row_scratch(g, rows), widening_scratch(g, rows)])
 
     def _chunk_scratch(self, tokens: int) -> tuple[Request, ...]:
         g = self._geometry
@@ -116,7 +121,7 @@ class Prefiller:
         return keys[0], projected[..., -v_dim:]
 
     def _attend(
-        self, launches: LaunchList, chunk: Chunk, q: Sequence[Array], pages: Pages, running: Result | None,
+        self, launches: LaunchList, chunk: Chunk, q: Queries, pages: Pages, running: Result | None,
         result: Result,
     ) -> None:  # fmt: skip
         g, ops, attender, (_, local, base) = self._geometry, self._ctx.ops, self._attender, chunk
@@ -126,7 +131,9 @@ class Prefiller:
             count = min(g.chunk_rows, local.tokens - first)
             rows, batch = slice(base + first, base + first + count), Rows(first, local.tokens)
             with launches.scope(*self._row_scratch(g, count)) as (queries, out, stats, *splits):
-                ops.send(launches, [part[rows] for part in q], queries, None, None)
+                ops.send(launches, q.rows(rows).parts, queries, None, Store(attender, pages, ()), q.scale)
+                if q.scale:
+                    queries = widened(launches, self._ctx, g, queries)
                 partials = attender.attend(launches, queries, pages, batch, variant, splits[0], splits[1])
                 if running is None:
                     ops.reduce(launches, partials, result.rows(rows))

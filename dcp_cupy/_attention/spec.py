@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dcp_cupy._arrays import FLOAT32_MAX, Array, DType, Shape, data_type, integer, is_on_gpu, real
+from dcp_cupy._arrays import FLOAT32_MAX, Array, DType, Shape, data_type, integer, is_on_gpu, one_of, real
 from dcp_cupy._constants import LATENT_DIM, NO_WINDOW, ROPE_DIM
 from dcp_cupy._formats import Format, find_format
 from dcp_cupy._interop.foreign import takes_foreign
@@ -116,6 +116,8 @@ class MLA:
         dtype: bfloat16, float16 or float32, as a string or a NumPy type.
         kv_format: "fp8", or for a latent of 512 and a rope part of 64, "fp8_ds_mla" or "nvfp4_ds_mla".
             By default the cache holds `dtype`.
+        q_format: "fp8" rounds the queries to e4m3. They then travel in 8 bits, and the products may run in
+            fp8. It needs a `kv_format`.
     """
 
     q_heads: int
@@ -124,6 +126,7 @@ class MLA:
     rope_dim: int
     dtype: DType
     kv_format: str | None
+    q_format: str | None
 
     def __init__(
         self,
@@ -134,6 +137,7 @@ class MLA:
         rope_dim: int = 64,
         dtype: Any = "bfloat16",
         kv_format: str | None = None,
+        q_format: str | None = None,
     ) -> None:
         vars(self).update(
             q_heads=integer("q_heads", q_heads),
@@ -142,7 +146,10 @@ class MLA:
             rope_dim=integer("rope_dim", rope_dim, 0),
             dtype=data_type("dtype", dtype),
             kv_format=find_format("MLA", kv_format).name,
+            q_format=None if q_format is None else one_of("q_format", q_format, ("fp8",)),
         )
+        if q_format and not kv_format:
+            raise ValueError('q_format="fp8" needs a quantised cache: give a kv_format too')
         if self._format.row_bytes and (latent_dim, rope_dim) != (LATENT_DIM, ROPE_DIM):
             raise ValueError(
                 f"{kv_format} needs a latent_dim of {LATENT_DIM} and a rope_dim of {ROPE_DIM}, "
@@ -157,7 +164,7 @@ class MLA:
         return dict(
             q_heads=self.q_heads, heads_per_kv=self.q_heads, qk_dim=self.latent_dim + self.rope_dim,
             v_dim=self.latent_dim, dtype=self.dtype, format=self._format, scoring=Scoring(self.scale),
-            values_in_keys=True,
+            values_in_keys=True, fp8_queries=self.q_format is not None,
         )  # fmt: skip
 
     def _token_shapes(self) -> dict[str, Shape]:

@@ -1,7 +1,7 @@
 """How `run` and `prefill` divide their scratch memory.
 
 Whatever decides the size of a message must come out the same on every rank, so it may not depend on the GPU.
-That is why the splits, whose number does, get a fixed share.
+That is why room is left for the splits of a nominal GPU, and not for those of the one at hand.
 """
 
 import bisect
@@ -15,6 +15,8 @@ from dcp_cupy._spans import Spans
 from dcp_cupy._step import Geometry
 
 DEFAULT_BYTES = 512 << 20  # for `prefill` and `gather`, without `workspace_bytes`
+_NOMINAL_SMS = 160
+_SM_OUTPUTS = 32768  # the most that a kernel keeps in an SM's registers, and so the largest split
 
 
 def checked(workspace_bytes: Any) -> int | None:
@@ -32,6 +34,18 @@ def result_scratch(g: Geometry, rows: int) -> tuple[Request, Request]:
 def most_rows(limit: int, nbytes: Callable[[int], int], budget: int) -> int:
     """The most rows, up to `limit`, that fit. It may be 0."""
     return bisect.bisect_right(range(1, limit + 1), budget, key=nbytes)
+
+
+def rows_beside_splits(g: Geometry, nbytes: Callable[[int], int], budget: int) -> int:
+    """The rows that `run` takes at a time; 0 if not even one fits.
+
+    An SM can share a long request only if it has room for a split, and idle SMs cost far more than a batch
+    that goes in several chunks. So the splits come first, and get all that the rows leave.
+    """
+    if nbytes(1) > budget - split_share(budget):
+        return 0
+    wanted = _NOMINAL_SMS * min(128 * g.padded_v_dim, _SM_OUTPUTS) * g.dtype.itemsize
+    return max(1, most_rows(g.max_tokens, nbytes, budget - min(wanted, budget * 7 // 8)))
 
 
 def chunks(spans: Spans, nbytes: Callable[[Spans], int], budget: int) -> Iterator[tuple[int, Spans]]:

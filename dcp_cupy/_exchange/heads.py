@@ -100,18 +100,18 @@ def _gather(
 
 def send_heads(
     launches: LaunchList, ctx: Context, strategy: str,
-    parts: Sequence[Array], own: Array, by_rank: Array, store: Store | None,
+    parts: Sequence[Array], own: Array, by_rank: Array, store: Store | None, scale: float | None = None,
 ) -> None:  # fmt: skip
     """Fills `by_rank` [ranks, T, heads, D] and does `store`, in one launch and at most one collective.
 
     The collective needs `by_rank` contiguous, and `own` as its send buffer.
     """
     if strategy == "local":
-        ctx.ops.send(launches, parts, by_rank, None, store)
+        ctx.ops.send(launches, parts, by_rank, None, store, scale)
     elif strategy == "direct":
         what = f"a direct gather of {*by_rank.shape, by_rank.dtype.char}"
         with over_peer_memory(launches, ctx, what) as buffer:
-            ctx.ops.send(launches, parts, by_rank, buffer, store)
+            ctx.ops.send(launches, parts, by_rank, buffer, store, scale)
     else:
-        ctx.ops.send(launches, parts, own, None, store)
+        ctx.ops.send(launches, parts, own, None, store, scale)
         launches.call(ctx.transport.all_gather, own, by_rank)

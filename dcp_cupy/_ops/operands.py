@@ -55,6 +55,18 @@ class Pages(NamedTuple):
     parts: Sequence[Array]  # the two that a token is stored as, which need not be its key and its value
     scales: Scales
 
+    def for_queries(self, q: "Queries") -> "Pages":
+        """Attention sees the queries' scale as part of the keys'."""
+        return self._replace(scales=(self.scales[0] * (q.scale or 1), self.scales[1]))
+
+
+class Queries(NamedTuple):
+    parts: Sequence[Array]  # one or two of [T, heads, width], to be joined on the last axis
+    scale: float | None = None  # if they are to be e4m3 of q / scale; parts of uint8 already are
+
+    def rows(self, rows: slice) -> "Queries":
+        return Queries([part[rows] for part in self.parts], self.scale)
+
 
 class Rows(NamedTuple):
     """Where a chunk of rows lies in its batch."""
@@ -78,3 +90,4 @@ class Store(NamedTuple):
     pages: Pages
     parts: Sequence[Array]  # two of [T, KV heads, width], or none
     picks: Picks | None = None
+    first_row: int = 0  # in the batch, of the queries that are sent with it

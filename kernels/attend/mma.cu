@@ -1,12 +1,22 @@
-// Paged split-KV attention on tensor cores (mma.sync, sm_80 and later), for 16-bit types.
+// Paged split-KV attention on tensor cores (mma.sync, sm_80 and later), for 16-bit types. It is made for
+// GQA's decode steps, which are bound by reading.
 //
 // Defines: QK_DIM and V_DIM (multiples of 8), BIASED, FORMAT (PLAIN or FP8), SPARSE, WARPS, STAGES.
 //
 // A block streams tiles of 16 * WARPS keys through shared memory, each once for all the rows of its work
 // tile. A warp holds 16 rows. When a work tile has too few rows for all warps, the warps divide each tile's
 // keys instead, each with a softmax of its own, and merge at the end of the split.
-#include "attend/mma_products.cuh"
 #include "kv/paged.cuh"
+
+#if FORMAT == PLAIN
+#include "attend/mma_products.cuh"
+using Products = ElemProducts<1>;
+#elif FORMAT == FP8
+#include "attend/mma_fp8_products.cuh"
+using Products = Fp8Products;
+#else
+#error "this kernel does not take this cache format"
+#endif
 
 constexpr int THREADS = 32 * WARPS;
 constexpr int TILE_KEYS = 16 * WARPS;
@@ -48,7 +58,7 @@ struct WarpRows : FragmentRows<Products::Operand> {
     float scores[2 * N][4] = {};
     unsigned weights[N][4];
     products.qk(stage.k, at, scores);
-    rescale(products.out, weigh(scores, key, plan, scoring));
+    weigh(scores, key, plan, scoring, [&](float2 factor) { rescale(products.out, factor); });
     pack_weights<Products::Operand>(scores, weights);
 #pragma unroll
     for (int n = 0; n < N; ++n) products.pv(stage.v, at + 16 * n, weights[n]);
@@ -56,19 +66,10 @@ struct WarpRows : FragmentRows<Products::Operand> {
 
   __device__ void hand_over(const Handover& to, const Scoring& scoring) {
     const int lane = threadIdx.x % 32, first = threadIdx.x / 32 * 16;
-    join_sums();
+    stage_output(products, normalisers(*this, scoring), to.out(), first);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float factor = normaliser(half, scoring);
+    for (int half = 0; half < 2; ++half)
       if (lane % 4 == 0) to.stats(first + 8 * half + lane / 4) = stats(half, scoring);
-#pragma unroll
-      for (int n = 0; n < V_DIM / 8; ++n) {
-        const float pair[2] = {products.pair(n, half).x * factor, products.pair(n, half).y * factor};
-        const unsigned column = products.column(n);
-        store_shared(to.out().at(first + 8 * half, lane / 4, column / 8) + column % 8 * 2,
-                     pack_word_saturating(pair));
-      }
-    }
   }
 };
 
@@ -95,8 +96,8 @@ __device__ void write_results(const Handover& from, int apart, const Plan& plan,
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    attend(View<Elem, 4> q, int heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring scoring, Elem* out,
-           Stats* stats, Elem* extra_out, Stats* extra_stats) {
+    attend(View<Stored, 4> q, int heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring scoring,
+           Elem* out, Stats* stats, Elem* extra_out, Stats* extra_stats) {
   extern __shared__ __align__(128) char shared[];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const Queries queries{q, heads_per_rank};

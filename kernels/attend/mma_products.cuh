@@ -1,9 +1,7 @@
-// A warp's two products in mma.cu, for 16 query rows, on rows as the cache stores them.
+// A warp's two products on mma.sync, for 16 query rows.
 #pragma once
 
-#include "common/fragments.cuh"
-#include "kv/format.cuh"
-#include "kv/tile.cuh"
+#include "attend/output.cuh"
 
 constexpr int QK_STEPS = ceil_div(QK_DIM, 16), V_STEPS = ceil_div(V_DIM, 16);
 
@@ -18,29 +16,34 @@ __device__ inline unsigned value_matrices(const TileType& tile, int first, int s
   return tile.at(first, threadIdx.x % 16, 2 * step + threadIdx.x % 32 / 16);
 }
 
-#if FORMAT == PLAIN
-struct Products {
+// TEAM neighbouring warps have the same rows, and take the steps of 16 columns in turn.
+template <int TEAM>
+struct ElemProducts {
   using Operand = Elem;
   static constexpr int PACKED = 1;  // values in 16 bits
-  unsigned q[QK_STEPS][4];
-  float out[2 * V_STEPS][4] = {};
+  static constexpr int OWN_QK = ceil_div(QK_STEPS, TEAM), OWN_V = ceil_div(V_STEPS, TEAM);
+  unsigned q[OWN_QK][4];
+  float out[2 * OWN_V][4] = {};
+
+  __device__ static unsigned step(int i) { return TEAM * i | threadIdx.x / 32 % TEAM; }
 
   template <class TileType>
   __device__ void load_queries(const TileType& tile, int first) {
 #pragma unroll
-    for (int step = 0; step < QK_STEPS; ++step) ldmatrix(q[step], value_matrices(tile, first, step));
+    for (int i = 0; i < OWN_QK; ++i)
+      if (step(i) < QK_STEPS) ldmatrix(q[i], value_matrices(tile, first, step(i)));
   }
 
   template <int N, class TileType>
   __device__ void qk(const TileType& keys, int first, float (&dots)[N][4]) const {
 #pragma unroll
-    for (int step = 0; step < QK_STEPS; ++step) {
+    for (int i = 0; i < OWN_QK; ++i) {
 #pragma unroll
-      for (int n = 0; n < N; n += 2) {
+      for (int n = 0; n < N && step(i) < QK_STEPS; n += 2) {
         unsigned k[4];
-        ldmatrix(k, key_matrices(keys, first + 8 * n, step));
-        mma_16x8x16<Elem>(dots[n], q[step], k[0], k[1]);
-        mma_16x8x16<Elem>(dots[n + 1], q[step], k[2], k[3]);
+        ldmatrix(k, key_matrices(keys, first + 8 * n, step(i)));
+        mma_16x8x16<Elem>(dots[n], q[i], k[0], k[1]);
+        mma_16x8x16<Elem>(dots[n + 1], q[i], k[2], k[3]);
       }
     }
   }
@@ -48,92 +51,33 @@ struct Products {
   template <class TileType>
   __device__ void pv(const TileType& values, int first, const unsigned (&weights)[4]) {
 #pragma unroll
-    for (int step = 0; step < V_STEPS; ++step) {
+    for (int i = 0; i < OWN_V; ++i) {
+      if (step(i) >= V_STEPS) continue;
       unsigned v[4];
-      ldmatrix_trans(v, value_matrices(values, first, step));
-      mma_16x8x16<Elem>(out[2 * step], weights, v[0], v[1]);
-      mma_16x8x16<Elem>(out[2 * step + 1], weights, v[2], v[3]);
+      ldmatrix_trans(v, value_matrices(values, first, step(i)));
+      mma_16x8x16<Elem>(out[2 * i], weights, v[0], v[1]);
+      mma_16x8x16<Elem>(out[2 * i + 1], weights, v[2], v[3]);
     }
   }
 
   // This lane's pair n of neighbouring outputs in a row, and the first one's column.
+  static constexpr int PAIRS = 2 * OWN_V;
   __device__ float2 pair(int n, int half) const { return {out[n][2 * half], out[n][2 * half + 1]}; }
-  __device__ static int column(int n) { return 8 * n + threadIdx.x % 4 * 2; }
+  __device__ static unsigned column(int n) { return 16 * step(n / 2) + n % 2 * 8 + threadIdx.x % 4 * 2; }
 };
-#elif FORMAT == FP8
-// e4m3 becomes float16 in one instruction, so that is what the tensor cores get. A lane loads four
-// neighbouring bytes of a key where they expect two pairs 8 apart, so queries are reordered to match. Of
-// values it loads two neighbouring columns, so even and odd columns go through separate products.
-struct Products {
-  static_assert(QK_DIM % 32 == 0 && V_DIM % 32 == 0, "whole matrices of bytes");
-  using Operand = Half;
-  static constexpr int PACKED = 2;
-  unsigned q[QK_STEPS][4];
-  float q_scale[2];
-  float out[2 * V_STEPS][4] = {};
 
-  // Each row is scaled by a power of two to fill float16's range, where bfloat16's digits all fit.
-  template <class TileType>
-  __device__ void load_queries(const TileType& tile, int first) {
-    const int lane = threadIdx.x % 32;
+// Writes a warp's normalised output to the 16 rows of a tile from `first` on.
+template <class Products, class TileType>
+__device__ inline void stage_output(const Products& products, float2 normaliser, const TileType& staged,
+                                    int first) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float x[2 * QK_STEPS][2], largest = 0x1p-100f;
-#pragma unroll
-      for (int i = 0; i < 2 * QK_STEPS; ++i) {
-        unpack_word(load_shared_word(tile.at(first + 8 * half, lane / 4, i / 2 * 2 + lane % 4 / 2) +
-                                     lane % 2 * 8 + i % 2 * 4),
-                    x[i]);
-        largest = fmaxf(largest, fmaxf(fabsf(x[i][0]), fabsf(x[i][1])));
-      }
-      q_scale[half] = power_of_two_from(max_over_lanes(largest, 1, 4) * 0x1p-15f);
-      const float factor = __frcp_rn(q_scale[half]);
-#pragma unroll
-      for (int i = 0; i < 2 * QK_STEPS; ++i) {
-        const float scaled[2] = {x[i][0] * factor, x[i][1] * factor};
-        q[i / 2][i % 2 * 2 + half] = pack_word<Half>(scaled);
-      }
-    }
+  for (int i = 0; i < 2 * Products::PAIRS; ++i) {
+    const int n = i / 2, half = i % 2;
+    const float factor = half ? normaliser.y : normaliser.x;
+    const float pair[2] = {products.pair(n, half).x * factor, products.pair(n, half).y * factor};
+    const unsigned column = products.column(n);
+    if (column < V_DIM)
+      store_shared(staged.at(first + 8 * half, threadIdx.x % 32 / 4, column / 8) + column % 8 * 2,
+                   pack_word_saturating(pair));
   }
-
-  template <int N, class TileType>
-  __device__ void qk(const TileType& keys, int first, float (&dots)[N][4]) const {
-#pragma unroll
-    for (int step = 0; step < QK_STEPS / 2; ++step) {
-#pragma unroll
-      for (int n = 0; n < N; n += 2) {
-        unsigned k[4];
-        ldmatrix(k, key_matrices(keys, first + 8 * n, step));
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-          mma_16x8x16<Half>(dots[n + i / 2], q[2 * step + i % 2], e4m3_pair_to_halves(k[i]),
-                            e4m3_pair_to_halves(k[i] >> 16));
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < 4 * N; ++i) dots[i / 4][i % 4] *= q_scale[i % 4 / 2];
-  }
-
-  template <class TileType>
-  __device__ void pv(const TileType& values, int first, const unsigned (&weights)[4]) {
-#pragma unroll
-    for (int step = 0; step < V_STEPS / 2; ++step) {
-      unsigned v[4];
-      ldmatrix_trans(v, value_matrices(values, first, step));
-#pragma unroll
-      for (int i = 0; i < 4; ++i) v[i] = __byte_perm(v[i], 0, 0x3120);
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        mma_16x8x16<Half>(out[4 * step + i], weights, e4m3_pair_to_halves(v[i / 2 * 2] >> i % 2 * 16),
-                          e4m3_pair_to_halves(v[i / 2 * 2 + 1] >> i % 2 * 16));
-    }
-  }
-
-  __device__ float2 pair(int n, int half) const {
-    return {out[n / 2 * 2][2 * half + n % 2], out[n / 2 * 2 + 1][2 * half + n % 2]};
-  }
-  __device__ static int column(int n) { return n / 2 * 16 + threadIdx.x % 4 * 4 + n % 2 * 2; }
-};
-#else
-#error "this kernel does not take this cache format"
-#endif
+}

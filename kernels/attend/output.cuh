@@ -5,13 +5,15 @@
 #include "kv/tile.cuh"
 
 // Ends the softmax of a warp's 16 rows, and returns what normalises this lane's two.
-__device__ inline float2 normalisers(FragmentRows<>& rows, const Scoring& scoring) {
+template <class Weight>
+__device__ inline float2 normalisers(FragmentRows<Weight>& rows, const Scoring& scoring) {
   rows.join_sums();
   return {rows.normaliser(0, scoring), rows.normaliser(1, scoring)};
 }
 
 // After that, writes the statistics of those rows, which start at `first_row`.
-__device__ inline void write_stats(const FragmentRows<>& rows, int first_row, const Plan& plan,
+template <class Weight>
+__device__ inline void write_stats(const FragmentRows<Weight>& rows, int first_row, const Plan& plan,
                                    const Scoring& scoring, const KvSplit& split, const Results& results) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -23,6 +25,19 @@ __device__ inline void write_stats(const FragmentRows<>& rows, int first_row, co
 
 // Sparse attention writes about as much as it reads, so its results too must be the first to leave L2.
 __device__ inline void store_result(uint4* to, uint4 v) { SPARSE ? __stcs(to, v) : void(*to = v); }
+
+// THREADS threads, of which this is number `thread`, write the split's rows of a tile of normalised output.
+template <int THREADS, int ROWS, int DIM>
+__device__ inline void write_staged_rows(const Tile<ROWS, DIM>& staged, unsigned thread, const Plan& plan,
+                                         const KvSplit& split, const Results& results) {
+  for (int row = thread / 8; row < split.rows; row += THREADS / 8) {
+    uint4* to = reinterpret_cast<uint4*>(results.out_row(plan, split, row));
+#pragma unroll
+    for (int panel = 0; panel < staged.PANELS; ++panel)
+      if (const int vector = 8 * panel + thread % 8; vector < DIM / VEC)
+        store_result(to + vector, load_shared(staged.at(0, row, vector)));
+  }
+}
 
 // Writes the first VECTORS vectors of a warp's accumulators to their rows, from `column` on. They pass
 // through rows `staged_row` and on of `staged`, so that whole vectors go to global memory.

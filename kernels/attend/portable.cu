@@ -33,8 +33,8 @@ __device__ void fill(Slab& slab, const char* known, int column, int dim) {
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
-    attend(View<Elem, 4> q, int heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring scoring, Elem* out,
-           Stats* stats, Elem* extra_out, Stats* extra_stats) {
+    attend(View<Stored, 4> q, int heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring scoring,
+           Elem* out, Stats* stats, Elem* extra_out, Stats* extra_stats) {
   __shared__ Slab query_slab, kv_slab;
   const int lane = threadIdx.x % 32, warp_row = threadIdx.x / 32 * WARP_ROWS;
   const Queries queries{q, heads_per_rank};
@@ -73,7 +73,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
           }
         }
 
-        to_scores(plan, scoring, rules, [&](auto visit) {
+        to_scores(plan, scoring, rules, key, [&](auto visit) {
 #pragma unroll
           for (int i = 0; i < WARP_ROWS; ++i) visit(scores[i], i, key);
         });

@@ -1,14 +1,27 @@
-// The loop of sm90_mla.cuh, fed by TMA. It takes dense attention on unquantised pages.
-#include "attend/sm90_mla.cuh"
-#include "kv/tma.cuh"
-
-#if FORMAT != PLAIN
+// The loop of sm90_mla.cuh, fed by TMA, for dense attention.
+//
+// Defines: FORMAT (PLAIN or FP8); FP8_PRODUCTS, 1 if the queries are e4m3 too.
+#if FORMAT != PLAIN && FORMAT != FP8
 #error "this kernel does not take this cache format"
+#elif FP8_PRODUCTS
+#include "attend/mla_fp8_products.cuh"
+#else
+#include "attend/mla_products.cuh"
 #endif
+
+#include "attend/sm90_mla.cuh"
+#include "kv/rows.cuh"
+#include "kv/tma.cuh"
 
 // One warp refills each stage. Fetching further ahead, into L2, only slows the copies.
 struct TmaProducer {
-  static constexpr int PRODUCER_WARPS = 1;
+  // Bytes that the products cannot take land where kv/rows.cuh wants them, and each PV warp widens 8 rows.
+  static constexpr bool WIDENS = FORMAT == FP8 && !FP8_PRODUCTS;
+  static constexpr int PRODUCER_WARPS = WIDENS ? 2 * WARPGROUP / 32 : 1,
+                       FIRST_PANEL = WIDENS ? PANELS / 2 : 0;
+  // With stages to spare, the one refilled is the last tile's: nobody is waited for, and this tile's product
+  // hides the work.
+  static constexpr bool LAGS = STAGES > 3;
   Shared& shared;
   TmaTiles<SIDE> tiles;
   const TensorMap& map;
@@ -20,30 +33,50 @@ struct TmaProducer {
   __device__ void start(bool is_first) {
     warp = warp_index() - WARPGROUP / 32;
     box = tiles.locate(warp);
-    if (is_first && warp < 2) tiles.prefetch<PANELS>(map, box);
+    if (is_first && warp < STAGES - 1) tiles.prefetch<PANELS - FIRST_PANEL>(map, box);
     pdl_wait_and_launch_dependents();
     if (warp == 0) feed(warp);
     cluster_sync();  // the queries have left the pipeline
     if (warp > 0 && warp < STAGES) feed(warp);
+#pragma unroll 1
+    for (int tile = 0; WIDENS && tile < STAGES - 1; ++tile) widen(tile);
   }
 
-  __device__ void look_ahead(int tile) { box = warp == 0 ? tiles.locate(tile + STAGES) : int2{0, -1}; }
-  __device__ void meanwhile(int) {}
+  __device__ void look_ahead(int tile) {
+    box = warp == feeder(tile) ? tiles.locate(tile + STAGES - LAGS) : int2{0, -1};
+  }
+
+  __device__ void meanwhile(int tile) {
+    if (WIDENS) widen(tile + STAGES - 1);
+    if (LAGS && tile && warp == feeder(tile)) feed(tile + STAGES - 1);
+  }
 
   __device__ void refill(int tile) {
-    if (warp == 0) feed(tile + STAGES);
+    if (warp == 0 && (!LAGS || tile == tiles.count - 1)) feed(tile + STAGES);
   }
+
+  __device__ static int feeder(int tile) { return LAGS ? tile % 2 * 4 : 0; }
 
   // Acquiring a stage for no tile keeps this CTA here until the cluster's other CTA has sent its last signal.
   __device__ void feed(int tile) {
-    Mbarrier& landed = shared.pipeline.producer_acquire(use + tile);
-    if (tile < tiles.count) tiles.copy<PANELS>(shared.tile(use + tile), map, box, landed);
+    Mbarrier& full = shared.pipeline.producer_acquire(use + tile);
+    const KeyTile to{shared.tile(use + tile).base + FIRST_PANEL * Panel::BYTES};
+    if (tile < tiles.count)
+      tiles.copy<PANELS - FIRST_PANEL>(to, map, box, WIDENS ? shared.landed[(use + tile) % STAGES] : full);
+  }
+
+  __device__ void widen(int tile) {
+    if (tile >= tiles.count) return;
+    shared.landed[(use + tile) % STAGES].wait((use + tile) / STAGES);
+    finish_rows(Tile<SIDE, QK_DIM>{shared.tile(use + tile).at(8 * warp, 0, 0)});
+    shared.pipeline.producer_commit(use + tile);
   }
 };
 
 extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1)
-    attend(View<Elem, 4> q, int heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring scoring, Elem* out,
-           Stats* stats, Elem* extra_out, Stats* extra_stats, const __grid_constant__ TmaMaps maps) {
+    attend(View<Stored, 4> q, int heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring scoring,
+           Elem* out, Stats* stats, Elem* extra_out, Stats* extra_stats,
+           const __grid_constant__ TmaMaps maps) {
   attend_mla<TmaProducer>({q, heads_per_rank}, rows, plan, scoring,
                           {out, stats, extra_out, extra_stats, V_DIM},
                           [&](Shared& shared, const KvSplit& split, unsigned use) {

@@ -65,8 +65,8 @@ __device__ void add_values(const Shared& shared, const RowTile& keys, int group,
 }
 
 extern "C" __global__ void __launch_bounds__(2 * WARPGROUP)
-    attend(View<Elem, 4> q, int heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring scoring, Elem* out,
-           Stats* stats, Elem* extra_out, Stats* extra_stats) {
+    attend(View<Stored, 4> q, int heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring scoring,
+           Elem* out, Stats* stats, Elem* extra_out, Stats* extra_stats) {
   extern __shared__ __align__(1024) char bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(bytes);
   const int group = warpgroup_index();

@@ -1,26 +1,16 @@
-// The loop of sm90_mla.cuh, fed row by row. It takes any page size, sparse attention and 8-bit formats.
+// The loop of sm90_mla.cuh, fed row by row by cp.async. It takes any page size, sparse attention and
+// quantised caches.
 //
-// Defines: FORMAT (PLAIN, FP8 or FP8_DS_MLA), SPARSE. With FP8, QK_DIM is a multiple of 16.
-#include "attend/mla_stored_rows.cuh"
-#include "kv/paged.cuh"
-
-struct RowTiles {
-  const Plan& plan;
-  const KvSplit& split;
-  int count;
-
-  __device__ int key(int tile) const { return split.begin + tile * SIDE; }
-
-  // Rows outside the split are never read.
-  template <int>
-  __device__ void zero_rows_outside_split(const KeyTile&, int, int) const {}
-};
+// Defines: FORMAT, SPARSE. With FP8, QK_DIM is a multiple of 16.
+#include "attend/mla_products.cuh"
+#include "attend/sm90_mla.cuh"
+#include "kv/rows.cuh"
 
 // Each PV warp has 8 rows of every tile.
 struct RowProducer {
   static constexpr int PRODUCER_WARPS = 2 * WARPGROUP / 32;
   Shared& shared;
-  RowTiles tiles;
+  RowTiles<SIDE> tiles;
   const Cache& cache;
   unsigned use;
   int2 found;  // row `lane % 8` of the next tile to copy
@@ -41,7 +31,9 @@ struct RowProducer {
   __device__ void refill(int tile) { copy(tile + STAGES); }
 
   __device__ static int own_first() { return (thread_index() - WARPGROUP) / 32 * 8; }
-  __device__ KeyTile own_rows(int tile) const { return {shared.tile(use + tile).at(own_first(), 0, 0)}; }
+  __device__ Tile<SIDE, QK_DIM> own_rows(int tile) const {
+    return {shared.tile(use + tile).at(own_first(), 0, 0)};
+  }
   __device__ PagedRows paged() const { return {tiles.plan, cache, tiles.split}; }
   __device__ void find(int tile) { found = paged().find(tiles.key(tile) + own_first() + thread_index() % 8); }
 
@@ -50,7 +42,8 @@ struct RowProducer {
       const char* from = paged().row(cache.k, found);
       find(tile + 1);
       shared.pipeline.producer_acquire(use + tile);
-      start_rows(own_rows(tile), from, cache.k.data);
+      // Rows are the first to leave L2, or they would push this kernel's own code out of it.
+      start_rows(own_rows(tile), {from, 0, cache.k.data, l2_policy(true)});
     }
     cp_async_commit();
   }
@@ -61,18 +54,16 @@ struct RowProducer {
     if (tile >= tiles.count) return;
     cp_async_wait<LATER>();
     finish_rows(own_rows(tile));
-    fence_proxy_async();
-    __syncwarp();
-    shared.pipeline.full[(use + tile) % STAGES].arrive(thread_index() % 32 == 0);
+    shared.pipeline.producer_commit(use + tile);
   }
 };
 
 extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1)
-    attend(View<Elem, 4> q, int heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring scoring, Elem* out,
-           Stats* stats, Elem* extra_out, Stats* extra_stats) {
-  attend_mla<RowProducer>(
-      {q, heads_per_rank}, rows, plan, scoring, {out, stats, extra_out, extra_stats, V_DIM},
-      [&](Shared& shared, const KvSplit& split, unsigned use) {
-        return RowProducer{shared, {plan, split, ceil_div(split.end - split.begin, SIDE)}, cache, use};
-      });
+    attend(View<Stored, 4> q, int heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring scoring,
+           Elem* out, Stats* stats, Elem* extra_out, Stats* extra_stats) {
+  attend_mla<RowProducer>({q, heads_per_rank}, rows, plan, scoring,
+                          {out, stats, extra_out, extra_stats, V_DIM},
+                          [&](Shared& shared, const KvSplit& split, unsigned use) {
+                            return RowProducer{shared, {plan, split}, cache, use};
+                          });
 }

@@ -70,6 +70,12 @@ struct Chunks {
   int log2_lanes;    // of a warp, that share the splits of one vector
 };
 
+// One message, cut for ever fewer rows, so that a kernel can leave out those that turn out to be padding.
+struct Ladder {
+  Chunks steps[LADDER_STEPS];
+  int count;
+};
+
 // One step's work. The arrays stay where they are, so a captured graph sees every later plan.
 struct Plan {
   int* tokens;  // the step's query tokens (later rows are padding), then whether each row chunk has splits
@@ -126,14 +132,13 @@ struct Picking {
 struct Scoring {
   const float* slopes;  // ALiBi, for each head; may be null
   float scale;
-  float dots_per_doubling;  // ln(2) / scale: the rise in a dot product that doubles its weight
   float value_scale;
   float softcap;  // 0 for none
   float scale_over_softcap;
   int window;
 };
 
-struct Stored;  // an element or a byte, as the cache's format has it
+struct Stored;  // an element or a byte, as the format of the cache or the queries has it
 
 // One layer's paged cache, as two arrays of [pages, page size, KV heads, width]. Attention takes it as
 // keys and values. Kernels that move tokens take it as a token's two parts, which for MLA are others.

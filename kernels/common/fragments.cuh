@@ -20,7 +20,7 @@ struct FragmentRows {
 
   RowScores rules[2];
   Softmax softmax[2];
-  float per_unit;  // 1 / unit()
+  bool has_huge = true;  // whether any row of the warp has a huge offset, as they all have at first
 
   __device__ FragmentRows(const Plan& plan, const Scoring& scoring, const KvSplit& split, int first_row) {
 #pragma unroll
@@ -28,31 +28,40 @@ struct FragmentRows {
       rules[half] = RowScores(plan, scoring, split, first_row + 8 * half + threadIdx.x % 32 / 4);
       softmax[half].log2_base = LOG2_E * to_score(scoring);
     }
-    per_unit = BIASED ? 1 / LOG2_E : scoring.dots_per_doubling;
   }
 
   // Turns the dot products with 8 * N keys, from local key `key` on, into their weights. Returns what each
   // half's earlier output must be multiplied by.
   template <int N>
   __device__ float2 weigh(float (&dots)[N][4], int key, const Plan& plan, const Scoring& scoring) {
+    float2 factor = {1, 1};
+    weigh(dots, key, plan, scoring, [&](float2 by) { factor = by; });
+    return factor;
+  }
+
+  // The same, but it calls `rescale(factor)`, and only if a peak has moved. No branch then parts the weights
+  // from the products that follow, so the compiler can overlap them.
+  template <int N, class Rescale>
+  __device__ void weigh(float (&dots)[N][4], int key, const Plan& plan, const Scoring& scoring,
+                        Rescale rescale) {
+    const int own_key = key + threadIdx.x % 4 * 2;
     const auto each = [&](auto visit) {
 #pragma unroll
-      for (int i = 0; i < 4 * N; ++i)
-        visit(dots[i / 4][i % 4], i % 4 / 2, key + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2);
+      for (int i = 0; i < 4 * N; ++i) visit(dots[i / 4][i % 4], i % 4 / 2, own_key + i / 4 * 8 + i % 2);
     };
-    if (BIASED) to_scores(plan, scoring, rules, each);
+    if (BIASED) to_scores(plan, scoring, rules, own_key, each);
     if (key < max(rules[0].begin, rules[1].begin) || key + 8 * N > min(rules[0].end, rules[1].end))
       each([&](float& x, int half, int at) { x = rules[half].masked(x, at); });
 
     float best[2] = {NEGATIVE_INFINITY, NEGATIVE_INFINITY};
     each([&](float& x, int half, int) { best[half] = fmaxf(best[half], x); });
 
-    float2 factor = {1, 1};
     float offsets[2] = {offset(0), offset(1)};
-    if (must_move(best)) {
-      factor = {move(0, best[0]), move(1, best[1])};
+    if (has_huge | strays(fmaf(best[0], unit(), offsets[0]), fmaf(best[1], unit(), offsets[1]))) {
+      rescale(float2{move(0, best[0]), move(1, best[1])});
       offsets[0] = offset(0), offsets[1] = offset(1);
-      if (__any_sync(WHOLE_WARP, is_huge(0) | is_huge(1))) {  // subtracting first is exact, but slower
+      has_huge = __any_sync(WHOLE_WARP, is_huge(0) | is_huge(1));
+      if (has_huge) {  // subtracting first is exact, but slower
         each([&](float& x, int half, int) { x -= softmax[half].peak; });
         offsets[0] = offsets[1] = LIFT;
       }
@@ -61,7 +70,6 @@ struct FragmentRows {
     float sums[2] = {-0.f, -0.f};  // faint weights, added one by one to a large sum, would all be lost
     each([&](float& x, int half, int) { sums[half] += x = fast_exp2(fmaf(x, unit(), offsets[half])); });
     softmax[0].sum += sums[0], softmax[1].sum += sums[1];
-    return factor;
   }
 
   // Each lane has summed only its own columns. Call this once, after the last keys.
@@ -85,21 +93,14 @@ struct FragmentRows {
   __device__ float offset(int half) const { return fmaf(softmax[half].peak, -unit(), LIFT); }
   __device__ bool is_huge(int half) const { return fabsf(offset(half)) > HUGE_OFFSET; }
 
-  // Whether any row of the warp needs another peak. The tensor cores wait for this answer, so all that can be
-  // is worked out from the peaks alone, before the scores are there.
-  __device__ bool must_move(const float (&best)[2]) const {
-    bool rises = false;
-    unsigned rows_in_reach = WHOLE_WARP;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float peak = softmax[half].peak;
-      rises |= best[half] >= (is_huge(half) ? NEGATIVE_INFINITY : fmaf(RISE, per_unit, peak));
-      if (FOLLOWS) {
-        const unsigned lanes = __ballot_sync(WHOLE_WARP, best[half] >= fmaf(-FALL, per_unit, peak));
-        rows_in_reach &= (lanes & 0x77777777) + 0x77777777 | lanes;  // the top bit of a row's 4: any of them
-      }
-    }
-    return __any_sync(WHOLE_WARP, rises) | ((rows_in_reach & 0x88888888) != 0x88888888);
+  // Whether any row of the warp needs another peak, given the exponents of this lane's best weights.
+  __device__ static bool strays(float first, float second) {
+    const auto all_rows_reach = [](float exponent) {
+      const unsigned lanes = __ballot_sync(WHOLE_WARP, exponent >= LIFT - FALL);
+      return ((lanes & 0x77777777) + 0x77777777 | lanes | 0x77777777) == WHOLE_WARP;  // a bit in every four
+    };
+    const bool rises = __any_sync(WHOLE_WARP, fmaxf(first, second) > LIFT + RISE);
+    return FOLLOWS ? rises | !all_rows_reach(first) | !all_rows_reach(second) : rises;
   }
 
   __device__ float move(int half, float best) {
@@ -107,7 +108,7 @@ struct FragmentRows {
     best = max_over_lanes(best, 1, 4);
     if (!FOLLOWS) return own.raise(best);
     // A huge peak stays on a key's score, so that equal keys in other splits get the same one.
-    const float room = (MOST_SUM - __log2f(sum_over_lanes(own.sum, 1, 4))) * per_unit;
+    const float room = __fdividef(MOST_SUM - __log2f(sum_over_lanes(own.sum, 1, 4)), unit());
     return own.move_to(fmaxf(fmaxf(best, LOWEST), is_huge(half) ? own.peak : own.peak - room));
   }
 };

@@ -79,24 +79,11 @@ class Mbarrier {
 // A barrier must follow.
 __device__ inline void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Named barriers for some of a block's warps. Number 0 is __syncthreads.
-__device__ inline void named_barrier_sync(int number, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
-}
-
-__device__ inline void named_barrier_arrive(int number, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
-}
-
-// A warpgroup changes its registers per thread.
+// A warpgroup changes its registers per thread, from the 168 that each of a CTA's three starts with.
 template <int COUNT>
-__device__ inline void setmaxnreg_inc() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
-}
-
-template <int COUNT>
-__device__ inline void setmaxnreg_dec() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+__device__ inline void setmaxnreg() {
+  if constexpr (COUNT > 168) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+  if constexpr (COUNT < 168) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
 // Copies the box at `at` to the shared memory of all BLOCKS blocks of the cluster, and tells each one's

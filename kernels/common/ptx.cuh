@@ -48,6 +48,23 @@ __device__ inline float fast_tanh(float x) {
 #endif
 }
 
+// Named barriers for some of a block's warps. Number 0 is __syncthreads.
+__device__ inline void named_barrier_sync(int number, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
+__device__ inline void named_barrier_arrive(int number, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
+// Picks four of the bytes of `low` and `high`, by a hex digit each. Adding 8 gives copies of that byte's
+// sign.
+__device__ inline unsigned prmt(unsigned low, unsigned high, unsigned digits) {
+  unsigned word;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(word) : "r"(low), "r"(high), "r"(digits));
+  return word;
+}
+
 __device__ inline long long clock_ns() {
   long long now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
@@ -145,6 +162,12 @@ __device__ inline unsigned load_shared_word(unsigned from) {
   unsigned word;
   asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(from) : "memory");
   return word;
+}
+
+__device__ inline uint2 load_shared_pair(unsigned from) {
+  uint2 v;
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "r"(from) : "memory");
+  return v;
 }
 
 __device__ inline uint4 load_shared(unsigned from) {

@@ -15,27 +15,29 @@ template <>
 struct BitsOf<1> {
   using type = unsigned char;
 };
-using ElemBits = BitsOf<sizeof(Elem)>::type;
 
 __device__ inline uint4 splat(unsigned word) { return {word, word, word, word}; }
 
 // A row of `dim` elements, `step` bytes apart.
-struct Row {
+template <class T>
+struct RowOf {
+  using Bits = typename BitsOf<sizeof(T)>::type;
+  static constexpr int COUNT = 16 / sizeof(T);  // in a vector
   char* data;
   long long step;
   int dim;
 
-  // The VEC elements from `column` on. Those outside the row are zero; `column` may be negative.
+  // The COUNT elements from `column` on. Those outside the row are zero; `column` may be negative.
   __device__ uint4 load(int column) const {
     const char* from = data + column * step;
     if (whole(column, from)) return *reinterpret_cast<const uint4*>(from);
     unsigned long long low = 0, high = 0;
 #pragma unroll 1
-    for (int i = max(0, -column); i < min(VEC, dim - column); ++i) {
-      const unsigned long long bits = *reinterpret_cast<const ElemBits*>(from + i * step);
-      const unsigned long long placed = bits << i % (VEC / 2) * 8 * sizeof(Elem);
-      low |= i < VEC / 2 ? placed : 0;
-      high |= i < VEC / 2 ? 0 : placed;
+    for (int i = max(0, -column); i < min(COUNT, dim - column); ++i) {
+      const unsigned long long bits = *reinterpret_cast<const Bits*>(from + i * step);
+      const unsigned long long placed = bits << i % (COUNT / 2) * 8 * sizeof(T);
+      low |= i < COUNT / 2 ? placed : 0;
+      high |= i < COUNT / 2 ? 0 : placed;
     }
     return {unsigned(low), unsigned(low >> 32), unsigned(high), unsigned(high >> 32)};
   }
@@ -48,21 +50,23 @@ struct Row {
     }
     const unsigned long long low = v.x | 1ull * v.y << 32, high = v.z | 1ull * v.w << 32;
 #pragma unroll 1
-    for (int i = 0; i < min(VEC, dim - column); ++i) {
-      const unsigned long long half = i < VEC / 2 ? low : high;
-      *reinterpret_cast<ElemBits*>(to + i * step) = half >> i % (VEC / 2) * 8 * sizeof(Elem);
+    for (int i = 0; i < min(COUNT, dim - column); ++i) {
+      const unsigned long long half = i < COUNT / 2 ? low : high;
+      *reinterpret_cast<Bits*>(to + i * step) = half >> i % (COUNT / 2) * 8 * sizeof(T);
     }
   }
 
  private:
   __device__ bool whole(int column, const char* address) const {
-    return step == sizeof(Elem) && column >= 0 && column + VEC <= dim &&
+    return step == sizeof(T) && column >= 0 && column + COUNT <= dim &&
            reinterpret_cast<unsigned long long>(address) % 16 == 0;
   }
 };
 
+using Row = RowOf<Elem>;
+
 // The row of a View at these leading indices.
-template <class ViewType, class... Index>
-__device__ inline Row row_of(const ViewType& view, int dim, Index... index) {
+template <class T = Elem, class ViewType, class... Index>
+__device__ inline RowOf<T> row_of(const ViewType& view, int dim, Index... index) {
   return {view.at(index...), view.stride[sizeof...(Index)], dim};
 }

@@ -34,9 +34,10 @@ struct RowScores {
 };
 
 // Turns dot products into scores. `each(visit)` calls `visit(x, row, key)` for all that this thread holds, so
-// that the rule's branches are taken once for them all.
+// that the rule's branches are taken once for them all. No key is before `first_key`.
 template <class Each>
-__device__ inline void to_scores(const Plan& plan, const Scoring& scoring, const RowScores* rules, Each each) {
+__device__ inline void to_scores(const Plan& plan, const Scoring& scoring, const RowScores* rules,
+                                 int first_key, Each each) {
   if (BIASED && scoring.softcap) {
     each([&](float& x, int, int) {
       x *= scoring.scale_over_softcap;
@@ -45,6 +46,10 @@ __device__ inline void to_scores(const Plan& plan, const Scoring& scoring, const
   } else {
     each([&](float& x, int, int) { x *= scoring.scale; });
   }
-  if (BIASED && scoring.slopes)
-    each([&](float& x, int row, int key) { x += rules[row].slope * rules[row].distance(plan, key); });
+  if (!BIASED || !scoring.slopes) return;
+  if (SPARSE || plan.interleave.value > 1)
+    return each([&](float& x, int row, int key) { x += rules[row].slope * rules[row].distance(plan, key); });
+  each([&](float& x, int row, int key) {  // the keys are evenly spaced
+    x += rules[row].slope * fmaf(key - first_key, plan.ranks, rules[row].distance(plan, first_key));
+  });
 }

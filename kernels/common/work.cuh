@@ -84,7 +84,7 @@ struct KvSplit : WorkTile {
 
 // The queries as the all-gather leaves them: [ranks, tokens, heads per rank, width].
 struct Queries {
-  const View<Elem, 4>& view;
+  const View<Stored, 4>& view;
   int heads_per_rank;
 
   __device__ const char* row(const Plan& plan, const KvSplit& split, int row) const {

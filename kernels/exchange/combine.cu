@@ -130,16 +130,30 @@ __device__ void exchange_chunks(const Partials& partials, const Chunks& chunks, 
     __syncthreads();  // a row's threads share its statistics
     for (int rank = 0; vec.exists && vec.leads_row && rank < buffer.ranks; ++rank)
       channel.reset_pair(rank, vec.stats_at);
+    return true;
   });
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, MERGE_BLOCKS_PER_SM)
     exchange(View<Elem, 3> partial, View<float, 2> partial_lse, View<int, 1> local_lens, const Stats* stats,
-             const Elem* extra_out, const Stats* extra_stats, Plan plan, Rows rows, Chunks chunks,
-             const __grid_constant__ SymmetricBuffer buffer, float log2_base, View<float, 1> sinks,
-             View<Elem, 3> out, View<float, 2> lse) {
-  exchange_chunks<false>({partial, partial_lse, local_lens, stats, extra_out, extra_stats, plan, rows},
-                         chunks, buffer, log2_base, sinks, out, lse);
+             const Elem* extra_out, const Stats* extra_stats, Plan plan, Rows rows,
+             const __grid_constant__ Ladder ladder, const __grid_constant__ SymmetricBuffer buffer,
+             float log2_base, View<float, 1> sinks, View<Elem, 3> out, View<float, 2> lse) {
+  // All ranks have the same plan, and so take the same step.
+  const Chunks& all = ladder.steps[0];
+  const int tokens = SPLITS ? *plan.tokens - rows.first - all.first_token : 0;
+  int step = 0;
+  while (SPLITS && step + 1 < ladder.count && tokens <= ladder.steps[step + 1].tokens) ++step;
+  const Chunks& chunks = ladder.steps[step];
+  if (blockIdx.x < chunks.count)
+    exchange_chunks<false>({partial, partial_lse, local_lens, stats, extra_out, extra_stats, plan, rows},
+                           chunks, buffer, log2_base, sinks, out, lse);
+  pdl_wait();
+  for (int chunk = blockIdx.x; step && chunk < all.count; chunk += gridDim.x) {
+    const ChunkVector vec(all, chunk, threadIdx.x);
+    if (vec.exists && vec.token >= all.first_token + chunks.tokens)
+      deliver({}, vec, all.dim, log2_base, out, lse);
+  }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, MERGE_BLOCKS_PER_SM)

@@ -74,11 +74,12 @@ class LamportChannel {
   }
 
   // Runs `exchange(chunk)` for this channel's chunks, a round each. The whole block must call it.
+  // It returns false if the chunk and all later ones are padding, which all ranks then leave out.
   // ONCE promises that there are no more chunks than channels.
   template <bool ONCE = false, class Exchange>
   __device__ void run(int chunks, int channels, Exchange exchange) {
     for (int chunk = blockIdx.x; chunk < chunks; chunk += channels) {
-      exchange(chunk);
+      if (!exchange(chunk)) break;
       ++round;
       failed = __syncthreads_or(failed);
       if (ONCE || chunk + channels >= chunks) break;

@@ -1,7 +1,7 @@
 // A layer's first launch: moves this rank's query heads, stores the new tokens that it owns and, for
 // sparse attention, picks its keys.
 //
-// Defines: FORMAT.
+// Defines: FORMAT; FP8_QUERIES, 1 if the queries travel as e4m3. A vector of a message then holds 16 of them.
 #include "common/work.cuh"
 #include "exchange/lamport.cuh"
 #include "kv/format.cuh"
@@ -9,22 +9,42 @@
 
 // Queries in one or two parts, joined on the last axis.
 struct JoinedRows {
-  const View<Elem, 3>& first;
-  const View<Elem, 3>& second;
-  int first_dim, dim;
+  const View<Stored, 3>& first;
+  const View<Stored, 3>& second;
+  int first_dim, second_dim;
+  float scale;  // that they are divided by as they are rounded; 0 if they already are e4m3
 
   __device__ uint4 load(const ChunkVector& vec) const {
+    if (!FP8_QUERIES) return joined<Elem>(vec, vec.column);
+    const int column = vec.column * sizeof(Elem);
+    if (!scale) return joined<unsigned char>(vec, column);
+    unsigned words[4];
+#pragma unroll
+    for (int i = 0; i < 16; i += VEC) {
+      float x[VEC];
+      unpack(joined<Elem>(vec, column + i), x);
+      const unsigned long long bits = quantise<8>(x, scale);
+#pragma unroll
+      for (int j = 0; j < VEC; j += 4) words[(i + j) / 4] = bits >> 8 * j;
+    }
+    return {words[0], words[1], words[2], words[3]};
+  }
+
+  template <class T>
+  __device__ uint4 joined(const ChunkVector& vec, int column) const {
     uint4 a = splat(0), b = splat(0);
-    if (vec.column < first_dim) a = row_of(first, first_dim, vec.token, vec.head).load(vec.column);
-    if (vec.column + VEC > first_dim && second.data)
-      b = row_of(second, dim - first_dim, vec.token, vec.head).load(vec.column - first_dim);
+    if (column < first_dim) a = row_of<T>(first, first_dim, vec.token, vec.head).load(column);
+    if (column + RowOf<T>::COUNT > first_dim && second_dim)
+      b = row_of<T>(second, second_dim, vec.token, vec.head).load(column - first_dim);
     return {a.x | b.x, a.y | b.y, a.z | b.z, a.w | b.w};
   }
 };
 
-// Pushes this rank's heads to every peer, and copies theirs to `out` as they arrive.
-__device__ void gather(const JoinedRows& q, const Chunks& chunks, int channels, const SymmetricBuffer& buffer,
-                       const View<Elem, 4>& out) {
+// Pushes this rank's heads to every peer, and copies theirs to `out` as they arrive. Rows past the
+// `planned` ones, if that is given, are padding and stay behind.
+__device__ void gather(const JoinedRows& q, const Chunks& chunks, int channels, const int* planned,
+                       int first_row, const SymmetricBuffer& buffer, const View<Elem, 4>& out) {
+  const int tokens = planned ? *planned : first_row + chunks.tokens;
   // When a chunk is smaller than the block, the spare threads divide the ranks.
   const int first_rank = threadIdx.x >> chunks.log2_vectors, step = THREADS >> chunks.log2_vectors;
   const auto is_peer = [&](int rank) { return rank < buffer.ranks && rank != buffer.rank; };
@@ -33,8 +53,10 @@ __device__ void gather(const JoinedRows& q, const Chunks& chunks, int channels, 
     const ChunkVector vec(chunks, chunk, threadIdx.x - (first_rank << chunks.log2_vectors));
     Row to = row_of(out, chunks.dim, first_rank, vec.token, vec.head);
     channel.start();
-    if (!vec.exists || first_rank >= buffer.ranks) return;
-    const uint4 mine = q.load(vec);
+    const bool takes_part = vec.exists && first_rank < buffer.ranks;
+    const uint4 mine = takes_part ? q.load(vec) : splat(0);
+    if (first_row + ChunkVector(chunks, chunk, 0).token >= tokens) return false;
+    if (!takes_part || first_row + vec.token >= tokens) return true;
 #pragma unroll 1
     for (int rank = first_rank; rank < buffer.ranks; rank += step)
       if (rank != buffer.rank) channel.send(rank, vec.vector_at, mine);
@@ -62,6 +84,7 @@ __device__ void gather(const JoinedRows& q, const Chunks& chunks, int channels, 
       }
     };
     buffer.ranks <= step ? receive(Batch<1>()) : receive(Batch<4>());
+    return true;
   });
 }
 
@@ -83,13 +106,15 @@ __device__ void store(long long index, const View<Elem, 3>& k, const View<Elem, 
 
 // The first `query_blocks` blocks move the queries: to every rank's `out[this rank]` over peer memory, or
 // without a symmetric buffer to `out[0]`. The next pick a row's keys each, and the rest store `rows` rows of
-// `k` and `v`.
+// `k` and `v`. The queries are the batch's rows from `first_row` on.
 extern "C" __global__ void __launch_bounds__(THREADS, SEND_BLOCKS_PER_SM)
-    send(View<Elem, 3> q, View<Elem, 3> q_rest, int first_dim, Chunks chunks, int query_blocks,
-         const __grid_constant__ SymmetricBuffer buffer, View<Elem, 4> out, View<Elem, 3> k, View<Elem, 3> v,
-         int rows, Cache cache, Plan plan, Picking picking) {
-  const JoinedRows joined{q, q_rest, first_dim, chunks.dim};
-  if (blockIdx.x < query_blocks && buffer.control) return gather(joined, chunks, query_blocks, buffer, out);
+    send(View<Stored, 3> q, View<Stored, 3> q_rest, int first_dim, int rest_dim, float q_scale, Chunks chunks,
+         int query_blocks, const int* planned, int first_row, const __grid_constant__ SymmetricBuffer buffer,
+         View<Elem, 4> out, View<Elem, 3> k, View<Elem, 3> v, int rows, Cache cache, Plan plan,
+         Picking picking) {
+  const JoinedRows joined{q, q_rest, first_dim, rest_dim, q_scale};
+  if (blockIdx.x < query_blocks && buffer.control)
+    return gather(joined, chunks, query_blocks, planned, first_row, buffer, out);
   pdl_launch_dependents();
   const int after_queries = blockIdx.x - query_blocks, after_picks = after_queries - picking.count;
   if (after_queries >= 0 && after_picks < 0) return pick<THREADS>(picking, after_queries, plan);

@@ -19,6 +19,14 @@ struct Pipeline {
     return full[use % SIZE];
   }
 
+  // For a warp that has filled its part of the stage with ordinary stores, or cp.async that it has waited
+  // for.
+  __device__ void producer_commit(unsigned use) {
+    fence_proxy_async();
+    __syncwarp();
+    full[use % SIZE].arrive(thread_index() % 32 == 0);
+  }
+
   __device__ void consumer_wait(unsigned use) const { full[use % SIZE].wait(use / SIZE); }
 
   __device__ void consumer_release(unsigned use) {

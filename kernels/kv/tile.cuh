@@ -17,13 +17,14 @@ struct Tile {
     return base + first * 128 + (row * 128 + (vector % 8 ^ row % 8) * 16) + vector / 8 * PANEL_BYTES;
   }
 
-  // A warp starts the copy of the 16 rows from `first` on. Lane `first_lane + i` knows where row i is.
+  // A warp starts the copy of the COUNT rows from `first` on. Lane `first_lane + i` knows where row i is.
   // A null row gives zeros, as do the columns that pad DIM to a multiple of 16.
+  template <int COUNT = 16>
   __device__ void fill(int first, const char* known, int first_lane, const char* any_address,
                        unsigned long long policy = l2_policy(false)) const {
     const int lane = thread_index() % 32;
 #pragma unroll
-    for (int pass = 0; pass < 4; ++pass) {
+    for (int pass = 0; pass < COUNT / 4; ++pass) {
       const int row = 4 * pass + lane / 8;
       const char* from = (const char*)__shfl_sync(WHOLE_WARP, (long long)known, first_lane + row);
 #pragma unroll

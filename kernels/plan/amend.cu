@@ -5,9 +5,8 @@
 // `rejected` or `given` may be absent. The word before the plan's table, which arrives as 0, gets the highest
 // page id in use.
 extern "C" __global__ void __launch_bounds__(256)
-    amend(int* words, int requests, int width, Plan plan, int window, View<int, 1> rejected,
-          View<int, 2> given) {
-  const Lengths lengths{words, requests, width};
+    amend(int* words, int requests, Plan plan, int window, View<int, 1> rejected, View<int, 2> given) {
+  const Lengths lengths{words, requests};
   const int request = blockIdx.x, queries = lengths.rows_before(request + 1) - lengths.rows_before(request);
   const int planned = words[requests + request], wanted = rejected.data ? rejected(request) : 0;
   const int length = planned - min(max(wanted, 0), planned - queries);
@@ -20,9 +19,10 @@ extern "C" __global__ void __launch_bounds__(256)
   const int begin = local_length(plan, length - queries + 1 - window);
   const int end = has_window && !queries ? 0 : local_length(plan, length);
   int* table = const_cast<int*>(plan.table);
+  const int start = lengths.table(request), width = lengths.table(request + 1) - start;
   int top = 0;
   for (int column = threadIdx.x; column < width; column += blockDim.x) {
-    int& page = table[request * width + column];
+    int& page = table[start + column];
     if (given.data) page = given(request, column);
     if (begin >= end || column < begin / plan.page_size || column > (end - 1) / plan.page_size) continue;
     if (page < 0) report(plan.status, PAGE_OUTSIDE);

@@ -159,11 +159,10 @@ struct Scheduler {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    schedule(const int* words, int requests, int width, Plan plan, ScheduleParams params,
-             unsigned long long* scratch) {
+    schedule(const int* words, int requests, Plan plan, ScheduleParams params, unsigned long long* scratch) {
   __shared__ int2 cuts[THREADS];
   __shared__ unsigned order[THREADS];
-  const Lengths lengths{words, requests, width};
+  const Lengths lengths{words, requests};
   const int tokens = lengths.tokens(), first_row = blockIdx.x * params.chunk_rows;
   if (threadIdx.x == 0) *plan.tokens = tokens;
   Scheduler scheduler{plan,

@@ -47,8 +47,8 @@ __device__ void pick(const Picking& picking, int row, const Plan& plan) {
   int2* picks = picks_of(rows, row);
   pdl_wait();
   const int count = compact<THREADS>(
-      positions, row, end > 0 ? width : 0, max(end - window, 0), end, plan.ranks, plan.rank, plan.interleave.value,
-      plan.status, [&](int key) { return int2{page_of(plan, token.table, key), key}; },
+      positions, row, end > 0 ? width : 0, max(end - window, 0), end, plan.ranks, plan.rank,
+      plan.interleave.value, plan.status, [&](int key) { return int2{page_of(plan, token.table, key), key}; },
       [&](int place, int2 found) { picks[place] = found; });
   if (threadIdx.x == 0) picks[-1].x = count;
 }

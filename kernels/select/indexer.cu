@@ -17,9 +17,8 @@ __device__ IndexKey key_at(const Cache& cache, const Plan& plan, int page, int s
 
 __device__ inline float relu(float x) { return x < 0 ? 0 : x; }  // NaN stays
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-    place(const int* words, int requests, int width, Plan plan) {
-  const Lengths lengths{words, requests, width};
+extern "C" __global__ void __launch_bounds__(THREADS) place(const int* words, int requests, Plan plan) {
+  const Lengths lengths{words, requests};
   const int row = blockIdx.x * THREADS + threadIdx.x;
   if (row == 0) *plan.tokens = lengths.tokens();
   if (row < lengths.tokens()) lengths.place(plan, lengths.request_of(row), row);

@@ -18,23 +18,35 @@ from tests.support.selection import HEADS, check_topk, make_indexer
 pytestmark = pytest.mark.gpu
 GQA = Scenario(1, (300, 0), ((9, 2), (1, 1)), kv_heads=1, heads_per_kv=8, dim=128, padding=1)
 MLA = {"mla": (512, 64), "steps": ((1, 2),)}
-# What differs from GQA, and the files of kernels/attend/ that then run on Hopper.
+ROWS, TALL, BOTH = {"sm90_mla_rows"}, {"mma_tall"}, {"mma_tall", "mma"}
+# What differs from GQA, and the files of kernels/attend/ that then run on Hopper, and elsewhere from sm_80.
 CASES = {
-    "tall and short steps": ({}, {"sm90_gqa", "mma"}),
-    "mma with tall work tiles": ({"page_size": 4, "window": 200, "alibi": True}, {"mma"}),
-    "mma in fp8, sparse": ({"kv_format": "fp8", "topk": 150}, {"mma"}),
-    "float32": ({"dtype": "float32"}, {"portable"}),
-    "an unaligned cache": ({"cache_strides": "odd"}, {"portable"}),
-    "a 2-CTA cluster": ({**MLA, "heads_per_kv": 128}, {"sm90_mla"}),
-    "several splits in a range": ({**MLA, "workspace": 200_000}, {"sm90_mla"}),
-    "small pages": ({**MLA, "page_size": 4}, {"sm90_mla_rows"}),
-    "sparse fp8 MLA": (
-        {**MLA, "kv_format": "fp8_ds_mla", "topk": 300, "workspace": 200_000},
-        {"sm90_mla_rows"},
+    "tall and short steps": ({}, {"sm90_gqa", "mma"}, BOTH),
+    "small pages, a window and ALiBi": (
+        {"page_size": 4, "window": 200, "alibi": True},
+        {"sm90_gqa_rows", "mma"},
+        BOTH,
     ),
-    "a small latent": ({**MLA, "mla": (128, 24)}, {"sm90_mla_any"}),
-    "4 bits": ({**MLA, "kv_format": "nvfp4_ds_mla"}, {"portable"}),
-    "prefill": ({"method": "prefill", "kv_format": "fp8", "workspace": 150_000}, {"sm90_gqa", "mma"}),
+    "fp8 and a softcap": ({"kv_format": "fp8", "softcap": 20}, {"sm90_gqa_rows", "mma"}, BOTH),
+    "fp8, sparse": ({"kv_format": "fp8", "topk": 150}, {"mma"}, {"mma"}),
+    "float32": ({"dtype": "float32"}, {"portable"}, {"portable"}),
+    "an unaligned cache": ({"cache_strides": "odd"}, {"portable"}, {"portable"}),
+    "a 2-CTA cluster": ({**MLA, "heads_per_kv": 128}, {"sm90_mla"}, TALL),
+    "several splits in a range": ({**MLA, "workspace": 200_000}, {"sm90_mla"}, TALL),
+    "MLA on small pages": ({**MLA, "page_size": 4}, ROWS, TALL),
+    "MLA in fp8": ({**MLA, "kv_format": "fp8", "dtype": "float16"}, {"sm90_mla"}, TALL),
+    "MLA in fp8 on small pages": ({**MLA, "kv_format": "fp8", "page_size": 4}, ROWS, TALL),
+    "sparse fp8 MLA": ({**MLA, "kv_format": "fp8_ds_mla", "topk": 300, "workspace": 200_000}, ROWS, TALL),
+    "4 bits": ({**MLA, "kv_format": "nvfp4_ds_mla"}, ROWS, TALL),
+    "fp8 products": ({**MLA, "heads_per_kv": 128, "kv_format": "fp8", "q_scale": 0.25}, {"sm90_mla"}, TALL),
+    "fp8 queries, widened": ({**MLA, "kv_format": "nvfp4_ds_mla", "q_scale": 0.25}, ROWS, TALL),
+    "a small latent": ({**MLA, "mla": (128, 24)}, {"sm90_mla_any"}, {"mma"}),
+    "the widest latent": ({**MLA, "mla": (960, 48), "kv_format": "fp8"}, TALL, TALL),
+    "prefill": (
+        {"method": "prefill", "kv_format": "fp8", "workspace": 150_000},
+        {"sm90_gqa", "mma"},
+        BOTH,
+    ),
 }
 
 
@@ -58,11 +70,12 @@ def ran(monkeypatch):
 def test_attention(name, ran):
     from dcp_cupy._ops.cuda import launcher
 
-    (options, expected), loops = CASES[name], {source.name for source in ATTENTION}
+    (options, on_hopper, elsewhere), loops = CASES[name], {source.name for source in ATTENTION}
     scenario = dataclasses.replace(GQA, **options)
     requests_of(scenario)
     run(1, lambda group: play(scenario, group), "cuda", timeout=300)
-    assert ran & loops == expected or launcher.device().arch != 90
+    arch = launcher.device().arch
+    assert ran & loops == (on_hopper if arch == 90 else elsewhere if arch >= 80 else {"portable"})
     assert {"schedule", "send", "reduce"} <= ran
     assert name != "prefill" or {"read_pages", "deinterleave", "dequantise", "accumulate"} <= ran
 

@@ -41,7 +41,7 @@ def every_program(arch, dtype):
     found += loops(arch, dcp.MLA(1, scale=1, latent_dim=384, dtype=dtype))[1:]
     found += loops(arch, dcp.MLA(1, scale=1, dtype=dtype, kv_format="fp8"))[1:]
     found += loops(arch, dcp.GQA(1, 1, 64, dtype=dtype, kv_format="fp8"), max_topk=1)[1:]
-    found += [kernels.SEND.program(dtype, NVFP4_DS_MLA), kernels.DEQUANTISE.program(dtype, FP8_DS_MLA)]
+    found += [kernels.send(dtype, NVFP4_DS_MLA), kernels.DEQUANTISE.program(dtype, FP8_DS_MLA)]
     keys = geometry_of(dcp.GQA(1, 1, 64, dtype=dtype), format=INDEX_FP8)
     return [*found, dispatch.for_indexer(device_of(arch), keys)]
 
@@ -63,7 +63,7 @@ def test_every_kernel_compiles_for_every_architecture():
     for arch, (qk_dim, v_dim) in itertools.product((86, 90), [(8, 256), (72, 72), (192, 128), (256, 256)]):
         jobs += [(program, arch) for program in loops(arch, dcp.GQA(1, 1, qk_dim, v_dim=v_dim))[1:]]
     for each in (FP8, FP8_DS_MLA, NVFP4_DS_MLA):
-        found = [kernels.SEND.program(FLOAT16, each), kernels.DEQUANTISE.program(FLOAT16, each)]
+        found = [kernels.send(FLOAT16, each), kernels.DEQUANTISE.program(FLOAT16, each)]
         found += loops(90, dcp.MLA(1, scale=1, dtype=FLOAT16, kv_format=each.name), max_topk=1)
         jobs += [(program, 90) for program in found]
     with ThreadPoolExecutor(os.cpu_count()) as pool:

@@ -92,13 +92,14 @@ def strided(xp, array, kind):
     return xp.asarray(storage)[window]
 
 
-def assert_close(out, lse, expected_out, expected_lse):
+def assert_close(out, lse, expected_out, expected_lse, fp8_products=False):
     """The documented accuracy limits. `lse` may be None."""
+    limit, lse_limit = (4e-2, 5e-2) if fp8_products else (LIMITS[out.dtype.name], LSE_LIMIT)
     assert out.shape == expected_out.shape
-    assert np.linalg.norm(wide(out) - expected_out) <= LIMITS[out.dtype.name] * np.linalg.norm(expected_out)
+    assert np.linalg.norm(wide(out) - expected_out) <= limit * np.linalg.norm(expected_out)
     if lse is not None:
         assert lse.dtype == np.float32
-        np.testing.assert_allclose(wide(lse), expected_lse, rtol=0, atol=LSE_LIMIT)
+        np.testing.assert_allclose(wide(lse), expected_lse, rtol=0, atol=lse_limit)
 
 
 def merged(partials, lses):

@@ -37,6 +37,7 @@ class Scenario:
     method: str = "run"  # or "prefill", which here is for GQA only
     workspace: int | None = None
     kv_format: str | None = None
+    q_scale: float | None = None  # if set, MLA's queries are fp8; some seeds give them rounded
     topk: int = 0  # how many indices each query gets
     seed: int = 0
 
@@ -69,6 +70,7 @@ class Scenario:
                 rope_dim=rope,
                 dtype=self.dtype,
                 kv_format=self.kv_format,
+                q_format=self.q_scale and "fp8",
             )
         return dcp.GQA(
             self.heads,
@@ -116,8 +118,9 @@ def requests_of(s):
         k, v = (rng.standard_normal((length, s.kv_heads, d), np.float32).astype(s.dtype) for d in s.widths)
         v = k[..., : s.mla[0]] if s.mla else v
         options = {"sinks": s.sink_logits(), "indices": indices_of(s, before, length) if s.topk else None}
+        meant = codecs.fp8(q, s.q_scale)[1] if s.q_scale else q
         requests.append(
-            (q, k, v, *dcp.reference.attention(q, *s.quantised(k, v)[1], **options, **s.variant()))
+            (q, k, v, *dcp.reference.attention(meant, *s.quantised(k, v)[1], **options, **s.variant()))
         )
     return requests
 
@@ -191,6 +194,7 @@ def play(s, group, lock=True):
     if lock and (s.method == "run" or s.workspace):
         group.arena.lock()  # so the reservation must cover every step
         assert not s.workspace or group.arena.capacity == s.workspace
+    fp8_products = s.q_scale and "fp8 products" in attn.describe()
     divides = s.heads % s.ranks == 0
     all_heads, scatter = s.all_heads or not divides, s.scatter and divides and s.method == "run"
     for q_lens, seq_lens in zip(s.steps, s.context + np.cumsum(s.steps, axis=0), strict=True):
@@ -204,6 +208,8 @@ def play(s, group, lock=True):
                 mine(group, lse),
                 mine(group, sinks[None])[0] if s.sinks else None,
             )
+        if s.q_scale and s.seed % 4 > 1:
+            q = codecs.fp8(q, s.q_scale)[0]
         originals = *(np.split(q, s.mla[:1], axis=2) if s.mla and s.seed % 2 else [q]), *s.as_kv(k, v)
         inputs = [strided(group.xp, each, s.strides) for each in originals]
         targets = [
@@ -214,6 +220,7 @@ def play(s, group, lock=True):
         if s.topk:
             options["indices"] = strided(group.xp, batch_indices(s, seq_lens, q_lens, len(q)), s.strides)
         options |= {"scatter": True} if scatter else {}
+        options |= {"q_scale": s.q_scale} if s.q_scale else {}
         given = (
             without_pages_behind_the_window(s, group.rank, table, seq_lens - q_lens) if s.window else table
         )
@@ -222,7 +229,7 @@ def play(s, group, lock=True):
         results = getattr(attn, s.method)(q, inputs[-2:], cache, return_lse=True, out=targets, **options)
         group.synchronize()
         assert results[0] is targets[0] and results[1] is targets[1]
-        assert_close(*results, out, lse)
+        assert_close(*results, out, lse, fp8_products=fp8_products)
         assert not wide(results[0])[sum(q_lens) :].any()
         for given, original in zip(inputs, originals, strict=True):
             assert host(given).tobytes() == original.tobytes()

@@ -29,6 +29,10 @@ class CpuAttender(CpuPager):
         """Whether the rows of a caller's array are dense and aligned enough for `attend`."""
         return True
 
+    def multiplies_in_fp8(self, pages: Pages, picks: Picks | None) -> bool:
+        """Whether `attend` takes e4m3 queries as they are."""
+        return False
+
     def attend(
         self, launches: LaunchList, q: Array, pages: Pages, rows: Rows, variant: int, out: Array,
         stats: Array, picks: Picks | None = None,

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from dcp_cupy._arrays import FLOAT32, Array
+from dcp_cupy._arrays import BYTE, FLOAT32, Array
+from dcp_cupy._formats import FP8
 from dcp_cupy._messages import SymmetricBuffer, message_layout
-from dcp_cupy._ops.cpu.codecs import saturated
+from dcp_cupy._ops.cpu.codecs import encode, saturated
 from dcp_cupy._ops.cpu.softmax import Softmax
 from dcp_cupy._ops.operands import LOG2_E, Cut, Partials, Result
 from dcp_cupy._spans import Spans
@@ -50,6 +51,12 @@ def _merge(outs: Sequence[Array], stats: Sequence[Array], log2_base: float, resu
         result.lse[...] = softmax.lse()
     if result.stats is not None:
         result.stats[...] = softmax.stats()
+
+
+def join(parts: Sequence[Array], out: Array, scale: float | None) -> None:
+    if scale is not None and parts[0].dtype != BYTE:
+        parts = encode(FP8, parts, (scale, scale))
+    np.concatenate(parts, -1, out[..., : sum(part.shape[2] for part in parts)])
 
 
 def accumulate(part: Result, running: Result, result: Result) -> None:

@@ -109,13 +109,15 @@ class CpuOps:
             store.attender.store(launches, store.pages, *store.parts)
 
     def send(
-        self, launches: LaunchList, parts: Sequence[Array], out: Array, buffer: Any, store: Store | None
-    ) -> None:
+        self, launches: LaunchList, parts: Sequence[Array], out: Array, buffer: Any, store: Store | None,
+        scale: float | None = None,
+    ) -> None:  # fmt: skip
         """Joins one or two `parts` of [T, heads, D] into `out`, and does `store`.
 
         `out` is [1, T, heads, D], or with a buffer in peer memory [W, T, heads, D], filled from every rank.
+        With a `scale`, as in `Queries`, it gets e4m3, and its rows are padded to whole vectors of 16 bytes.
         """
-        launches.call(np.concatenate, parts, -1, out[0])
+        launches.call(exchange.join, parts, out[0], scale)
         if store:
             self.store(launches, store)
 

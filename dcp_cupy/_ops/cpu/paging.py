@@ -23,7 +23,7 @@ class CpuPager:
     def plan(self, step: Step, table: Array = None, rejected: Array = None) -> None:
         """Takes over a step and copies its page table. Only a GPU is given `rejected`."""
         self._step = step
-        self._table: Array = None if table is None else table.astype(INT32)
+        self._table: Array = None if table is None else table.astype(INT32).reshape(-1)
 
     def lengths(self) -> Array:
         return self._step.seq_lens
@@ -52,7 +52,7 @@ class CpuPager:
 
     def _locate(self, request: Array, keys: Array) -> tuple[Array, Array]:
         """The (page, slot) of local keys."""
-        g, step = self._geometry, self._step
+        g, start = self._geometry, self._step.table_starts[request]
         if not g.paged:
-            return step.key_counts[:request].sum() + keys, np.zeros_like(keys)
-        return self._table[request, keys // g.page_size], keys % g.page_size
+            return start + keys, np.zeros_like(keys)
+        return self._table[start + keys // g.page_size], keys % g.page_size

@@ -20,11 +20,6 @@ _TALL, _SHORT = 0, 1  # the variants
 _FALLBACK = "attention falls to the portable kernel, which is many times slower, since {}"
 
 
-def _ratio(a: float, b: float) -> float:
-    """Within float32's range, and 0 where there is none."""
-    return b and min(max(a / b, -FLOAT32_MAX), FLOAT32_MAX)
-
-
 class CudaAttender(CudaPager):
     """It has a schedule for dense attention and, if that is wanted, one for sparse.
 
@@ -46,6 +41,8 @@ class CudaAttender(CudaPager):
             launcher.load(program)
         if slow := [tall for tall, _ in self.choices if not tall.source.tensor_cores]:
             warn(_FALLBACK.format(slow[0].why))
+        if g.paged and (ctas := self.choices[0][_TALL].tiling.ctas) < device.sms // 2:
+            warn(f"workspace_bytes has room for the KV splits of only {ctas} of the {device.sms} SMs")
         rows = max((tall.tiling.ctas - 1) * tall.tiling.work_rows for tall, _ in self.choices)
         self.split_scratch: tuple[Request, ...] = ((rows, g.padded_v_dim), g.dtype), ((rows, 2), FLOAT32)
         self._slopes = g.scoring.slopes and cupy.asarray(g.scoring.slopes, FLOAT32)
@@ -53,7 +50,7 @@ class CudaAttender(CudaPager):
     def prepare(self, pages: Pages) -> None:
         for sparse, pair in enumerate(self.choices):
             for choice in pair:
-                self._kernel_for(choice, sparse, pages)
+                launcher.load(self._fitted(choice, sparse, pages)[0].program)
 
     def variant_for(self, step: Step) -> int:
         return _SHORT if step.most_queries * self._schedulers[0].work_heads <= SHORT_ROWS else _TALL
@@ -67,6 +64,10 @@ class CudaAttender(CudaPager):
         *outer, (_, step) = zip(array.shape, array.strides, strict=True)
         strides = [stride for size, stride in outer if size > 1]
         return step == array.itemsize and not array.misalignment and not any(x % 16 for x in strides)
+
+    def multiplies_in_fp8(self, pages: Pages, picks: Picks | None) -> bool:
+        sparse = picks is not None
+        return self._fitted(self.choices[sparse][_TALL], sparse, pages)[0].fp8_products
 
     def picking(self, picks: Picks) -> Record:
         (count, width), window = picks.indices.shape, self.geometry.scoring.window
@@ -83,7 +84,8 @@ class CudaAttender(CudaPager):
         if rows.batch * scheduler.work_heads > SHORT_ROWS * g.max_requests:
             variant = _TALL
         choice = self.choices[sparse][variant]
-        kernel, *maps = self._kernel_for(choice, sparse, pages)
+        fitted, *maps = self._fitted(choice, sparse, pages)
+        kernel = launcher.load(fitted.program)["attend"]
         scoring = self._scoring(pages.scales)
         inputs = q, q.shape[2], where, cache_record(pages.k, pages.v, pages.scales), scheduler.plan, scoring
         later_splits = launches.scratch(*self.split_scratch)
@@ -93,26 +95,24 @@ class CudaAttender(CudaPager):
     def _scoring(self, scales: Scales) -> Record:
         rules = self.geometry.scoring
         scale, softcap = rules.scale * scales[0], rules.softcap or 0
+        ratio = softcap and min(max(scale / softcap, -FLOAT32_MAX), FLOAT32_MAX)
         return Record(
-            "Scoring", slopes=self._slopes, scale=scale, dots_per_doubling=_ratio(1, LOG2_E * scale),
-            value_scale=scales[1], softcap=softcap, scale_over_softcap=_ratio(scale, softcap),
-            window=rules.window,
+            "Scoring", slopes=self._slopes, scale=scale, value_scale=scales[1], softcap=softcap,
+            scale_over_softcap=ratio, window=rules.window,
         )  # fmt: skip
 
     def _rows(self, rows: Rows, picks: Picks | None) -> Record:
         g, room, chunk = self.geometry, picks and picks.room, rows.first // self.geometry.chunk_rows
         return Record("Rows", picks=room, most_picks=g.max_topk, chunk=chunk, **rows._asdict())
 
-    def _kernel_for(
-        self, choice: Choice, sparse: int, pages: Pages
-    ) -> tuple[launcher.Kernel, *tuple[Record, ...]]:
+    def _fitted(self, choice: Choice, sparse: int, pages: Pages) -> tuple[Choice, *tuple[Record, ...]]:
         """The chosen kernel with any tensor maps, or the portable one if the cache's layout forces that."""
         fits, maps = self.takes_as_it_lies(pages.k) and self.takes_as_it_lies(pages.v), None
         if fits and choice.source.tma:
-            maps = tma.maps(pages.k, pages.v, choice.tiling.tma_rows, self.geometry.paged)
+            k, v = (x.view(self.geometry.dtype) for x in (pages.k, pages.v))  # bytes go in pairs
+            maps = tma.maps(k, v, choice.tiling.tma_rows, self.geometry.paged)
             fits = maps is not None
         if not fits and choice.source.tensor_cores:
             choice = dispatch.for_odd_cache(launcher.device(), self._kinds[sparse])
             self._warn(_FALLBACK.format(choice.why))
-        kernel = launcher.load(choice.program)["attend"]
-        return (kernel, maps) if maps else (kernel,)
+        return (choice, maps) if maps else (choice,)

@@ -4,7 +4,7 @@ import functools
 from typing import NamedTuple
 
 from dcp_cupy._arrays import INT32_MAX, ceil_div
-from dcp_cupy._constants import BLOCK_THREADS
+from dcp_cupy._constants import BLOCK_THREADS, LADDER_STEPS
 from dcp_cupy._ops.cuda.abi import Record, divisor
 from dcp_cupy._ops.operands import Cut
 
@@ -53,3 +53,11 @@ def cut_message(cut: Cut, dim: int, itemsize: int, blocks: int = 1, splits: bool
         log2_lanes=lanes.bit_length() - 1,
     )
     return Chunks(record, count, fits_block)
+
+
+@functools.lru_cache(maxsize=4096)
+def ladder(cut: Cut, dim: int, itemsize: int, blocks: int, splits: bool) -> Record:
+    """Only our own results, which have splits, can turn out to be padding."""
+    sizes = dict.fromkeys(ceil_div(cut.tokens, 2**i) for i in range(LADDER_STEPS if splits else 1))
+    steps = [cut_message(cut._replace(tokens=n), dim, itemsize, blocks, splits).record for n in sizes]
+    return Record("Ladder", steps=steps, count=len(steps))

@@ -53,6 +53,7 @@ class Program:
     arch_specific: bool = False  # whether it uses instructions that later GPUs lack
     shared_bytes: int = 0  # dynamic shared memory per CTA
     cluster: int = 1  # CTAs
+    as_ptx: bool = False  # for the driver to finish, on a later GPU than it is compiled for
 
     def options(self, arch: int) -> list[str]:
         defines = CONSTANTS | {
@@ -63,7 +64,7 @@ class Program:
             "SPARSE": 0,
             **dict(self.defines),
         }
-        target = f"-arch=sm_{arch}{'a' * self.arch_specific}"
+        target = f"-arch={'compute' if self.as_ptx else 'sm'}_{arch}{'a' * self.arch_specific}"
         return ["-std=c++17", "-default-device", target, *(f"-D{name}={x}" for name, x in defines.items())]
 
 
@@ -118,7 +119,7 @@ def compile_uncached(program: Program, arch: int, *extra_options: str) -> tuple[
     options = [option.encode() for option in (*program.options(arch), *extra_options)]
     try:
         _nvrtc("nvrtcCompileProgram", handle, len(options), options)
-        return fetch("CUBIN"), log()
+        return fetch("PTX" if program.as_ptx else "CUBIN"), log()
     except RuntimeError as error:
         raise RuntimeError(f"{program} does not compile:\n{log()}") from error
     finally:

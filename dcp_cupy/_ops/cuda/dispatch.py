@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from dcp_cupy._arena import ALIGNMENT
 from dcp_cupy._constants import STATS_BYTES
+from dcp_cupy._formats import FP8
 from dcp_cupy._ops.cuda import kernels, tilings
 from dcp_cupy._ops.cuda.compiler import Program
-from dcp_cupy._ops.cuda.kernels import ATTENTION, MMA, PORTABLE, SM90_GQA, AttentionSource
+from dcp_cupy._ops.cuda.kernels import ATTENTION, MMA, PORTABLE, AttentionSource
 from dcp_cupy._ops.cuda.tilings import Device, Tiling
 from dcp_cupy._step import Geometry
 
@@ -21,6 +22,7 @@ class Choice(NamedTuple):
     program: Program
     tiling: Tiling
     why: str
+    fp8_products: bool
 
 
 def tensor_cores_need(device: Device, g: Geometry) -> list[str]:
@@ -61,9 +63,12 @@ def instantiate(source: AttentionSource, device: Device, g: Geometry, why: str =
     # The plain loop needs a scale above 0, in float32 and times any k_scale.
     biased = bool(g.scoring.softcap or g.scoring.slopes or g.scoring.scale < 2**-60)
     defines = {"QK_DIM": g.qk_dim, "V_DIM": g.v_dim, "BIASED": int(biased), "SPARSE": int(g.max_topk > 0)}
+    fp8_products = source.fp8_products and g.fp8_queries and g.format is FP8
+    defines |= {"FP8_PRODUCTS": int(fp8_products)} if source.fp8_products else {}
     program = source.program(g.dtype, g.format, **defines, **dict(tiling.defines))
     program = dataclasses.replace(program, shared_bytes=tiling.shared_bytes, cluster=cluster)
-    return Choice(source, program, tiling._replace(ctas=tiling.ctas - tiling.ctas % cluster), why)
+    tiling = tiling._replace(ctas=tiling.ctas - tiling.ctas % cluster)
+    return Choice(source, program, tiling, why, fp8_products)
 
 
 def choose(device: Device, g: Geometry) -> Choice:
@@ -85,8 +90,10 @@ def choose(device: Device, g: Geometry) -> Choice:
 def for_steps(device: Device, g: Geometry) -> tuple[Choice, Choice]:
     """The kernels for tall steps and for short ones. Either can follow the other's schedule."""
     tall = choose(device, g)
-    if tall.source is SM90_GQA and not _unmet_needs(MMA, device, g):
-        short = instantiate(MMA, device, g, "these are bound by reading, and cp.async reads pages faster")
+    if tall.source.tall and not _unmet_needs(MMA, device, g):
+        short = instantiate(MMA, device, g, "these have few rows, and are bound by reading")
+        if g.max_topk:  # a work tile is then one token
+            return short, short
         if short.tiling.work_rows == tall.tiling.work_rows:
             return tall, short
     return tall, tall
@@ -112,13 +119,18 @@ def describe(device: Device, g: Geometry) -> dict[str, str]:
         found[steps] = tall
     if found[steps].source.tensor_cores and g.paged:
         found["a cache with unaligned rows"] = for_odd_cache(device, g)
-    return {steps: f"{x.source.name} ({x.source.how}), since {x.why}" for steps, x in found.items()}
+    return {
+        steps: f"{x.source.name} ({x.source.how}{', with fp8 products' * x.fp8_products}), since {x.why}"
+        for steps, x in found.items()
+    }
 
 
 def for_attention(device: Device, g: Geometry) -> list[Program]:
     """What a layer launches, besides the kernels of every exchange."""
     found = [choice.program for kind in kinds(g) for choice in for_steps(device, kind)]
-    found += [kernels.SCHEDULE.program(), kernels.AMEND.program(), kernels.SEND.program(g.dtype, g.format)]
+    found += [kernels.SCHEDULE.program(), kernels.AMEND.program(), kernels.send(g.dtype, g.format)]
+    if g.fp8_queries:
+        found += [kernels.send(g.dtype, g.format, True), kernels.DEQUANTISE.program(g.dtype, FP8)]
     return [*found, kernels.combine(g.dtype, True, g.layout.size)]
 
 

@@ -4,23 +4,23 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from dcp_cupy._arrays import Array, DType, ceil_div
+from dcp_cupy._arrays import BYTE, Array, DType, ceil_div
 from dcp_cupy._constants import BLOCK_THREADS, MAX_STATES, MERGE_BLOCKS_PER_SM, SEND_BLOCKS_PER_SM
 from dcp_cupy._formats import PLAIN
 from dcp_cupy._launches import LaunchList
 from dcp_cupy._messages import SymmetricBuffer
 from dcp_cupy._ops.cuda import kernels, launcher, memory
 from dcp_cupy._ops.cuda.abi import Record
-from dcp_cupy._ops.cuda.chunks import NOMINAL_BLOCKS, Chunks, cut_message
+from dcp_cupy._ops.cuda.chunks import NOMINAL_BLOCKS, Chunks, cut_message, ladder
 from dcp_cupy._ops.cuda.gather import cache_record, token_blocks
 from dcp_cupy._ops.operands import Cut, Partials, Result, Store
 
-_send = launcher.loader(kernels.SEND.program)
+_send = launcher.loader(kernels.send)
 _combine = launcher.loader(kernels.combine)
 _rows = launcher.loader(kernels.ROWS.program)
 
 _NO_SPLITS = None, None, None, None
-_NO_QUERIES = None, None, 0, None, 0, None, None
+_NO_QUERIES = None, None, 0, 0, 0, None, 0, None, 0, None, None
 _NO_STORE = None, None, 0, None, None, None
 
 
@@ -57,36 +57,47 @@ def copy(launches: LaunchList, source: Array, target: Array, gain: float = 1) ->
     kernel(launches, (chunks.blocks, len(source)), source, source.shape[1], gain, target, chunks.record)
 
 
-def _storing(store: Store) -> tuple[launcher.Kernel, int, tuple[Any, ...]]:
-    """The `send` kernel for the cache's format, the blocks that store and pick, and their arguments."""
-    attender, pages, parts, picks = store
+def _storing(store: Store) -> tuple[int, tuple[Any, ...]]:
+    """The blocks of the `send` kernel that store and pick, and their arguments."""
+    attender, pages, parts, picks, _ = store
     g, blocks, tokens = attender.geometry, len(picks.indices) if picks else 0, (None, None, 0)
     if parts:
         # With whole rows, the second part takes a whole warp.
         second_dim = 32 * 16 // g.dtype.itemsize if g.format.row_bytes else parts[1].shape[2]
         blocks, tokens = blocks + token_blocks(parts[0], second_dim), (parts[0], parts[1], len(parts[0]))
     cache = cache_record(pages.parts[0], pages.parts[1], pages.scales)
-    arguments = *tokens, cache, attender.plan_record, picks and attender.picking(picks)
-    return _send(g.dtype, g.format)["send"], blocks, arguments
+    return blocks, (*tokens, cache, attender.plan_record, picks and attender.picking(picks))
 
 
 def store(launches: LaunchList, store: Store) -> None:
-    kernel, blocks, arguments = _storing(store)
-    kernel(launches, blocks, *_NO_QUERIES, *arguments)
+    g, (blocks, arguments) = store.attender.geometry, _storing(store)
+    _send(g.dtype, g.format)["send"](launches, blocks, *_NO_QUERIES, *arguments)
 
 
 def send(
     launches: LaunchList, parts: Sequence[Array], out: Array, buffer: SymmetricBuffer | None,
-    store: Store | None,
+    store: Store | None, scale: float | None = None,
 ) -> None:  # fmt: skip
+    first, second = parts[0], parts[1] if len(parts) > 1 else None
+    g = store and store.attender.geometry
+    dtype, cache_format = (g.dtype, g.format) if g else (out.dtype, PLAIN)
+    kernel = _send(dtype, cache_format, scale is not None)["send"]
+    out = out if scale is None else out.view(dtype)
     if buffer and buffer.peers:
         chunks = _whole(out, min(buffer.peers.channels, NOMINAL_BLOCKS // 2))
         blocks = min(chunks.blocks, buffer.peers.channels)
     else:
         blocks = (chunks := _whole(out)).blocks
-    kernel, more, storing = _storing(store) if store else (_send(out.dtype, PLAIN)["send"], 0, _NO_STORE)
-    queries = parts[0], parts[1] if len(parts) > 1 else None, parts[0].shape[2], chunks.record, blocks
-    kernel(launches, blocks + more, *queries, buffer and _buffer_record(buffer), out, *storing)
+    more, storing = _storing(store) if store else (0, _NO_STORE)
+    widths = first.shape[2], 0 if second is None else second.shape[2]
+    queries = first, second, *widths, 0 if first.dtype == BYTE else scale or 0, chunks.record, blocks
+    # A lone row goes even if it is padding, which saves the shortest steps a trip to memory.
+    rows = (
+        (store.attender.plan_record.fields["tokens"], store.first_row)
+        if store and len(first) > 1
+        else (None, 0)
+    )
+    kernel(launches, blocks + more, *queries, *rows, buffer and _buffer_record(buffer), out, *storing)
 
 
 def _cut(partials: Partials, cut: Cut, blocks: int = NOMINAL_BLOCKS) -> Chunks:
@@ -139,7 +150,9 @@ def exchange_direct(launches: LaunchList, partials: Partials, cut: Cut, buffer: 
         channels = channels // SEND_BLOCKS_PER_SM * MERGE_BLOCKS_PER_SM
     chunks = _cut(partials, cut, channels)
     once = partials.splits is not None and chunks.fits_block and chunks.blocks <= channels
-    arguments = *_reading(partials), chunks.record, _buffer_record(buffer), *_writing(partials, result)
+    sizes = partials.out.shape[2], partials.out.itemsize, channels, partials.splits is not None
+    cuts = chunks.record if once else ladder(cut, *sizes)
+    arguments = *_reading(partials), cuts, _buffer_record(buffer), *_writing(partials, result)
     kernel = _kernel("exchange_once" if once else "exchange", partials)
     kernel(launches, min(chunks.blocks, channels), *arguments)
 

@@ -44,11 +44,10 @@ def dequantise(
 
 
 def read_pages(
-    launches: LaunchList, cache: Record, plan: Record, width: int, spans: Spans, parts: Sequence[Array]
+    launches: LaunchList, cache: Record, plan: Record, starts: Array, spans: Spans, parts: Sequence[Array]
 ) -> None:
     (first, second), rank = parts, plan.fields["rank"]
     counts, blocks = spans.counts[rank], token_blocks(first, second.shape[2])
-    starts = np.arange(len(counts)) * width
     table = memory.upload(np.array([counts.cumsum(), -spans.row_shifts[rank], starts]))
     _tokens(first.dtype)["read_pages"](launches, blocks, cache, plan, table, len(counts), len(first), *parts)
 

@@ -13,6 +13,7 @@ from dcp_cupy._step import Geometry
 
 _HOPPER, _FROM_AMPERE, _FROM_VOLTA = range(90, 91), range(80, 1000), range(70, 1000)
 _KV_FORMATS = PLAIN, FP8, FP8_DS_MLA, NVFP4_DS_MLA
+Widths = tuple[str, Callable[[Geometry], bool]]  # in words, and as a test
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,12 @@ class Source:
 class AttentionSource(Source):
     how: str
     layers: tuple[str, ...]
-    widths: tuple[str, Callable[[Geometry], bool]]  # in words, and as a test
+    widths: Widths
     tiling: Callable[[Device, Geometry], Tiling | None]
     tensor_cores: bool = True  # they need a 16-bit type, and cache rows that are aligned to 16 bytes
     tma: bool = False  # it needs dense attention, on pages that are a multiple of 8 tokens
+    tall: bool = False  # it is made for many query rows, and leaves steps with few to MMA
+    fp8_products: bool = False  # it multiplies fp8 queries and an "fp8" cache as they are
     cluster: int = 1  # CTAs that divide a token's heads and share each TMA copy, if the heads allow it
 
     @property
@@ -47,40 +50,56 @@ def _multiples(g: Geometry, plain: int, quantised: int) -> bool:
     return not any(dim % (quantised if g.format.name else plain) for dim in (g.qk_dim, g.v_dim))
 
 
-_HEADS = (
-    "heads of up to 256 in multiples of 8, or of 32 with fp8",
-    lambda g: max(g.qk_dim, g.v_dim) <= 256 and _multiples(g, 8, 32),
-)
-_DEEPSEEK = (
-    "a latent of 512 and a rope part of up to 64 in multiples of 8, or of 16 with fp8",
-    lambda g: g.v_dim == 512 and g.qk_dim <= 576 and _multiples(g, 8, 16),
-)
+def _heads(fp8_step: int) -> Widths:
+    return (
+        f"heads of up to 256 in multiples of 8, or of {fp8_step} with fp8",
+        lambda g: max(g.qk_dim, g.v_dim) <= 256 and _multiples(g, 8, fp8_step),
+    )
+
+
+def _deepseek(fp8_step: int) -> Widths:
+    return (
+        f"a latent of 512 and a rope part of up to 64 in multiples of 8, or of {fp8_step} with fp8",
+        lambda g: g.v_dim == 512 and g.qk_dim <= 576 and _multiples(g, 8, fp8_step),
+    )
+
+
+_WHOLE_VECTORS = "widths in multiples of 8, or of 16 with fp8", lambda g: _multiples(g, 8, 16)
 _ANY_LATENT = (
     "a latent in multiples of 128 and a rope part in multiples of 8",
     (lambda g: g.v_dim % 128 == g.qk_dim % 8 == 0),
 )
 
-# A layer gets the first of these that takes it.
+# A layer gets the first of these that takes it, and with a tall one also MMA.
 ATTENTION = (
-    SM90_GQA := AttentionSource(
-        "attend/sm90_gqa.cu", pdl=True, formats=(PLAIN,), archs=_HOPPER, layers=("GQA",), widths=_HEADS,
-        tma=True, tiling=tilings.sm90_gqa, how="wgmma, fed by TMA",
+    AttentionSource(
+        "attend/sm90_gqa.cu", pdl=True, formats=(PLAIN,), archs=_HOPPER, layers=("GQA",), widths=_heads(16),
+        tma=True, tall=True, tiling=tilings.sm90_gqa, how="wgmma, fed by TMA",
     ),
     AttentionSource(
-        "attend/sm90_mla.cu", pdl=True, formats=(PLAIN,), archs=_HOPPER, layers=("MLA",), widths=_DEEPSEEK,
-        tma=True, cluster=2, tiling=tilings.sm90_mla, how="wgmma, fed by TMA",
+        "attend/sm90_gqa_rows.cu", pdl=True, formats=(PLAIN, FP8), archs=_HOPPER, layers=("GQA",),
+        widths=_heads(16), tall=True, tiling=tilings.sm90_gqa_rows, how="wgmma, fed row by row by cp.async",
     ),
     AttentionSource(
-        "attend/sm90_mla_rows.cu", pdl=True, formats=(PLAIN, FP8, FP8_DS_MLA), archs=_HOPPER, layers=("MLA",),
-        widths=_DEEPSEEK, tiling=tilings.sm90_mla_rows, how="wgmma, fed row by row by cp.async",
+        "attend/sm90_mla.cu", pdl=True, formats=(PLAIN, FP8), archs=_HOPPER, layers=("MLA",),
+        widths=_deepseek(32), tma=True, fp8_products=True, cluster=2, tiling=tilings.sm90_mla,
+        how="wgmma, fed by TMA",
+    ),
+    AttentionSource(
+        "attend/sm90_mla_rows.cu", pdl=True, formats=_KV_FORMATS, archs=_HOPPER, layers=("MLA",),
+        widths=_deepseek(16), tiling=tilings.sm90_mla_rows, how="wgmma, fed row by row by cp.async",
     ),
     AttentionSource(
         "attend/sm90_mla_any.cu", pdl=True, formats=(PLAIN,), archs=_HOPPER, layers=("MLA",),
         widths=_ANY_LATENT, tiling=tilings.sm90_mla_any, how="wgmma, fed by cp.async",
     ),
+    AttentionSource(
+        "attend/mma_tall.cu", pdl=True, formats=_KV_FORMATS, archs=_FROM_AMPERE, layers=("GQA", "MLA"),
+        widths=_WHOLE_VECTORS, tall=True, tiling=tilings.mma_tall, how="mma.sync, warps dividing the rows",
+    ),
     MMA := AttentionSource(
         "attend/mma.cu", pdl=True, formats=(PLAIN, FP8), archs=_FROM_AMPERE, layers=("GQA", "MLA"),
-        widths=_HEADS, tiling=tilings.mma, how="mma.sync, fed by cp.async",
+        widths=_heads(32), tiling=tilings.mma, how="mma.sync, warps dividing the keys",
     ),
     PORTABLE := AttentionSource(
         "attend/portable.cu", pdl=True, formats=_KV_FORMATS, layers=("GQA", "MLA"), tensor_cores=False,
@@ -109,5 +128,9 @@ def combine(dtype: DType, splits: bool, ranks: int = 1) -> Program:
     return COMBINE.program(dtype, SPLITS=int(splits), MOST_STATES=8 if not splits else 2 if ranks == 2 else 4)
 
 
+def send(dtype: DType, cache_format: Format = PLAIN, fp8_queries: bool = False) -> Program:
+    return SEND.program(dtype, cache_format, FP8_QUERIES=int(fp8_queries))
+
+
 def for_exchanges(dtype: DType) -> list[Program]:
-    return [SEND.program(dtype, PLAIN), combine(dtype, False), ROWS.program(dtype)]
+    return [send(dtype), combine(dtype, False), ROWS.program(dtype)]

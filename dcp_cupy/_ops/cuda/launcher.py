@@ -1,8 +1,11 @@
 """Loads compiled programs, and makes entries of launch lists from their kernels."""
 
 import array
+import contextlib
+import dataclasses
 import functools
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import cupy
@@ -10,7 +13,7 @@ from cuda.bindings import driver
 
 from dcp_cupy._launches import SCRATCH, LaunchList, Slots
 from dcp_cupy._ops.cuda import abi, compiler
-from dcp_cupy._ops.cuda.tilings import Device
+from dcp_cupy._ops.cuda.tilings import SHARED_KIB, Device
 
 _MOST_THREADS = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
 _MOST_SHARED_BYTES = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -18,21 +21,36 @@ _current_stream = cupy.cuda.get_current_stream
 _current_device = cupy.cuda.runtime.getDevice
 _launch = driver.cuLaunchKernelEx
 _loading = threading.Lock()
-_loaded: dict[tuple[int, compiler.Program], dict[str, "Kernel"]] = {}
+_loaded: dict[tuple[int, Device, compiler.Program], dict[str, "Kernel"]] = {}
+_older_arch: int | None = None
+
+
+@contextlib.contextmanager
+def acting_as(arch: int | None) -> Iterator[None]:
+    """Runs an older GPU's kernels on this one, through their PTX. It is for tests and benchmarks."""
+    global _older_arch
+    before, _older_arch = _older_arch, arch
+    try:
+        yield
+    finally:
+        _older_arch = before
 
 
 def device() -> Device:
     """The current GPU."""
-    return _describe(_current_device())
+    return _describe(_current_device(), _older_arch)
 
 
 @functools.cache
-def _describe(index: int) -> Device:
+def _describe(index: int, older_arch: int | None) -> Device:
     found = cupy.cuda.runtime.getDeviceProperties(index)
     arch = 10 * found["major"] + found["minor"]
     if arch < 70:
         raise RuntimeError(f"dcp_cupy needs compute capability 7.0 or later; GPU {index} has {arch / 10}")
-    return Device(arch, found["multiProcessorCount"], found["sharedMemPerBlockOptin"])
+    real = Device(arch, found["multiProcessorCount"], found["sharedMemPerBlockOptin"])
+    if older_arch and (older_arch > arch or 1024 * SHARED_KIB[older_arch] > real.shared_bytes):
+        raise ValueError(f"this sm_{arch} GPU cannot run the kernels of sm_{older_arch}")
+    return Device(older_arch, real.sms, 1024 * SHARED_KIB[older_arch]) if older_arch else real
 
 
 class Kernel:
@@ -120,11 +138,11 @@ class KernelLaunch:
 
 def load(program: compiler.Program) -> dict[str, Kernel]:
     """The program's kernels on the current GPU, by name."""
-    key = _current_device(), program
+    key = _current_device(), device(), program
     with _loading:
         if key not in _loaded:
             module, signatures = cupy.cuda.Module(), abi.signatures(program)
-            module.load(compiler.cubin(program, device().arch))
+            module.load(compiler.cubin(dataclasses.replace(program, as_ptx=bool(_older_arch)), device().arch))
             _loaded[key] = {name: Kernel(module, name, each, program) for name, each in signatures.items()}
         return _loaded[key]
 
@@ -133,7 +151,7 @@ def loader(make_program: Any) -> Any:
     """`load(make_program(*key))`, remembered for each GPU."""
 
     @functools.cache
-    def on_device(device: int, *key: Any) -> dict[str, Kernel]:
+    def on_device(index: int, older_arch: int | None, *key: Any) -> dict[str, Kernel]:
         return load(make_program(*key))
 
-    return lambda *key: on_device(_current_device(), *key)
+    return lambda *key: on_device(_current_device(), _older_arch, *key)

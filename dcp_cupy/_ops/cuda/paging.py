@@ -44,19 +44,17 @@ class CudaPager:
             work_rows=0,
         )
 
-    def upload(self, step: Step, table: Array, rejected: Array) -> tuple[Array, int, int]:
+    def upload(self, step: Step, table: Array, rejected: Array) -> tuple[Array, int]:
         """Returns the fields of `Lengths` in kernels/plan/tokens.cuh."""
-        requests = self._requests = len(step.q_lens)
-        self._width, on_gpu = step.width, table if isinstance(table, cupy.ndarray) else None
-        stage = self._uploader.stage(self._table_at + requests * step.width * (on_gpu is None))
+        requests, self._starts = len(step.q_lens), step.table_starts
+        on_gpu, on_host = (table, None) if isinstance(table, cupy.ndarray) else (None, table)
+        stage = self._uploader.stage(self._table_at + (0 if on_host is None else table.size))
         stage[:requests], stage[requests : 2 * requests] = step.row_ends, step.seq_lens
-        stage[self._table_at - 1] = 0
-        if not self.geometry.paged:
-            stage[2 * requests : 3 * requests] = step.key_counts.cumsum()
-        elif on_gpu is None:
-            stage[self._table_at :].reshape(requests, step.width)[...] = table
+        stage[2 * requests : 3 * requests], stage[self._table_at - 1] = self._starts[1:], 0
+        if on_host is not None:
+            stage[self._table_at :].reshape(table.shape)[...] = table
         self._uploader.upload(stage)
-        lengths = self._uploader.words, requests, step.width
+        lengths = self._uploader.words, requests
         if on_gpu is not None or rejected is not None:
             window = self.geometry.scoring.window
             self._amend(AT_ONCE, requests, *lengths, self.plan_record, window, rejected, on_gpu)
@@ -64,8 +62,9 @@ class CudaPager:
 
     def lengths(self) -> Array:
         """The planned lengths less `rejected`."""
-        return self._uploader.words[self._requests : 2 * self._requests]
+        requests = len(self._starts) - 1
+        return self._uploader.words[requests : 2 * requests]
 
     def read(self, launches: LaunchList, pages: Pages, spans: Spans, parts: Sequence[Array]) -> None:
         cache = gather.cache_record(pages.parts[0], pages.parts[1], pages.scales)
-        gather.read_pages(launches, cache, self.plan_record, self._width, spans, parts)
+        gather.read_pages(launches, cache, self.plan_record, self._starts[:-1], spans, parts)

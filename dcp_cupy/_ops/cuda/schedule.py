@@ -63,7 +63,7 @@ class Scheduler:
         tidy = (n for n in choices if groups % n == 0 and 100 * (ctas % n) <= idle_percent * ctas)
         return max(tidy, default=siblings if choices else 1)
 
-    def schedule(self, lengths: tuple[Array, int, int], tokens: int, variant: int) -> None:
+    def schedule(self, lengths: tuple[Array, int], tokens: int, variant: int) -> None:
         chunks = ceil_div(max(1, tokens), self._geometry.chunk_rows)
         if (sizes := (chunks, *lengths[1:], variant)) != self._sizes:  # most steps repeat the last one's
             self._sizes, self._launches = sizes, LaunchList()

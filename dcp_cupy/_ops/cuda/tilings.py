@@ -8,7 +8,10 @@ from dcp_cupy._arrays import round_up
 from dcp_cupy._constants import MAX_CTAS
 from dcp_cupy._step import Geometry
 
+# The most shared memory that one CTA may have, on each architecture.
+SHARED_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
 _SMALL_BYTES = 1024  # of shared memory, for a kernel's barriers and factors
+_MMA_REGISTERS = 216  # of a thread's 255, that queries, scores and outputs may take
 
 
 class Device(NamedTuple):
@@ -42,19 +45,31 @@ def _tma_rows(g: Geometry, tile_keys: int) -> int:
     return math.gcd(g.page_size, tile_keys) if g.paged else tile_keys
 
 
-def sm90_gqa(device: Device, g: Geometry) -> Tiling | None:
-    keys = 128 if max(g.qk_dim, g.v_dim) <= 128 else 64
+def _wgmma_gqa_keys(g: Geometry) -> int:
+    return 128 if max(g.qk_dim, g.v_dim) <= 128 else 64
+
+
+def sm90_gqa_rows(device: Device, g: Geometry) -> Tiling | None:
+    keys = _wgmma_gqa_keys(g)
     fixed_bytes = 128 * _row_bytes(max(g.qk_dim, g.v_dim)) + _SMALL_BYTES
     stage_bytes = keys * (_row_bytes(g.qk_dim) + _row_bytes(g.v_dim))
     stages = min(6, (device.shared_bytes - fixed_bytes) // stage_bytes)
-    tiling = Tiling(device.sms, 128, 128, keys, _tma_rows(g, keys), 64, fixed_bytes + stages * stage_bytes)
+    tiling = Tiling(device.sms, 128, 128, keys, 0, 64, fixed_bytes + stages * stage_bytes)
     return tiling._replace(defines=(("TILE_KEYS", keys), ("STAGES", stages))) if stages >= 2 else None
 
 
+def sm90_gqa(device: Device, g: Geometry) -> Tiling | None:
+    tiling = sm90_gqa_rows(device, g)
+    return tiling and tiling._replace(tma_rows=_tma_rows(g, _wgmma_gqa_keys(g)))
+
+
+def _least_keys(g: Geometry, work_rows: int) -> int:
+    """With many heads, a split of MLA has a result as large as a tile of keys."""
+    return 128 if g.values_in_keys and work_heads(g, work_rows) > 32 else 64
+
+
 def _wgmma_mla(device: Device, g: Geometry, shared_bytes: int) -> Tiling:
-    # With many heads, a split's result is as large as a tile of keys.
-    least_keys = 128 if work_heads(g, 64) > 32 else 64
-    return Tiling(device.sms, 64, 64, 64, 0, least_keys, shared_bytes + _SMALL_BYTES)
+    return Tiling(device.sms, 64, 64, 64, 0, _least_keys(g, 64), shared_bytes + _SMALL_BYTES)
 
 
 def sm90_mla_rows(device: Device, g: Geometry) -> Tiling:
@@ -78,6 +93,25 @@ def mma(device: Device, g: Geometry) -> Tiling | None:
         if (shared_bytes := stages * 16 * warps * key_bytes) <= device.shared_bytes:
             defines = ("WARPS", warps), ("STAGES", stages)
             return Tiling(device.sms, 16 * warps, 8 * warps, 16, shared_bytes=shared_bytes, defines=defines)
+    return None
+
+
+def mma_tall(device: Device, g: Geometry) -> Tiling | None:
+    """It has as many warps as `mma`, where that fits, so that either can follow the other's schedule."""
+    short = mma(device, g) if max(g.qk_dim, g.v_dim) <= 256 else None
+    warps = short.work_rows // 16 if short else 8
+    held = round_up(g.qk_dim, 16) // 4 + round_up(g.v_dim, 16) // 2  # registers for 16 rows, in and out
+    team = next(n for n in (1, 2, 4) if held <= n * (_MMA_REGISTERS - 16 // 2))
+    rows, widest = 16 * warps // team, _row_bytes(max(g.qk_dim, g.v_dim))
+    key_bytes = _row_bytes(g.qk_dim) + (0 if g.values_in_keys else _row_bytes(g.v_dim))
+    for keys in (128, 64, 32, 16):
+        exchanged = warps * 16 * keys * 4 if team > 1 else 0
+        stages = min(4, (device.shared_bytes - exchanged) // (keys * key_bytes))
+        if keys <= 16 * warps and held // team + keys // 2 <= _MMA_REGISTERS and stages >= 2:
+            shared_bytes = max(stages * keys * key_bytes + exchanged, rows * widest)
+            sizes = {"WARPS": warps, "TEAM_WARPS": team, "TILE_KEYS": keys, "STAGES": stages}
+            defines = *sizes.items(), ("VALUES_IN_KEYS", int(g.values_in_keys))
+            return Tiling(device.sms, rows, rows, keys, 0, _least_keys(g, rows), shared_bytes, defines)
     return None
 
 

@@ -3,7 +3,7 @@
 
 struct Format {
   static constexpr bool WHOLE_ROWS = true;
-  static constexpr int BLOCK = 16, ROPE_AT = 256;
+  static constexpr int BLOCK = 16, ROPE_AT = 256, ROW_BYTES = 352;
 
   __device__ static int scale_at(int column) { return 320 + 8 * (column / BLOCK % 4) + column / BLOCK / 4; }
 

@@ -1,0 +1,130 @@
+"""Checks a page table on the host, at a cost that follows the ids in use and not the table's size."""
+
+import functools
+
+import numpy as np
+
+from dcp_cupy._arrays import INT32_MAX, Array, DType
+from dcp_cupy._constants import NO_WINDOW
+from dcp_cupy._layout import local_lens
+from dcp_cupy._step import Geometry, Step, largest, ragged
+
+_SMALL = 2**15  # ids, which are read in less time than it takes to pick some of them
+
+
+def checked_ids(g: Geometry, step: Step, table: Array, width: int) -> Array:
+    """The first `width` columns or, if most of those are unused, each request's ids laid end to end.
+
+    It fills in the step's `table_starts`, `top_page` and `overwrite`.
+    """
+    keys = local_lens(g.layout, step.seq_lens, g.rank)
+    counts = (keys + (g.page_size - 1)) // g.page_size
+    if table.size > _SMALL and table.size > 8 * counts.sum():
+        ids = flat = table[ragged(counts)]
+        starts = step.table_starts = np.concatenate([[0], counts.cumsum()])
+    else:
+        ids = table[:, :width]
+        dense = table if table.flags.c_contiguous else np.ascontiguousarray(ids)
+        flat, starts = dense.reshape(-1), row_starts(*dense.shape)
+    step.top_page = _top_page(flat, starts, *_columns_seen(g, step, keys, counts))
+    _, request, key = step.own_tokens(g)
+    if len(key):
+        column, slot = np.divmod(key, g.page_size)
+        page = table[request, column]
+        _check_slots(g, wide := page.astype(np.int64), slot)
+        if not _occur_once(ids, request, page):
+            step.overwrite = _overwrite(g, step, flat, starts, request, wide, slot)
+    return ids
+
+
+@functools.lru_cache(maxsize=256)
+def row_starts(rows: int, width: int) -> Array:
+    """Where each row of a table starts, and where the last ends."""
+    return np.arange(rows + 1) * width
+
+
+def _columns_seen(g: Geometry, step: Step, keys: Array, counts: Array) -> tuple[Array, Array, Array]:
+    """The requests that use pages, and their columns [first, end): all but those behind every window."""
+    if g.scoring.window == NO_WINDOW:
+        (rows,) = keys.nonzero()
+        return rows, 0, counts[rows]
+    first_key = local_lens(g.layout, step.context(g.scoring)[0], g.rank)
+    (rows,) = ((first_key < keys) & (step.q_lens > 0)).nonzero()  # without a query there is no window
+    return rows, first_key[rows] // g.page_size, counts[rows]
+
+
+def _top_page(flat: Array, starts: Array, rows: Array, first: Array, end: Array) -> int:
+    """The highest id in those columns. It reads the table once, since it can be a megabyte."""
+    if not len(rows):
+        return -1
+    bounds = starts[rows].repeat(2)
+    bounds[::2] += first
+    bounds[1::2] += end
+    unsigned, limit = _as_unsigned(flat.dtype)
+    ids = flat[: bounds[-1]].view(unsigned)
+    tops = np.maximum.reduceat(ids, bounds[:-1])[::2]
+    if (top := largest(tops)) > limit:
+        row, (begin, end) = rows[tops.argmax()], bounds.reshape(-1, 2)[tops.argmax()]
+        at = begin + ids[begin:end].argmax()
+        raise ValueError(
+            f"page_table[{row}, {at - starts[row]}] must be a page id, from 0 on, got {flat[at]}"
+        )
+    return top
+
+
+@functools.cache
+def _as_unsigned(dtype: DType) -> tuple[DType, int]:
+    """The type in which negative ids are the highest of all, and the highest valid id."""
+    return np.dtype(dtype.str.replace("i", "u")), min(np.iinfo(dtype).max, INT32_MAX)
+
+
+def _check_slots(g: Geometry, page: Array, slot: Array) -> None:
+    places = page * g.page_size + slot
+    places.sort()
+    if np.count_nonzero(clashes := places[1:] == places[:-1]):
+        page, slot = divmod(places[clashes.argmax()], g.page_size)
+        raise ValueError(f"page_table sends two new tokens to slot {slot} of page {page}")
+
+
+def _occur_once(ids: Array, request: Array, page: Array) -> bool:
+    """True if one quick look shows that no new token's page is in its request's row twice."""
+    if ids.ndim == 1 or len(page) * ids.shape[1] > max(ids.size, _SMALL):
+        return False
+    return np.count_nonzero(ids[request] == page[:, None]) == len(page)
+
+
+def _lookalikes(flat: Array, starts: Array, request: Array, page: Array) -> Array:
+    """Places in the table among which are all that have a page of their request's new tokens."""
+    (firsts,) = np.concatenate([[True], request[1:] != request[:-1]]).nonzero()
+    bounds = np.zeros((2, len(starts) - 1), flat.dtype)
+    bounds[0] = 1  # an empty range
+    bounds[:, request[firsts]] = np.minimum.reduceat(page, firsts), np.maximum.reduceat(page, firsts)
+    lowest, highest = (each.repeat(starts[1:] - starts[:-1]) for each in bounds)
+    return ((lowest <= flat) & (flat <= highest)).nonzero()[0]
+
+
+def _overwrite(
+    g: Geometry, step: Step, flat: Array, starts: Array, request: Array, page: Array, slot: Array
+) -> str:
+    """Says which new token would be stored over an earlier one that its request still sees, if any."""
+    found = _lookalikes(flat, starts, request, page)
+    if len(found) == 1 + np.count_nonzero(request[1:] != request[:-1]):  # one column each
+        return ""
+    row = starts.searchsorted(found, "right") - 1
+    column, held = found - starts[row], flat[found].astype(np.int64)
+    # Each request's pages of new tokens are numbered, and their slots laid end to end.
+    pairs, number = np.unique(request << 32 | page, return_inverse=True)
+    places = np.sort(number * g.page_size + slot)
+    number = pairs.searchsorted(wanted := row << 32 | held)
+    # In a column, the earlier tokens that are still seen fill one range of slots.
+    seen = local_lens(g.layout, np.array([step.context(g.scoring)[0], step.seq_lens - step.q_lens]), g.rank)
+    slots = (seen[:, row] - column * g.page_size).clip(0, g.page_size)
+    low, high = places.searchsorted(number * g.page_size + slots)
+    for hit in np.flatnonzero((pairs[number] == wanted) & (low < high))[:1]:
+        at = places[low[hit]] % g.page_size
+        position = g.layout.position(column[hit] * g.page_size + at, g.rank)
+        return (
+            f"page_table[{row[hit]}] on rank {g.rank} sends a new token to slot {at} of page "
+            f"{held[hit]}, which holds position {position} of that request"
+        )
+    return ""

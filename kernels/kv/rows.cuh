@@ -1,0 +1,167 @@
+// Brings 8 rows of a tile from the cache to shared memory, as elements, whatever the cache's format.
+//
+// A warp calls start_rows, waits for those copies, and calls finish_rows. `own` is the tile from the first of
+// the 8 rows on. Lane `first_lane + i` has the address of row i as `from`, which is null for a row of zeros.
+//
+// Quantised rows are widened in place. Their bytes land in the tile's last panels, and the panels are then
+// written from the first on, so that none is overwritten before its bytes have been read.
+//
+// For the formats that GQA has, finish_rows also takes several times 8 rows, and then hides more latency.
+//
+// Addresses are worked out anew for each tile, from thread_index(): there are no registers to keep them.
+#pragma once
+
+#include "kv/format.cuh"
+#include "kv/paged.cuh"
+#include "kv/tile.cuh"
+#include "kv/widen.cuh"
+
+struct RowSource {
+  const char* from;
+  int first_lane;
+  const char* any_address;
+  unsigned long long policy;
+
+  // Starts the copy of BYTES from byte `first` of each row, to the panels from `panel` on.
+  template <int BYTES, int ROWS, int DIM>
+  __device__ void copy(int first, const Tile<ROWS, DIM>& own, int panel) const {
+    const Tile<ROWS, BYTES / 2> to{own.base + panel * own.PANEL_BYTES};
+    to.template fill<8>(0, from && first ? from + first : from, first_lane, any_address, policy);
+  }
+};
+
+// In each panel a lane widens one block of 16 columns of one row. Neighbouring quads have rows r and r ^ 5,
+// which lie in different banks both as bytes and as elements.
+struct OwnBlock {
+  unsigned lane = thread_index() % 32, row = lane / 8 ^ lane / 4 % 2 * 5, block = lane % 4;
+
+  // Stores `widen(load(panel, first), panel)` for each of the first PANELS panels, and for the 8 rows from
+  // each `first` on among COUNT. A panel is loaded while the one before it is widened.
+  template <int PANELS, int COUNT = 8, int UNROLL = PANELS, class TileType, class Load, class Widen>
+  __device__ void widen_panels(const TileType& own, Load load, Widen widen) const {
+    const unsigned to = own.at(0, row, 2 * block);
+    decltype(load(0, 0)) stored[COUNT / 8];
+#pragma unroll
+    for (int first = 0; first < COUNT; first += 8) stored[first / 8] = load(0, first);
+#pragma unroll(UNROLL)
+    for (int panel = 0; panel < PANELS; ++panel) {
+#pragma unroll
+      for (int first = 0; first < COUNT; first += 8) {
+        const auto bytes = stored[first / 8];
+        if (panel + 1 < PANELS) stored[first / 8] = load(panel + 1, first);
+        __syncwarp();
+        const Block wide = widen(bytes, panel);
+        store_shared(to + 128 * first + panel * own.PANEL_BYTES, wide.low);
+        store_shared((to ^ 16) + 128 * first + panel * own.PANEL_BYTES, wide.high);
+      }
+    }
+  }
+
+  // The same for e4m3 values that were copied to the panels from PANELS / 2 on.
+  template <int PANELS, int COUNT = 8, int UNROLL = PANELS, class TileType, class Widen>
+  __device__ void widen_e4m3(const TileType& own, Widen widen) const {
+    const unsigned from = own.at(0, row, 8 * (PANELS / 2) + block);
+    const auto load = [&](int panel, int first) {
+      return load_shared((from ^ panel % 2 * 64) + 128 * first + panel / 2 * own.PANEL_BYTES);
+    };
+    widen_panels<PANELS, COUNT, UNROLL>(own, load, widen);
+  }
+};
+
+#if FORMAT == PLAIN
+template <int ROWS, int DIM>
+__device__ inline void start_rows(const Tile<ROWS, DIM>& own, const RowSource& source) {
+  source.copy<2 * DIM>(0, own, 0);
+}
+
+template <int COUNT = 8, int ROWS, int DIM>
+__device__ inline void finish_rows(const Tile<ROWS, DIM>&) {}
+
+#elif FORMAT == FP8
+template <int ROWS, int DIM>
+__device__ inline void start_rows(const Tile<ROWS, DIM>& own, const RowSource& source) {
+  static_assert(DIM % 16 == 0, "whole vectors of bytes");
+  source.copy<DIM>(0, own, own.PANELS / 2);
+}
+
+template <int COUNT = 8, int ROWS, int DIM>
+__device__ inline void finish_rows(const Tile<ROWS, DIM>& own) {
+  __syncwarp();
+  OwnBlock().widen_e4m3<Tile<ROWS, DIM>::PANELS, COUNT>(own,
+                                                        [](uint4 stored, int) { return widen_e4m3(stored); });
+}
+
+#elif FORMAT == FP8_DS_MLA
+// The scales land in the first panel, and the rope part in its own.
+template <int ROWS>
+__device__ inline void start_rows(const Tile<ROWS, 576>& own, const RowSource& source) {
+  source.copy<LATENT_DIM>(0, own, 4);
+  source.copy<16>(Format::SCALES_AT, own, 0);
+  source.copy<2 * ROPE_DIM>(Format::ROPE_AT, own, 8);
+}
+
+template <int ROWS>
+__device__ inline void finish_rows(const Tile<ROWS, 576>& own) {
+  const OwnBlock mine;
+  __syncwarp();
+  // A row's four lanes have a scale each, which serves two panels.
+  const float scale = __uint_as_float(load_shared_word(own.at(0, mine.row, 0) + 4 * mine.block));
+  const auto for_panel = [](auto x, int panel) { return __shfl_sync(WHOLE_WARP, x, panel / 2, 4); };
+  if (__all_sync(WHOLE_WARP, widens_quickly(scale))) {
+    const unsigned factors = quick_factors(scale);
+    mine.widen_e4m3<8>(
+        own, [&](uint4 stored, int panel) { return widen_quickly(stored, for_panel(factors, panel)); });
+  } else {
+    mine.widen_e4m3<8, 8, 1>(
+        own, [&](uint4 stored, int panel) { return widen_e4m3(stored, for_panel(scale, panel)); });
+  }
+#pragma unroll
+  for (int i = 0; IS_HALF<Elem> && i < 2; ++i) {
+    const unsigned at = own.at(0, mine.row, LATENT_DIM / VEC + 2 * mine.block + i);
+    float x[VEC];
+    unpack<BFloat16>(load_shared(at), x);
+    store_shared(at, pack_saturating(x));
+  }
+}
+
+#elif FORMAT == NVFP4_DS_MLA
+// The latent lands in panels 6 and 7, and the rope part and the scales in the last.
+template <int ROWS>
+__device__ inline void start_rows(const Tile<ROWS, 576>& own, const RowSource& source) {
+  source.copy<Format::ROW_BYTES>(0, own, 6);
+}
+
+template <int ROWS>
+__device__ inline void finish_rows(const Tile<ROWS, 576>& own) {
+  const OwnBlock mine;
+  const auto pair_at = [&](int byte) {  // the lane's 8 bytes among the 32 from this byte of the row on
+    return load_shared_pair(own.at(0, mine.row, 48 + byte / 16 + mine.block / 2) + mine.block % 2 * 8);
+  };
+  __syncwarp();
+  const uint2 scales = pair_at(Format::scale_at(0));  // the format keeps those of a block's 8 panels together
+  mine.widen_panels<8>(
+      own, [&](int panel, int) { return pair_at(32 * panel); },
+      [&](uint2 stored, int panel) {
+        return widen_e2m1(stored, from_e4m3((panel < 4 ? scales.x : scales.y) >> panel % 4 * 8));
+      });
+  const Tile<ROWS, ROPE_DIM> rope{own.base + 8 * own.PANEL_BYTES};
+  mine.widen_e4m3<1>(rope, [](uint4 stored, int) { return widen_e4m3(stored); });
+}
+
+#else
+#error "this kernel does not take this cache format"
+#endif
+
+// A split as tiles of KEYS keys, for loops that can also be fed by the TmaTiles of kv/tma.cuh.
+template <int KEYS>
+struct RowTiles {
+  const Plan& plan;
+  const KvSplit& split;
+  int count = ceil_div(split.end - split.begin, KEYS);
+
+  __device__ int key(int tile) const { return split.begin + tile * KEYS; }
+
+  // Rows outside the split are never read.
+  template <int, class TileType>
+  __device__ void zero_rows_outside_split(const TileType&, int, int) const {}
+};
