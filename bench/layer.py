@@ -16,10 +16,7 @@ def measure(name: str, peers: Any, bandwidth: float, flop_rate: float) -> dict[s
         ours = {strategy: timing.at_least(8, work.layers(strategy)) for strategy in command.STRATEGIES}
         contenders = {f"ours {strategy}": timing.captured(group, calls) for strategy, calls in ours.items()}
         if peers:
-            for label, calls in peers.layers(
-                shape, work.table, work.write_q, work.q, work.new, work.caches
-            ).items():
-                contenders[f"peer {label}"] = peers.captured(timing.at_least(8, calls))
+            contenders |= peers.contenders(work)
         times = timing.microseconds(contenders)
         group.synchronize()
     return command.row(name, times, max(shape.kv_bytes / bandwidth, shape.flops / flop_rate))

@@ -1,38 +1,35 @@
 """The rivals, called as their own engines call them. Importing this needs PyTorch and vLLM.
 
-The peer layer is a store, vLLM's query gather, a peer's attention kernel and vLLM's combine, over the same
-free wire as ours. FlashInfer takes part if it is installed.
+The peer layer is a store, a query gather, a peer's attention kernel and one of vLLM's combines, over the same
+free wire as ours. The gather is one kernel, as vLLM's multicast is. FlashInfer and sgl-flash-mla take part if
+they are installed.
 """
 
 import contextlib
 import functools
-import importlib.util
+import importlib
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import cupy
-import numpy as np
 import torch
 from vllm.third_party.flashmla import flash_mla_interface as flashmla
 from vllm.v1.attention.ops import dcp as vllm_dcp
-from vllm.vllm_flash_attn.flash_attn_interface import flash_attn_varlen_func
 
 from bench import tools
-from bench.shapes import MLA_SCALE, Shape
-from bench.timing import Call, Timed
-from dcp_cupy._constants import LATENT_DIM, ROPE_DIM
+from bench.peer_kernels import FP8, Attend, kernels_for
+from bench.shapes import MLA_SCALE
+from bench.timing import Call, Timed, at_least
+from bench.workload import Workload
+from dcp_cupy._constants import LATENT_DIM
 
-Attend = Callable[[Any, Sequence[Any]], tuple[Any, Any]]  # (q, a cache's arrays) -> (out, lse)
-COMBINES = {"a2a": vllm_dcp.dcp_a2a_lse_reduce, "ag_rs": vllm_dcp.cp_lse_ag_out_rs}
+Combine = Callable[[Any, Any], Any]  # (out, lse) -> this rank's heads, merged
+COMBINES = {"a2a": vllm_dcp.dcp_a2a_lse_reduce, "ag_rs": vllm_dcp.cp_lse_ag_out_rs}  # over NCCL
 
 
 def tensor(array: Any) -> Any:
     return torch.from_dlpack(array)
-
-
-def ints(values: Any) -> Any:
-    return torch.as_tensor(values, dtype=torch.int32, device="cuda")
 
 
 class Wire:
@@ -83,104 +80,51 @@ def captured(calls: Sequence[Call]) -> Timed:
     return Timed(lambda: (graph.replay(), calls), len(calls))  # the calls keep their tensors alive
 
 
-def _batch(shape: Shape, table: Any) -> tuple[Any, Any, Any, tuple[Any, Any]]:
-    """The page table, the local lengths, where each request's queries start, and the table in CSR form."""
-    ids = np.concatenate([row[:count] for row, count in zip(table, shape.page_counts, strict=True)])
-    packed = ints(np.cumsum([0, *shape.page_counts])), ints(ids)
-    return ints(table), ints(shape.contexts), ints(range(0, shape.tokens + 1, shape.q_len)), packed
+def direct_combine(ranks: int, tokens: int, heads: int, dim: int, dtype: Any) -> Combine:
+    """vLLM's exchange over peer memory, with every peer's address leading back into this rank's inbox."""
+    importlib.import_module("vllm._C_stable_libtorch")
+    zeros, rows = functools.partial(torch.zeros, device="cuda"), (2, ranks, tokens, heads // ranks)
+    boxes = zeros(*rows, dim, dtype=dtype), zeros(rows), zeros(2, ranks, dtype=torch.int32)
+    tables = [torch.tensor([slot.data_ptr() for slot in box[0]], device="cuda") for box in boxes]
+    epoch, merged = zeros(1, dtype=torch.int64), zeros(*rows[2:], dim, dtype=dtype)
+
+    def combine(out: Any, lse: Any) -> Any:
+        state = out.contiguous(), lse.contiguous(), None, None
+        torch.ops._C.direct_dcp_a2a_lse_reduce(*state, *tables, *boxes, epoch, merged, ranks, 0, tokens, True)
+        return merged
+
+    return combine
 
 
-def _workspace() -> Any:
-    return torch.zeros(2**30, dtype=torch.uint8, device="cuda")
-
-
-def mla_kernels(shape: Shape, table: Any) -> dict[str, Attend]:
-    table, lens, q_starts, packed = _batch(shape, table)
-    dtype = getattr(torch, shape.dtype)
-    schedule, causal = flashmla.get_mla_metadata()[0], shape.q_len > 1
-
-    def halves(x: Any) -> tuple[Any, Any]:
-        return x[..., :LATENT_DIM], x[..., LATENT_DIM:]
-
-    def flash_mla(q: Any, cache: Sequence[Any]) -> tuple[Any, Any]:
-        by_request = q.unflatten(0, (shape.requests, shape.q_len))
-        out, lse = flashmla.flash_mla_with_kvcache(
-            by_request, cache[0][:, :, None], table, lens, LATENT_DIM, schedule, None, MLA_SCALE, causal
-        )
-        return out.flatten(0, 1), lse.transpose(1, 2).flatten(0, 1)
-
-    def fa3(q: Any, cache: Sequence[Any]) -> tuple[Any, Any]:
-        (q_latent, q_rope), (latent, rope) = halves(q), halves(cache[0][:, :, None])
-        out, lse = flash_attn_varlen_func(
-            q_rope, rope, latent, shape.q_len, q_starts, max(shape.contexts), q_v=q_latent, seqused_k=lens,
-            block_table=table, softmax_scale=MLA_SCALE, causal=True, return_softmax_lse=True, fa_version=3,
-        )  # fmt: skip
-        return out, lse.T
-
-    kernels: dict[str, Attend] = {"FA3": fa3}
-    if shape.page_size == 64:  # it takes no other
-        kernels["FlashMLA"] = flash_mla
-    if importlib.util.find_spec("flashinfer"):
-        import flashinfer
-
-        wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(_workspace(), backend="fa3")
-        wrapper.plan(
-            q_starts, *packed, lens, shape.heads, LATENT_DIM, ROPE_DIM, shape.page_size,
-            causal, MLA_SCALE, dtype, dtype,
-        )  # fmt: skip
-        kernels["FlashInfer"] = lambda q, cache: wrapper.run(*halves(q), *halves(cache[0]), return_lse=True)
-    return kernels
-
-
-def gqa_kernels(shape: Shape, table: Any) -> dict[str, Attend]:
-    table, lens, q_starts, packed = _batch(shape, table)
-    dtype = getattr(torch, shape.dtype)
-    sharded_mask = (
-        {"cp_world_size": shape.ranks, "cp_tot_seqused_k": lens * shape.ranks} if shape.q_len > 1 else {}
-    )
-
-    def fa3(q: Any, cache: Sequence[Any]) -> tuple[Any, Any]:
-        out, lse = flash_attn_varlen_func(
-            q, *cache, shape.q_len, q_starts, max(shape.contexts), seqused_k=lens, block_table=table,
-            causal=True, return_softmax_lse=True, fa_version=3, **sharded_mask,
-        )  # fmt: skip
-        return out, lse.T
-
-    kernels: dict[str, Attend] = {"FA3": fa3}
-    if importlib.util.find_spec("flashinfer"):
-        import flashinfer
-
-        wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(_workspace(), backend="fa2")
-        wrapper.plan(
-            q_starts, *packed, (lens - 1) % shape.page_size + 1,
-            shape.heads, shape.kv_heads, shape.head_dim,
-            shape.page_size, causal=shape.q_len > 1, q_data_type=dtype,
-        )  # fmt: skip
-        kernels["FlashInfer"] = lambda q, cache: wrapper.run(q, tuple(cache), return_lse=True)
-    return kernels
-
-
-def layers(
-    shape: Shape, table: Any, write_q: Call, q: Any, new: Any, caches: Sequence[Any]
-) -> dict[str, list[Call]]:
-    """For each pair of kernel and combine, one layer's call on each cache."""
-    wire, q = Wire(shape.ranks), tensor(q)
-
-    def layer(attend: Attend, combine: Any, arrays: Sequence[Any]) -> Call:
-        tensors = [tensor(array) for array in arrays]
-
-        def call() -> Any:
-            write_q()
-            tools.copy(new, arrays[0])  # no real store of the new tokens can be cheaper
-            return combine(*attend(wire.all_gather(q, 1), tensors), wire)
-
-        return call
-
-    return {
-        f"{kernel} + {name}": [layer(attend, combine, arrays) for arrays in caches]
-        for kernel, attend in (mla_kernels if shape.mla else gqa_kernels)(shape, table).items()
-        for name, combine in COMBINES.items()
+def all_combines(ranks: int, tokens: int, heads: int, dim: int, dtype: Any) -> dict[str, Combine]:
+    found: dict[str, Combine] = {
+        name: functools.partial(x, cp_group=Wire(ranks)) for name, x in COMBINES.items()
     }
+    return found | {"direct": direct_combine(ranks, tokens, heads, dim, dtype)}
+
+
+def contenders(work: Workload, only: str = "") -> dict[str, Timed]:
+    """The layer with each combine and each kernel whose name starts with `only`.
+
+    The peers take an fp8 cache only with fp8 queries, so the gather then rounds those.
+    """
+    s, q, spare = work.shape, tensor(work.q), cupy.empty_like(work.new)
+    dtype = FP8 if s.kv_format else q.dtype
+    by_rank = torch.empty((s.tokens, s.ranks, *q.shape[1:]), dtype=dtype, device="cuda")
+    caches = [[tensor(array).view(dtype) for array in arrays] for arrays in work.caches]
+
+    def layer(attend: Attend, combine: Combine, cache: Sequence[Any]) -> Any:
+        work.write_q()
+        tools.copy(work.new, spare)  # no real store of the new tokens can be cheaper
+        by_rank.copy_(q[:, None].expand_as(by_rank))
+        return combine(*attend(by_rank.flatten(1, 2), cache))
+
+    found = {}
+    for kernel, attend in kernels_for(s, work.table, only).items():
+        for name, combine in all_combines(s.ranks, s.tokens, s.heads, s.v_dim, q.dtype).items():
+            calls = [functools.partial(layer, attend, combine, cache) for cache in caches]
+            found[f"peer {kernel} + {name}"] = captured(at_least(8, calls))
+    return found
 
 
 def sparse_layers(write_q: Call, q: Any, new: Any, cache: Any, slots: Any) -> list[Call]:
@@ -209,5 +153,7 @@ def sparse_layers(write_q: Call, q: Any, new: Any, cache: Any, slots: Any) -> li
 
 
 def combines(ranks: int, partial: Any, lse: Any) -> dict[str, Call]:
-    arguments = tensor(partial), tensor(lse), Wire(ranks)
-    return {name: lambda combine=combine: combine(*arguments) for name, combine in COMBINES.items()}  # type: ignore[misc]
+    out, lses = tensor(partial), tensor(lse)
+    tokens, heads, dim = partial.shape
+    found = all_combines(ranks, tokens, heads, dim, out.dtype)
+    return {name: functools.partial(combine, out, lses) for name, combine in found.items()}

@@ -22,6 +22,13 @@ class Shape(NamedTuple):
     kv_format: str | None = None
     interleave: int = 1
     first_context: int = 0  # if the first request differs from the rest
+    q_format: str | None = None
+    softcap: float | None = None
+    alibi: bool = False
+    topk: int = 0  # keys for each query, of which every rank holds an equal share
+    padding: int = 0  # rows
+    workspace_bytes: int | None = None
+    arch: int | None = None  # an older GPU, whose code is run
 
     @property
     def contexts(self) -> list[int]:
@@ -54,16 +61,18 @@ class Shape(NamedTuple):
     @property
     def kv_bytes(self) -> int:
         row_bytes = find_format("MLA", self.kv_format).row_bytes or self.qk_dim * (1 if self.kv_format else 2)
-        return sum(self.contexts) * self.kv_heads * row_bytes * (1 if self.mla else 2)
+        keys = self.tokens * self.topk // self.ranks or sum(self.contexts)
+        return keys * self.kv_heads * row_bytes * (1 if self.mla else 2)
 
     @property
     def flops(self) -> float:
         keys_seen = sum(self.contexts) / self.requests - (self.q_len - 1) / (2 * self.ranks)
+        keys_seen = self.topk / self.ranks or keys_seen
         return 2 * (self.qk_dim + self.v_dim) * self.tokens * self.heads * keys_seen
 
     @property
     def layers(self) -> int:
-        """How many caches take turns, so that together they are several times the size of L2."""
+        """How many caches, or sets of indices, take turns, so that they read several times L2's size."""
         return min(128, -(-300_000_000 // self.kv_bytes))
 
 

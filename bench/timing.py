@@ -14,6 +14,7 @@ from dcp_cupy._error_state import poll
 
 Call = Callable[[], Any]
 ROUNDS = 9
+LIMIT, FP8_LIMIT = 1e-2, 4e-2  # on the relative error: in bfloat16, and with fp8 queries
 
 
 class Timed(NamedTuple):
@@ -75,12 +76,30 @@ def wall_microseconds(call: Call) -> float:
     return statistics.median(samples[2:])
 
 
+def _reader(nbytes: int) -> Call:
+    """A kernel that only reads this much random data."""
+    data, sink = tools.normal(nbytes // 2), cupy.zeros(1, cupy.uint32)
+    return lambda: tools.kernel("read_only")((nbytes // (128 * 256),), (256,), (data, sink))
+
+
+def gpu_microseconds(call: Call) -> float:
+    """The median time that the GPU works on an eager call, when the host has a start of 16 GiB of reads."""
+    read, samples = _reader(2**31), []
+    for _ in range(ROUNDS):
+        start, end = cupy.cuda.Event(), cupy.cuda.Event()
+        for _ in range(8):
+            read()
+        start.record()
+        call()
+        end.record()
+        drain()
+        samples.append(1e3 * cupy.cuda.get_elapsed_time(start, end))
+    return statistics.median(samples)
+
+
 def read_bandwidth() -> float:
-    """Bytes a microsecond, for a kernel that only reads 2 GiB of random data."""
-    data, sink = tools.normal(2**30), cupy.zeros(1, cupy.uint32)
-    grid = (data.nbytes // (128 * 256),), (256,)
-    read = Timed(lambda: tools.kernel("read_only")(*grid, (data, sink)), 1)
-    return data.nbytes / microseconds({"read": read})["read"]
+    """Bytes a microsecond."""
+    return 2**31 / microseconds({"read": Timed(_reader(2**31), 1)})["read"]
 
 
 def flop_rate() -> float:
@@ -102,7 +121,7 @@ def relative_error(got: Any, expected: Any) -> float:
     return float(cupy.sqrt(((got.astype(cupy.float64) - expected) ** 2).sum() / (expected**2).sum()))
 
 
-def require_accuracy(what: str, got: Any, expected: Any) -> None:
+def require_accuracy(what: str, got: Any, expected: Any, limit: float = LIMIT) -> None:
     drain()
-    if not (error := relative_error(got, expected)) < 1e-2:
+    if not (error := relative_error(got, expected)) < limit:
         raise SystemExit(f"{what} is wrong: its relative error is {error:.2e}")

@@ -21,6 +21,7 @@ from vllm.v1.attention.ops import dcp as vllm_dcp
 from vllm.vllm_flash_attn.flash_attn_interface import flash_attn_varlen_func
 
 from bench import peers
+from bench.peer_kernels import ints
 from dcp_cupy import _cli
 
 PAGE, DIM = 16, 128
@@ -88,7 +89,7 @@ def attended(q: Any, k: Any, v: Any, keys: int, **options: Any) -> dict[str, Any
     local = torch.arange(len(k), device="cuda")
     caches[:, table[local // PAGE], local % PAGE] = torch.stack([k, v])
     out, lse = flash_attn_varlen_func(
-        q, *caches, len(q), peers.ints([0, len(q)]), max(keys, 1), seqused_k=peers.ints([keys]),
+        q, *caches, len(q), ints([0, len(q)]), max(keys, 1), seqused_k=ints([keys]),
         block_table=table[None], return_softmax_lse=True, fa_version=3, **options,
     )  # fmt: skip
     return {"partial": out, "lse": lse, "kv_cache": caches, "block_table": table[None]}
@@ -98,7 +99,7 @@ def dumps(case: Case, combine: Callable[..., Any]) -> list[list[dict[str, Any]]]
     """As one file, and as a file for each rank."""
     q = (case.spread * torch.randn(case.tokens, case.heads, DIM, device="cuda")).bfloat16()
     k, v = torch.randn(2, case.length, case.kv_heads, DIM, device="cuda").bfloat16()
-    old, lengths, shards = case.length - case.tokens * case.new_apart, peers.ints([case.length]), []
+    old, lengths, shards = case.length - case.tokens * case.new_apart, ints([case.length]), []
     for rank in range(case.ranks):
         mask = {"causal": True, "cp_world_size": case.ranks, "cp_rank": rank, "cp_tot_seqused_k": lengths}
         own, is_masked = slice(rank, None, case.ranks), case.tokens > 1 and not case.new_apart

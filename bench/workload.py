@@ -1,16 +1,18 @@
 """A standard shape's data, and our layer on it."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import cupy
+import ml_dtypes
 import numpy as np
 
 import dcp_cupy as dcp
 from bench import tools
 from bench.shapes import MLA_SCALE, Shape
-from bench.timing import Call, drain, require_accuracy
+from bench.timing import FP8_LIMIT, LIMIT, Call, drain, require_accuracy
 from bench.wire import free_wire_group, looped_back
 from dcp_cupy._constants import LATENT_DIM
 
@@ -22,27 +24,40 @@ class Workload:
         self.table = np.zeros(used.shape, np.int32)
         self.table[used] = np.random.default_rng(0).permutation(s.pages)
         normal = functools.partial(tools.normal, dtype=s.dtype)
+        rows, common = s.tokens + s.padding, dict[str, Any](dtype=s.dtype, kv_format=s.kv_format)
         self.spec: dcp.GQA | dcp.MLA
         if s.mla:
-            self.spec = dcp.MLA(s.heads, scale=MLA_SCALE, dtype=s.dtype, kv_format=s.kv_format)
-            self.caches = [[normal(s.pages, s.page_size, s.qk_dim)] for _ in range(s.layers)]
-            self.new = normal(s.tokens, s.qk_dim)
+            self.spec = dcp.MLA(s.heads, scale=MLA_SCALE, q_format=s.q_format, **common)
+            shapes: list[tuple[int, ...]] = [(s.pages, s.page_size, s.qk_dim)]
+            self.new = normal(rows, s.qk_dim)
             self.kv = self.new[:, :LATENT_DIM], self.new[:, LATENT_DIM:]
         else:
-            self.spec = dcp.GQA(
-                s.heads, s.kv_heads, s.head_dim, dtype=s.dtype, window=window, kv_format=s.kv_format
-            )
-            pages = s.pages, s.page_size, s.kv_heads, s.head_dim
-            self.caches = [[normal(*pages), normal(*pages)] for _ in range(s.layers)]
-            self.new = normal(2, s.tokens, s.kv_heads, s.head_dim)
+            slopes = 0.5 ** np.arange(1, s.heads + 1) if s.alibi else None
+            common |= {"window": window, "softcap": s.softcap, "alibi_slopes": slopes}
+            self.spec = dcp.GQA(s.heads, s.kv_heads, s.head_dim, **common)
+            shapes = [(s.pages, s.page_size, s.kv_heads, s.head_dim)] * 2
+            self.new = normal(2, rows, s.kv_heads, s.head_dim)
             self.kv = self.new[0], self.new[1]
+        self.caches = [[normal(*shape) for shape in shapes] for _ in range(1 if s.topk else s.layers)]
         self.projected = normal(
-            s.tokens, s.heads_per_rank, s.qk_dim, spread=4 / (self.spec.scale * s.qk_dim**0.5)
+            rows, s.heads_per_rank, s.qk_dim, spread=4 / (self.spec.scale * s.qk_dim**0.5)
         )
         self.q = cupy.empty_like(self.projected)
-        self.out = cupy.empty((s.tokens, s.heads_per_rank, s.v_dim), self.q.dtype)
+        self.out = cupy.empty((rows, s.heads_per_rank, s.v_dim), self.q.dtype)
         if s.kv_format:
             self.caches = [self._quantised(arrays) for arrays in self.caches]
+        self.indices: list[Any] = list(cupy.asarray(self._positions())) if s.topk else [None]
+
+    def _positions(self) -> Any:
+        """For each layer and query, random positions from all over the context."""
+        s, own = self.shape, self.shape.topk // self.shape.ranks
+        stride = (s.context - s.q_len) // own
+        keys = np.arange(own) * stride + np.random.default_rng(0).integers(
+            0, stride, (s.layers, s.tokens, own)
+        )
+        return (
+            (keys[..., None] * s.ranks + np.arange(s.ranks)).reshape(s.layers, s.tokens, -1).astype(np.int32)
+        )
 
     def _alone(self, rows: int) -> dcp.Attention:
         """A layer that sees this rank's pages as a whole cache."""
@@ -63,7 +78,7 @@ class Workload:
         drain()
         return list(cache.arrays)
 
-    def _tokens(self, request: int) -> Sequence[Any]:
+    def tokens(self, request: int) -> Sequence[Any]:
         """A request's keys and values in the first cache, as [tokens, KV heads, width]."""
         s = self.shape
         if not s.kv_format:
@@ -81,41 +96,57 @@ class Workload:
 
     def attention(self, strategy: str) -> dcp.Attention:
         s = self.shape
-        lengths = [context * s.ranks for context in s.contexts]
         attn = dcp.Attention(
-            self.spec, self.group, max_tokens=s.tokens, max_requests=s.requests, max_context=max(lengths),
-            page_size=s.page_size, interleave=s.interleave, strategy=strategy,
+            self.spec, self.group, max_tokens=len(self.q), max_requests=s.requests + s.padding,
+            max_context=max(s.contexts) * s.ranks, page_size=s.page_size, interleave=s.interleave,
+            strategy=strategy, max_topk=s.topk, workspace_bytes=s.workspace_bytes,
         )  # fmt: skip
-        attn.plan(lengths, [s.q_len] * s.requests, self.table)
+        attn.plan(*self.lengths(), self.table)
         return attn
 
+    def lengths(self) -> tuple[Any, Any]:
+        return np.array(self.shape.contexts) * self.shape.ranks, np.full(
+            self.shape.requests, self.shape.q_len
+        )
+
     def layers(self, strategy: str) -> list[Call]:
-        """One layer's call on each cache. The first has been checked against float64."""
-        attn, kv = self.attention(strategy), self.kv
+        """One layer's call on each cache, or with each set of indices. The first has been checked."""
+        attn = self.attention(strategy)
 
-        def layer(cache: dcp.Cache) -> Call:
-            return lambda: (self.write_q(), attn.run(self.q, kv, cache, out=self.out))  # type: ignore[func-returns-value]
+        def layer(cache: dcp.Cache, indices: Any) -> None:
+            self.write_q()
+            attn.run(self.q, self.kv, cache, indices=indices, out=self.out)
 
-        calls = [layer(attn.wrap_cache(*arrays)) for arrays in self.caches]
+        caches = [attn.wrap_cache(*arrays) for arrays in self.caches]
+        calls: list[Call] = [
+            functools.partial(layer, *each) for each in itertools.product(caches, self.indices)
+        ]
         self.out.fill(0)
         calls[0]()
+        limit = FP8_LIMIT if self.shape.q_format else LIMIT
         for row in sorted({0, self.shape.tokens // 2, self.shape.tokens - 1}):
-            expected = looped_back(*self._reference(row), self.shape.ranks, strategy)
-            require_accuracy(f"row {row} with {strategy}", self.out[row : row + 1], expected)
+            expected = looped_back(*self.reference(row), self.shape.ranks, strategy)
+            require_accuracy(f"row {row} with {strategy}", self.out[row : row + 1], expected, limit)
         return calls
 
-    def _reference(self, row: int) -> tuple[Any, Any]:
+    def reference(self, row: int) -> tuple[Any, Any]:
         """One row's float64 output and LSE over this rank's shard of the first cache."""
-        s = self.shape
+        s, layout = self.shape, dcp.Layout(self.shape.ranks, self.shape.interleave)
         request, index = divmod(row, s.q_len)
         length = s.contexts[request] * s.ranks - s.q_len + index + 1
-        seen = dcp.Layout(s.ranks, s.interleave).local_len(length, s.ranks - 1)
-        first = max(0, seen - (getattr(self.spec, "window", None) or 2**40) // s.ranks)
-        rows = [x[first:seen].astype(cupy.float64) for x in self._tokens(request)]
-        k, v = rows[0], rows[-1][..., : s.v_dim]
-        q = cupy.tile(self.q[row].astype(cupy.float64), (s.ranks, 1)).reshape(s.kv_heads, -1, s.qk_dim)
+        seen = layout.local_len(length, s.ranks - 1)
+        keys = cupy.arange(max(0, seen - (getattr(self.spec, "window", None) or 2**40) // s.ranks), seen)
+        keys = self.indices[0][row, :: s.ranks] // s.ranks if s.topk else keys
+        rows = [x[keys].astype(cupy.float64) for x in self.tokens(request)]
+        k, v, q = rows[0], rows[-1][..., : s.v_dim], self.q[row].get()
+        q = q.astype(ml_dtypes.float8_e4m3fn) if s.q_format else q
+        q = cupy.asarray(np.tile(q.astype(np.float64), (s.ranks, 1))).reshape(s.kv_heads, -1, s.qk_dim)
         scores = q @ k.transpose(1, 2, 0) * self.spec.scale
+        if s.softcap:
+            scores = s.softcap * cupy.tanh(scores / s.softcap)
+        if slopes := getattr(self.spec, "alibi_slopes", None):
+            distance = layout.position(keys, s.ranks - 1) - (length - 1)
+            scores += cupy.asarray(slopes).reshape(s.kv_heads, -1, 1) * distance
         lse = cupy.log(cupy.exp(scores).sum(axis=2, keepdims=True))
-        return (cupy.exp(scores - lse) @ v.transpose(1, 0, 2)).reshape(1, s.heads, -1), lse.reshape(
-            1, s.heads
-        )
+        out = cupy.exp(scores - lse) @ v.transpose(1, 0, 2)
+        return out.reshape(1, s.heads, -1), lse.reshape(1, s.heads)
