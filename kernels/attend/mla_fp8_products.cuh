@@ -1,9 +1,8 @@
 // The two products of sm90_mla.cuh on e4m3 queries and keys. A tile stays in 8 bits, so five fit.
 //
-// QK runs in fp8. PV does not: wgmma takes 8-bit operands only with the keys contiguous, and its fp8 sums
-// keep too few bits for a long context. So PV is transposed. The values are its left operand, which passes
-// through registers and becomes float16 on the way, and a lane's accumulators have 16 query rows and 8
-// columns.
+// wgmma takes 8-bit operands only with the keys contiguous, so PV is transposed. The values are its left
+// operand, which ldmatrix transposes on its way to registers, and a lane's accumulators have 16 query rows and
+// 8 columns. Sums of fp8 products keep too few bits for a long context, so each tile's is added in float32.
 #pragma once
 
 #include "attend/mla_layout.cuh"
@@ -13,34 +12,52 @@ static_assert(QK_DIM % 32 == 0, "whole steps of wgmma");
 constexpr int STAGES = 5, LATENT_PANELS = 4, PANELS = ceil_div(QK_DIM, 128);
 constexpr int QK_REGISTERS = 120, PV_REGISTERS = 192;
 using KeyTile = Tile<SIDE, 576 / 2>;
-using Weight = Half;
+using Weight = E4m3;
 
+// A lane's weights of 16 keys go side by side. ldmatrix brings the values of those keys in the same order.
+__device__ inline void pack_weights(const float (&weights)[SIDE / 8][4], unsigned (&packed)[SIDE / 32][4]) {
+#pragma unroll
+  for (int i = 0; i < SIDE / 8; ++i) {
+    const float *low = weights[i / 2 * 2] + i % 2 * 2, *high = weights[i / 2 * 2 + 1] + i % 2 * 2;
+    packed[i / 4][i % 4] = prmt(to_e4m3(low[0], low[1]), to_e4m3(high[0], high[1]), 0x5410);
+  }
+}
+
+// The queries' last 128 columns, which the QK warpgroup's registers have no room for.
 struct QueryRest {
-  char unused[1024];  // the queries fit in registers, but the normalisers come here
+  char columns[Panel::BYTES];
 };
 
 struct QkProducts {
-  static constexpr int STAGED_BYTES = QK_DIM, STEPS = QK_DIM / 32, SIGNAL_STEP = 8;
+  static constexpr int STAGED_BYTES = QK_DIM, HELD_STEPS = QK_DIM / 32 - 4, SIGNAL_STEP = 8;
   QueryRest& rest;
-  unsigned q[STEPS][4];
+  unsigned q[HELD_STEPS][4];
 
+  __device__ Panel rest_panel() const { return {shared_address(rest.columns)}; }
   __device__ void start_rest(const char*, const char*) const {}
 
-  __device__ void load_queries(int, unsigned staged) {
+  __device__ void load_queries(int row, unsigned staged) {
 #pragma unroll
-    for (int step = 0; step < STEPS; ++step) ldmatrix(q[step], staged + 32 * step);
+    for (int step = 0; step < HELD_STEPS; ++step) ldmatrix(q[step], staged + 32 * step);
+#pragma unroll
+    for (int step = 0; step < 4; ++step)
+      store_shared(rest_panel().at(0, row, 2 * step + threadIdx.x % 32 / 16),
+                   load_shared(staged + 32 * (HELD_STEPS + step)));
   }
 
   template <class Signal>
   __device__ void start(float (&dots)[SIDE / 8][4], const KeyTile& keys, Signal signal) const {
-    const Operand k = Operand::of(keys);
+    const Operand k = Operand::of(keys), q_rest = Operand::of(rest_panel());
     wgmma_start(dots, [&] {
       wgmma_e4m3_registers_by_rows<false>(dots, q[0], k);
 #pragma unroll
-      for (int step = 1; step < STEPS; ++step) {
+      for (int step = 1; step < HELD_STEPS; ++step) {
         wgmma_e4m3_registers_by_rows<true>(dots, q[step], k.columns(step));
         if (step == SIGNAL_STEP) signal();
       }
+#pragma unroll
+      for (int step = 0; step < 4; ++step)
+        wgmma_e4m3_rows_by_rows(dots, q_rest.columns(step), k.columns(HELD_STEPS + step));
     });
   }
 };
@@ -48,7 +65,6 @@ struct QkProducts {
 // A warpgroup has four blocks of 64 columns, and a warp 16 columns of each: one vector of a key's row. Rows g
 // and g + 8 of its operand are columns 2g and 2g + 1, since ldmatrix transposes pairs of bytes.
 struct PvProducts {
-  static constexpr int BATCH_STEPS = 4, IN_FLIGHT = 1;
   int half;  // of the output's columns
   float total[4][SIDE / 8][4] = {};
 
@@ -64,37 +80,36 @@ struct PvProducts {
     }
   }
 
-  __device__ void start(const Panel& weights, const KeyTile& values, const float2* factors) {
-    const float2 some = factors[threadIdx.x % 32];
-    if (__any_sync(WHOLE_WARP, some.x != 1 || some.y != 1))
+  template <class Meanwhile>
+  __device__ void add(const Panel& weights, const KeyTile& values, const float2* factors, Meanwhile meanwhile) {
+    const Operand p = Operand::of(weights);
+    unsigned pairs[2][4];
+    const auto load = [&](int block) {
+#pragma unroll
+      for (int step = 0; step < 2; ++step)
+        ldmatrix_trans(pairs[step], values.at(32 * step, threadIdx.x % 32, own_vector(block)));
+    };
+    load(0);
+#pragma unroll
+    for (int block = 0; block < 4; ++block) {
+      unsigned v[2][4];
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        v[i / 4][i % 4] = prmt(pairs[i / 4][i & 2], pairs[i / 4][i & 2 | 1], i % 2 ? 0x7531 : 0x6420);
+      float part[SIDE / 8][4];
+      wgmma_start(part, [&] {
+        wgmma_e4m3_registers_by_rows<false>(part, v[0], p);
+        wgmma_e4m3_registers_by_rows<true>(part, v[1], p.columns(1));
+      });
+      wgmma_finish(part);
+      if (block < 3) load(block + 1);
       for_own_rows(factors, [&](int n, int i, float factor) {
 #pragma unroll
-        for (auto& block : total) block[n][i] *= factor, block[n][2 + i] *= factor;
+        for (int at = i; at < 4; at += 2) total[block][n][at] = fmaf(total[block][n][at], factor, part[n][at]);
       });
-    const Operand p = Operand::of(weights);
-#pragma unroll
-    for (int batch = 0; batch < 16 / BATCH_STEPS; ++batch) {
-      const int block = batch % 4, first = batch / 4 * BATCH_STEPS;
-      unsigned v[BATCH_STEPS][4];
-#pragma unroll
-      for (int step = 0; step < BATCH_STEPS; step += 2) {
-        unsigned stored[4];
-        ldmatrix_trans(stored, values.at(16 * (first + step), threadIdx.x % 32, own_vector(block)));
-#pragma unroll
-        for (int i = 0; i < 8; ++i)
-          v[step + i / 4][i % 4] = e4m3_pair_to_halves(prmt(stored[i / 2], 0, 0x3120) >> i % 2 * 16);
-      }
-      wgmma_start(total[block], [&] {
-#pragma unroll
-        for (int step = 0; step < BATCH_STEPS; ++step)
-          wgmma_halves_registers_by_rows(total[block], v[step], p.columns(first + step));
-      });
-      if (batch >= IN_FLIGHT)
-        wgmma_finish<IN_FLIGHT>(total[(batch - IN_FLIGHT) % 4]);  // which frees its operands' registers
     }
+    meanwhile();  // there are no registers for it sooner
   }
-
-  __device__ void finish() { wgmma_finish(total[3]), pin(total[2]); }
 
   __device__ void write(unsigned stages, const float2* normalisers, bool has_keys, const Plan& plan,
                         const KvSplit& split, const Results& results) const {

@@ -9,4 +9,5 @@ constexpr int SIDE = 64;                       // query rows, and keys in a tile
 constexpr int QK_BARRIER = 1, PV_BARRIER = 2;  // numbers
 using Panel = Tile<SIDE, 64>;
 
-__device__ inline int first_row() { return warp_index() % 4 * 16; }
+// The first of a warp's 16 query rows.
+__device__ inline int first_row(unsigned thread = threadIdx.x) { return thread % WARPGROUP / 32 * 16; }

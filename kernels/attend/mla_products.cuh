@@ -65,22 +65,24 @@ struct PvProducts {
 
   __device__ int own_panels() const { return half * LATENT_PANELS / 2 * Panel::BYTES; }
 
-  __device__ void start(const Panel& weights, const KeyTile& values, const float2* factors) {
+  template <class Meanwhile>
+  __device__ void add(const Panel& weights, const KeyTile& values, const float2* factors, Meanwhile meanwhile) {
     const Operand p = Operand::of(weights), v = Operand::of(values).after(own_panels());
     rescale(total, factors[threadIdx.x % WARPGROUP / 4]);
     wgmma_start(total, [&] {
 #pragma unroll
       for (int n = 0; n < SIDE / 16; ++n) wgmma_rows_by_panels(total, p.columns(n), v.rows(n));
     });
+    meanwhile();
+    wgmma_finish(total);
   }
-
-  __device__ void finish() { wgmma_finish(total); }
 
   // `stages` are free. Without keys, `normalisers` may hold anything.
   __device__ void write(unsigned stages, const float2* normalisers, bool has_keys, const Plan& plan,
                         const KvSplit& split, const Results& results) const {
-    const float2 normaliser = has_keys ? normalisers[thread_index() % WARPGROUP / 4] : float2{};
-    write_output<V_DIM / 2 / VEC>(total, normaliser, KeyTile{stages + own_panels()}, first_row(), first_row(),
+    const unsigned thread = thread_index(), row = first_row(thread);
+    const float2 normaliser = has_keys ? normalisers[thread % WARPGROUP / 4] : float2{};
+    write_output<V_DIM / 2 / VEC>(total, normaliser, KeyTile{stages + own_panels()}, row, row,
                                   half * V_DIM / 2, plan, split, results);
   }
 };

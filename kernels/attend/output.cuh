@@ -15,10 +15,11 @@ __device__ inline float2 normalisers(FragmentRows<Weight>& rows, const Scoring& 
 template <class Weight>
 __device__ inline void write_stats(const FragmentRows<Weight>& rows, int first_row, const Plan& plan,
                                    const Scoring& scoring, const KvSplit& split, const Results& results) {
+  const int lane = thread_index() % 32;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int row = first_row + 8 * half + threadIdx.x % 32 / 4;
-    if (threadIdx.x % 4 == 0 && row < split.rows)
+    const int row = first_row + 8 * half + lane / 4;
+    if (lane % 4 == 0 && row < split.rows)
       results.stats_of(plan, split, row) = rows.stats(half, scoring);
   }
 }
@@ -45,7 +46,7 @@ template <int VECTORS, int N, class TileType>
 __device__ inline void write_output(const float (&out)[N][4], float2 normaliser, const TileType& staged,
                                     int staged_row, int first_row, int column, const Plan& plan,
                                     const KvSplit& split, const Results& results) {
-  const int lane = threadIdx.x % 32;
+  const int lane = thread_index() % 32;
   if (first_row >= split.rows) return;
 #pragma unroll
   for (int n = 0; n < VECTORS; n += 2) {

@@ -74,10 +74,11 @@ __device__ void qk_warpgroup(Shared& shared, const Tiles& tiles, unsigned use, u
     tiles.template zero_rows_outside_split<LATENT_PANELS>(keys, tile, QK_BARRIER);
 
     shared.factors[(use + tile) % STAGES][threadIdx.x / 4] = mine.weigh(dots, tiles.key(tile), plan, scoring);
-    unsigned weights[SIDE / 16][4];
-    pack_weights<Weight>(dots, weights);
+    constexpr int STEPS = SIDE * sizeof(Weight) / 32;
+    unsigned weights[STEPS][4];
+    pack_weights(dots, weights);
 #pragma unroll
-    for (int n = 0; n < SIDE / 16; ++n)
+    for (int n = 0; n < STEPS; ++n)
       stmatrix(shared.weights(use + tile).at(first_row(), lane % 16, 2 * n + lane / 16), weights[n]);
   }
   shared.normalisers()[threadIdx.x / 4] = normalisers(mine, scoring);
@@ -92,13 +93,11 @@ __device__ void pv_warpgroup(Shared& shared, Producer producer, unsigned use, bo
   PvProducts products{half};
   for (int tile = 0; tile < producer.tiles.count; ++tile) {
     const unsigned each = use + tile;
-    if (STAGES == 3) producer.look_ahead(tile);
+    producer.look_ahead(tile);
     shared.weighed[each % STAGES].wait(each / STAGES);
     fence_proxy_async();  // for the weights; the QK warpgroup has no time to spare for it
-    if (STAGES > 3) producer.look_ahead(tile);
-    products.start(shared.weights(each), shared.tile(each), shared.factors[each % STAGES]);
-    producer.meanwhile(tile);
-    products.finish();
+    products.add(shared.weights(each), shared.tile(each), shared.factors[each % STAGES],
+                 [&] { producer.meanwhile(tile); });
     shared.pipeline.consumer_release(each);
     producer.refill(tile);
   }

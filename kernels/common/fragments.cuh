@@ -12,8 +12,9 @@ struct FragmentRows {
   // A peak lags behind the scores, so that outputs seldom need rescaling. In base 2, a score at the peak
   // weighs 2**LIFT, and the peak moves when the best of some new keys lies over RISE above it. With float16
   // it also moves when that lies over FALL below it, or all keys after a dominant one would round to 0.
-  static constexpr bool FOLLOWS = IS_HALF<Weight>;
-  static constexpr float LIFT = FOLLOWS ? 4 : 0, RISE = FOLLOWS ? 11 : 12, FALL = 12;
+  // e4m3 has no range to spare, so there the peak always moves to the best of the new keys.
+  static constexpr bool ALWAYS_MOVES = sizeof(Weight) == 1, FOLLOWS = ALWAYS_MOVES || IS_HALF<Weight>;
+  static constexpr float LIFT = ALWAYS_MOVES ? 8 : FOLLOWS ? 4 : 0, RISE = FOLLOWS ? 11 : 12, FALL = 12;
   static constexpr float MOST_SUM = 48;  // in base 2: where the peak stops falling, so that nothing overflows
   // A weight is exp2(dot * unit + offset) in one FMA. Past this size the offset's own rounding would show.
   static constexpr float HUGE_OFFSET = 4096;
@@ -57,7 +58,7 @@ struct FragmentRows {
     each([&](float& x, int half, int) { best[half] = fmaxf(best[half], x); });
 
     float offsets[2] = {offset(0), offset(1)};
-    if (has_huge | strays(fmaf(best[0], unit(), offsets[0]), fmaf(best[1], unit(), offsets[1]))) {
+    if (ALWAYS_MOVES || has_huge | strays(fmaf(best[0], unit(), offsets[0]), fmaf(best[1], unit(), offsets[1]))) {
       rescale(float2{move(0, best[0]), move(1, best[1])});
       offsets[0] = offset(0), offsets[1] = offset(1);
       has_huge = __any_sync(WHOLE_WARP, is_huge(0) | is_huge(1));

@@ -3,6 +3,10 @@
 
 #include "common/vector.cuh"
 
+struct E4m3 {
+  unsigned char bits;
+};
+
 constexpr float E4M3_MAX = 448, E2M1_MAX = 6;
 constexpr unsigned E4M3_NAN = 0x7f;
 
@@ -15,13 +19,17 @@ __device__ inline unsigned minifloat_bits(float magnitude) {
   return word + (1 << DROPPED - 1) - 1 + (word >> DROPPED & 1) >> DROPPED;
 }
 
-__device__ inline unsigned to_e4m3(float x) {
+// The second value gives the second byte.
+__device__ inline unsigned to_e4m3(float first, float second = 0) {
 #if __CUDA_ARCH__ >= 890
   unsigned short pair;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(0.f), "f"(x));
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
   return pair;
 #else
-  return x != x ? E4M3_NAN : minifloat_bits<3, 7>(fminf(fabsf(x), E4M3_MAX)) | __float_as_uint(x) >> 31 << 7;
+  const auto byte = [](float x) {
+    return x != x ? E4M3_NAN : minifloat_bits<3, 7>(fminf(fabsf(x), E4M3_MAX)) | __float_as_uint(x) >> 31 << 7;
+  };
+  return byte(first) | byte(second) << 8;
 #endif
 }
 

@@ -99,12 +99,11 @@ __device__ inline void wgmma_registers_by_rows(float (&c)[8][4], const unsigned 
                : READ_4(a), "l"(b.descriptor()), "n"(int(KEEP)));
 }
 
-// The same for operands of float16 whatever the element type, and for 32 columns of e4m3.
-__device__ inline void wgmma_halves_registers_by_rows(float (&c)[8][4], const unsigned (&a)[4], Operand b) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" FIRST_32
-               "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 0;"
+// The same two products for 32 columns of e4m3.
+__device__ inline void wgmma_e4m3_rows_by_rows(float (&c)[8][4], Operand a, Operand b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 {" FIRST_32 "}, %32, %33, 1, 1, 1;"
                : TIE_32(c)
-               : READ_4(a), "l"(b.descriptor()));
+               : "l"(a.descriptor()), "l"(b.descriptor()));
 }
 
 template <bool KEEP>
