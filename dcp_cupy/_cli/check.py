@@ -15,6 +15,7 @@ from dcp_cupy._groups.group import context_of
 
 LIMITS = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 1e-5}
 LSE_LIMIT = 1e-3
+FP8_LIMITS = 4e-2, 5e-2  # the same two, with fp8 queries
 _HEADS_PER_RANK, _KV_HEADS, _TOPK = 4, 2, 64
 _SCORE_SPREAD = 6  # peaked softmaxes, so that a wrong merge shows
 # Each step's new tokens for three requests: prefill, then a mixed step, then decode.
@@ -54,12 +55,13 @@ def run(group: dcp.Group, args: argparse.Namespace) -> int:
         name, requests = load.spec.dtype.name, _requests(load, group.rank)
         for strategy in available(context_of(group)):
             error, lse_error = worst_of_ranks(group, _errors(group, load, strategy, requests))
-            right = bool(error < LIMITS[name] and lse_error < LSE_LIMIT)
+            limit, lse_limit = FP8_LIMITS if load.fp8_queries else (LIMITS[name], LSE_LIMIT)
+            right = bool(error < limit and lse_error < lse_limit)
             wrong += not right
             label = f"{group.device:8}{group.transport:11}{strategy:12}{name:10}"
             say(
                 group,
-                f"{label}{error:9.1e}{LIMITS[name]:9.0e}{lse_error:11.1e}  {'ok' if right else 'MISMATCH'}",
+                f"{label}{error:9.1e}{limit:9.0e}{lse_error:11.1e}  {'ok' if right else 'MISMATCH'}",
             )
     if context_of(group).transport.can_have_peers and "direct" not in available(context_of(group)):
         say(group, f"\ndirect was left out: {context_of(group).transport.no_peers_because}")

@@ -28,6 +28,7 @@ def add_arguments(
     else:
         add("--dtype", choices=DTYPES, default="bfloat16", help="default bfloat16")
     add("--kv-format", choices=names_for("MLA"), help="default: the cache holds the dtype")
+    add("--q-format", choices=["fp8"], help="for MLA with a --kv-format (default: the dtype)")
     add("--page-size", type=positive, default=16, help="default 16")
     add("--biased", action="store_true", help="the layer has a softcap or ALiBi")
     add("--sparse", action="store_true", help="the layer takes indices")
@@ -42,8 +43,10 @@ def spec_of(args: argparse.Namespace, dtype: str, q_heads: int, kv_heads: int = 
         scale = (args.latent_dim + max(args.rope_dim, 0)) ** -0.5
         return dcp.MLA(
             q_heads, scale=scale, latent_dim=args.latent_dim, rope_dim=args.rope_dim,
-            dtype=dtype, kv_format=args.kv_format,
+            dtype=dtype, kv_format=args.kv_format, q_format=args.q_format,
         )  # fmt: skip
+    if args.q_format:
+        raise ValueError("--q-format needs --mla")
     return dcp.GQA(
         q_heads, args.kv_heads or kv_heads, args.head_dim or HEAD_DIM, v_dim=args.v_dim,
         softcap=_SOFTCAP if args.biased else None, dtype=dtype, kv_format=args.kv_format,

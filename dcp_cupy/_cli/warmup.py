@@ -15,23 +15,10 @@ from dcp_cupy._cli.common import positive
 from dcp_cupy._formats import find_format, names_for
 from dcp_cupy._ops.cuda import compiler, dispatch, kernels
 from dcp_cupy._ops.cuda.compiler import Program
-from dcp_cupy._ops.cuda.tilings import Device
+from dcp_cupy._ops.cuda.tilings import SHARED_KIB, Device
 from dcp_cupy._ops.devices import choose_device, why_no_gpu
 from dcp_cupy._step import Geometry
 
-_SHARED_KIB = {
-    70: 96,
-    75: 64,
-    80: 163,
-    86: 99,
-    87: 163,
-    89: 99,
-    90: 227,
-    100: 227,
-    103: 227,
-    120: 99,
-    121: 99,
-}
 _SMS = 132  # kernels depend only on whether the number is even
 
 
@@ -40,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--arch",
         type=int,
-        choices=list(_SHARED_KIB),
+        choices=list(SHARED_KIB),
         help="compile for this GPU, 90 for Hopper (default: the one here)",
     )
     add("--ranks", type=positive, default=8, help="W (default 8)")
@@ -84,7 +71,7 @@ def _device(arch: int | None) -> Device:
         compiler.version()
     except Exception as error:
         raise RuntimeError(f'NVRTC is missing ({error}); install the "cuda12" or "cuda13" extra') from error
-    return Device(arch, _SMS, 1024 * _SHARED_KIB[arch])
+    return Device(arch, _SMS, 1024 * SHARED_KIB[arch])
 
 
 def _programs(device: Device, args: argparse.Namespace) -> list[Program]:

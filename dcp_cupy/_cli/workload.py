@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 import dcp_cupy as dcp
@@ -28,6 +29,10 @@ class Workload:
     def heads_per_rank(self) -> int:
         return self.spec.q_heads // self.ranks
 
+    @property
+    def fp8_queries(self) -> bool:
+        return getattr(self.spec, "q_format", None) is not None
+
     def as_json(self) -> dict[str, Any]:
         more = {"dtype": self.spec.dtype.name, "page_size": self.page_size, "topk": self.topk or None}
         return {"kind": type(self.spec).__name__} | vars(self.spec) | more
@@ -36,8 +41,9 @@ class Workload:
         return dcp.Attention(self.spec, group, page_size=self.page_size, max_topk=self.topk, **options)
 
     def queries(self, rng: np.random.Generator, tokens: int, heads: int, spread: float = 1) -> Array:
-        shape = tokens, heads, self.spec._geometry()["qk_dim"]
-        return (spread * rng.standard_normal(shape)).astype(self.spec.dtype)
+        """If the layer rounds them to fp8, that leaves them as they are."""
+        q = spread * rng.standard_normal((tokens, heads, self.spec._geometry()["qk_dim"]))
+        return (q.astype(ml_dtypes.float8_e4m3fn) if self.fp8_queries else q).astype(self.spec.dtype)
 
     def tokens(self, rng: np.random.Generator, count: int) -> list[Array]:
         """The two parts that `run` takes as `kv`."""

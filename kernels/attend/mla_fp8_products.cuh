@@ -1,8 +1,9 @@
 // The two products of sm90_mla.cuh on e4m3 queries and keys. A tile stays in 8 bits, so five fit.
 //
 // wgmma takes 8-bit operands only with the keys contiguous, so PV is transposed. The values are its left
-// operand, which ldmatrix transposes on its way to registers, and a lane's accumulators have 16 query rows and
-// 8 columns. Sums of fp8 products keep too few bits for a long context, so each tile's is added in float32.
+// operand, which ldmatrix transposes on its way to registers, and a lane's accumulators have 16 query rows
+// and 8 columns. Sums of fp8 products keep too few bits for a long context, so each tile's is added in
+// float32.
 #pragma once
 
 #include "attend/mla_layout.cuh"
@@ -81,7 +82,8 @@ struct PvProducts {
   }
 
   template <class Meanwhile>
-  __device__ void add(const Panel& weights, const KeyTile& values, const float2* factors, Meanwhile meanwhile) {
+  __device__ void add(const Panel& weights, const KeyTile& values, const float2* factors,
+                      Meanwhile meanwhile) {
     const Operand p = Operand::of(weights);
     unsigned pairs[2][4];
     const auto load = [&](int block) {
@@ -105,7 +107,8 @@ struct PvProducts {
       if (block < 3) load(block + 1);
       for_own_rows(factors, [&](int n, int i, float factor) {
 #pragma unroll
-        for (int at = i; at < 4; at += 2) total[block][n][at] = fmaf(total[block][n][at], factor, part[n][at]);
+        for (int at = i; at < 4; at += 2)
+          total[block][n][at] = fmaf(total[block][n][at], factor, part[n][at]);
       });
     }
     meanwhile();  // there are no registers for it sooner

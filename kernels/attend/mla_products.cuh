@@ -66,7 +66,8 @@ struct PvProducts {
   __device__ int own_panels() const { return half * LATENT_PANELS / 2 * Panel::BYTES; }
 
   template <class Meanwhile>
-  __device__ void add(const Panel& weights, const KeyTile& values, const float2* factors, Meanwhile meanwhile) {
+  __device__ void add(const Panel& weights, const KeyTile& values, const float2* factors,
+                      Meanwhile meanwhile) {
     const Operand p = Operand::of(weights), v = Operand::of(values).after(own_panels());
     rescale(total, factors[threadIdx.x % WARPGROUP / 4]);
     wgmma_start(total, [&] {

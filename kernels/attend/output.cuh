@@ -19,8 +19,7 @@ __device__ inline void write_stats(const FragmentRows<Weight>& rows, int first_r
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = first_row + 8 * half + lane / 4;
-    if (lane % 4 == 0 && row < split.rows)
-      results.stats_of(plan, split, row) = rows.stats(half, scoring);
+    if (lane % 4 == 0 && row < split.rows) results.stats_of(plan, split, row) = rows.stats(half, scoring);
   }
 }
 

@@ -58,7 +58,8 @@ struct FragmentRows {
     each([&](float& x, int half, int) { best[half] = fmaxf(best[half], x); });
 
     float offsets[2] = {offset(0), offset(1)};
-    if (ALWAYS_MOVES || has_huge | strays(fmaf(best[0], unit(), offsets[0]), fmaf(best[1], unit(), offsets[1]))) {
+    if (ALWAYS_MOVES ||
+        has_huge | strays(fmaf(best[0], unit(), offsets[0]), fmaf(best[1], unit(), offsets[1]))) {
       rescale(float2{move(0, best[0]), move(1, best[1])});
       offsets[0] = offset(0), offsets[1] = offset(1);
       has_huge = __any_sync(WHOLE_WARP, is_huge(0) | is_huge(1));

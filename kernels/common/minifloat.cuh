@@ -27,7 +27,8 @@ __device__ inline unsigned to_e4m3(float first, float second = 0) {
   return pair;
 #else
   const auto byte = [](float x) {
-    return x != x ? E4M3_NAN : minifloat_bits<3, 7>(fminf(fabsf(x), E4M3_MAX)) | __float_as_uint(x) >> 31 << 7;
+    return x != x ? E4M3_NAN
+                  : minifloat_bits<3, 7>(fminf(fabsf(x), E4M3_MAX)) | __float_as_uint(x) >> 31 << 7;
   };
   return byte(first) | byte(second) << 8;
 #endif

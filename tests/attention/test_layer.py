@@ -38,6 +38,7 @@ MLA_SHAPES = {
     "odd latent": {"mla": (44, 6), "heads_per_kv": 16, "seed": 1},
     "float32": {"dtype": "float32", "heads_per_kv": 16},
     "unaligned": {"heads_per_kv": 16, "strides": "odd", "cache_strides": "odd", "seed": 1},
+    "a wide latent": {"mla": (768, 64), "heads_per_kv": 40},
     "row chunks": {"workspace": 3_000_000, "padding": 3},
 }
 

@@ -17,6 +17,7 @@ LAYERS = {
     "--mla --q-heads 4 --latent-dim 64 --rope-dim 0 --sparse": dict(latent_dim=64, rope_dim=0, sparse=True),
     "--mla --q-heads 4 --kv-format fp8_ds_mla --sparse": dict(kv_format="fp8_ds_mla", sparse=True),
     "--mla --q-heads 4 --kv-format nvfp4_ds_mla": dict(latent_dim=512, kv_format="nvfp4_ds_mla"),
+    "--mla --q-heads 4 --kv-format fp8 --q-format fp8": dict(kv_format="fp8", q_format="fp8"),
 }
 
 

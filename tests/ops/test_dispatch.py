@@ -1,15 +1,16 @@
 """The kernel table against the sources, and the choices made from it. None of this needs a GPU."""
 
 import dataclasses
+import itertools
 
 import pytest
 
 import dcp_cupy as dcp
 from dcp_cupy._arrays import BFLOAT16
-from dcp_cupy._formats import FORMATS, Format
+from dcp_cupy._formats import FORMATS, Format, names_for
 from dcp_cupy._ops.cpu import codecs
 from dcp_cupy._ops.cuda import compiler, dispatch, kernels
-from dcp_cupy._ops.cuda.tilings import Device
+from dcp_cupy._ops.cuda.tilings import SHARED_KIB, Device
 from tests.support.harness import geometry_of
 
 H100, A100, T4 = Device(90, 132, 232448), Device(80, 108, 166912), Device(75, 40, 65536)
@@ -21,7 +22,9 @@ def program_of(source, cache_format):
     if source in kernels.ATTENTION:
         g = geometry_of(GQA if "GQA" in source.layers else MLA, format=cache_format)
         return dispatch.instantiate(source, H100, g).program
-    return source.program(BFLOAT16, cache_format, DIM=64, TENSOR_CORES=1, SPLITS=1, MOST_STATES=2)
+    return source.program(
+        BFLOAT16, cache_format, DIM=64, TENSOR_CORES=1, SPLITS=1, MOST_STATES=2, FP8_QUERIES=0
+    )
 
 
 def test_the_table_has_every_kernel_file():
@@ -60,9 +63,16 @@ def test_a_kernel_waits_for_the_one_before_it_exactly_if_it_is_launched_with_pdl
     ("gpu", "spec", "options", "names", "why"),
     [
         (H100, GQA, {}, "sm90_gqa mma", "first choice"),
-        (H100, GQA, {"page_size": 5}, "mma mma", "sm90_gqa needs a page_size that is a multiple of 8"),
-        (H100, GQA, {"max_topk": 1}, "mma mma", "sm90_gqa needs dense attention"),
-        (A100, GQA, {}, "mma mma", "sm90_gqa needs an sm_90 GPU"),
+        (
+            H100,
+            GQA,
+            {"page_size": 5},
+            "sm90_gqa_rows mma",
+            "sm90_gqa needs a page_size that is a multiple of 8",
+        ),
+        (H100, GQA, {"max_topk": 1}, "mma mma", "few rows"),
+        (A100, GQA, {}, "mma_tall mma", "needs an sm_90 GPU"),
+        (A100, MLA, {}, "mma_tall mma_tall", "needs an sm_90 GPU"),
         (T4, GQA, {}, "portable portable", "a GPU from sm_80 on, not sm_75"),
         (
             H100,
@@ -72,7 +82,15 @@ def test_a_kernel_waits_for_the_one_before_it_exactly_if_it_is_launched_with_pdl
             "float16 or bfloat16, not float32",
         ),
         (H100, MLA, {}, "sm90_mla sm90_mla", "first choice"),
-        (H100, dcp.MLA(8, scale=1, kv_format="fp8"), {}, "sm90_mla_rows sm90_mla_rows", "kv_format None"),
+        (H100, MLA, {"max_topk": 1}, "sm90_mla_rows sm90_mla_rows", "sm90_mla needs dense attention"),
+        (H100, dcp.MLA(8, scale=1, kv_format="fp8"), {}, "sm90_mla sm90_mla", "first choice"),
+        (
+            H100,
+            dcp.MLA(8, scale=1, kv_format="fp8_ds_mla"),
+            {},
+            "sm90_mla_rows sm90_mla_rows",
+            "kv_format None",
+        ),
         (H100, dcp.MLA(8, scale=1, latent_dim=256), {}, "sm90_mla_any sm90_mla_any", "a latent of 512"),
     ],
 )
@@ -81,6 +99,35 @@ def test_the_first_kernel_that_fits_is_chosen(gpu, spec, options, names, why):
     tall, short = dispatch.for_steps(gpu, g)
     assert f"{tall.source.name} {short.source.name}" == names and why in tall.why
     assert tall.why in " ".join(dispatch.describe(gpu, g).values())
+
+
+def layers_in_multiples_of_32(dtype):
+    widths = range(32, 257, 32)
+    for kv_format, dim, v_dim in itertools.product((None, "fp8"), widths, widths):
+        yield dcp.GQA(8, 2, dim, v_dim=v_dim, dtype=dtype, kv_format=kv_format)
+    for kv_format, latent, rope in itertools.product((None, "fp8"), range(32, 1025, 32), (0, 32, 64, 128)):
+        if latent + rope <= 1024:
+            yield dcp.MLA(128, scale=1, latent_dim=latent, rope_dim=rope, dtype=dtype, kv_format=kv_format)
+    for kv_format, q_format in itertools.product(names_for("MLA"), (None, "fp8")):
+        yield dcp.MLA(16, scale=1, dtype=dtype, kv_format=kv_format, q_format=q_format)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("arch", [80, 89, 90, 100, 120])
+def test_no_aligned_16_bit_layer_gets_the_portable_kernel(arch, dtype):
+    gpu = Device(arch, 132, 1024 * SHARED_KIB[arch])
+    for spec, page_size, topk in itertools.product(layers_in_multiples_of_32(dtype), (1, 16), (0, 64)):
+        for choice in dispatch.for_steps(gpu, geometry_of(spec, page_size=page_size, max_topk=topk)):
+            assert choice.source is not kernels.PORTABLE, (spec, choice.why)
+            assert choice.program.shared_bytes <= gpu.shared_bytes, spec
+
+
+def test_only_hopper_multiplies_in_fp8_and_only_an_fp8_cache():
+    def multiplies(gpu, kv_format):
+        spec = dcp.MLA(8, scale=1, kv_format=kv_format, q_format="fp8")
+        return "fp8 products" in dispatch.describe(gpu, geometry_of(spec))["dense steps"]
+
+    assert multiplies(H100, "fp8") and not multiplies(H100, "fp8_ds_mla") and not multiplies(A100, "fp8")
 
 
 def test_a_cluster_needs_heads_to_divide_and_room_for_both_ctas():

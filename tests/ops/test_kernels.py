@@ -13,21 +13,21 @@ import dcp_cupy as dcp
 from dcp_cupy._arrays import BFLOAT16, BYTE, DATA_TYPES, FLOAT16, FLOAT32, SUM_TYPES
 from dcp_cupy._formats import FP8, FP8_DS_MLA, INDEX_FP8, NVFP4_DS_MLA
 from dcp_cupy._ops.cuda import abi, compiler, dispatch, kernels
-from dcp_cupy._ops.cuda.tilings import Device
+from dcp_cupy._ops.cuda.tilings import SHARED_KIB, Device
 from tests.support.harness import assert_succeeded, geometry_of, mpiexec
 
 SMALL = kernels.PULL.program(BYTE)
-SHARED_BYTES = {80: 166912, 87: 166912, 90: 232448, 100: 232448, 101: 232448, 103: 232448, 110: 232448}
 
 
 def device_of(arch):
-    return Device(arch, 100, SHARED_BYTES.get(arch, 101376))
+    return Device(arch, 100, 1024 * SHARED_KIB.get(arch, 99))
 
 
 def loops(arch, spec, **options):
     """The portable kernel, and the fast ones for pages that do and do not suit TMA."""
     device = device_of(arch)
-    fast = [dispatch.choose(device, geometry_of(spec, page_size=size, **options)) for size in (16, 5)]
+    geometries = [geometry_of(spec, page_size=size, **options) for size in (16, 5)]
+    fast = [choice for g in geometries for choice in dispatch.for_steps(device, g)]
     portable = dispatch.for_odd_cache(device, geometry_of(spec, **options))
     return list(dict.fromkeys(choice.program for choice in (portable, *fast)))
 
@@ -39,9 +39,9 @@ def every_program(arch, dtype):
     found += loops(arch, dcp.GQA(1, 1, 128, dtype=dtype, softcap=1))
     found += loops(arch, dcp.MLA(128, scale=1, dtype=dtype))
     found += loops(arch, dcp.MLA(1, scale=1, latent_dim=384, dtype=dtype))[1:]
-    found += loops(arch, dcp.MLA(1, scale=1, dtype=dtype, kv_format="fp8"))[1:]
+    found += loops(arch, dcp.MLA(1, scale=1, dtype=dtype, kv_format="fp8", q_format="fp8"))[1:]
     found += loops(arch, dcp.GQA(1, 1, 64, dtype=dtype, kv_format="fp8"), max_topk=1)[1:]
-    found += [kernels.send(dtype, NVFP4_DS_MLA), kernels.DEQUANTISE.program(dtype, FP8_DS_MLA)]
+    found += [kernels.send(dtype, NVFP4_DS_MLA, True), kernels.DEQUANTISE.program(dtype, FP8_DS_MLA)]
     keys = geometry_of(dcp.GQA(1, 1, 64, dtype=dtype), format=INDEX_FP8)
     return [*found, dispatch.for_indexer(device_of(arch), keys)]
 
@@ -80,6 +80,7 @@ def test_the_launcher_lays_out_structs_as_the_compiler_does(monkeypatch):
         "TmaMaps",
         "SymmetricBuffer",
         "Chunks",
+        "Ladder",
         "Plan",
         "ScheduleParams",
         "Rows",
