@@ -164,7 +164,7 @@ def test_a_launch_list_is_data(device, built):
         return entry.function.__name__ if isinstance(entry, HostCall) else entry.kernel.name
 
     run(2, lambda group: Counting(group, "a2a").step([2], [2]), device)
-    first = ["send"] if device == "cuda" else ["concatenate", "store"]
+    first = ["send"] if device == "cuda" else ["join", "store"]
     names = [name_of(entry).removesuffix("_partials").lstrip("_") for entry in built[0].entries]
     assert names == [*first, "all_gather", "attend", "pack", "all_to_all", "unpack"]
 

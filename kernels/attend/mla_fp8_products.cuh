@@ -91,6 +91,7 @@ struct PvProducts {
       for (int step = 0; step < 2; ++step)
         ldmatrix_trans(pairs[step], values.at(32 * step, threadIdx.x % 32, own_vector(block)));
     };
+    meanwhile();  // there are no registers for it later
     load(0);
 #pragma unroll
     for (int block = 0; block < 4; ++block) {
@@ -111,7 +112,6 @@ struct PvProducts {
           total[block][n][at] = fmaf(total[block][n][at], factor, part[n][at]);
       });
     }
-    meanwhile();  // there are no registers for it sooner
   }
 
   __device__ void write(unsigned stages, const float2* normalisers, bool has_keys, const Plan& plan,

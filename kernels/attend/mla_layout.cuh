@@ -10,4 +10,4 @@ constexpr int QK_BARRIER = 1, PV_BARRIER = 2;  // numbers
 using Panel = Tile<SIDE, 64>;
 
 // The first of a warp's 16 query rows.
-__device__ inline int first_row(unsigned thread = threadIdx.x) { return thread % WARPGROUP / 32 * 16; }
+__device__ inline int first_row() { return threadIdx.x % WARPGROUP / 32 * 16; }

@@ -81,8 +81,8 @@ struct PvProducts {
   // `stages` are free. Without keys, `normalisers` may hold anything.
   __device__ void write(unsigned stages, const float2* normalisers, bool has_keys, const Plan& plan,
                         const KvSplit& split, const Results& results) const {
-    const unsigned thread = thread_index(), row = first_row(thread);
-    const float2 normaliser = has_keys ? normalisers[thread % WARPGROUP / 4] : float2{};
+    const int row = warp_index() % 4 * 16;  // were it to seem divergent, the main loop would be too
+    const float2 normaliser = has_keys ? normalisers[thread_index() % WARPGROUP / 4] : float2{};
     write_output<V_DIM / 2 / VEC>(total, normaliser, KeyTile{stages + own_panels()}, row, row,
                                   half * V_DIM / 2, plan, split, results);
   }

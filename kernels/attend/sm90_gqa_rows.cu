@@ -1,4 +1,4 @@
-// The loop of sm90_gqa.cuh, fed row by row by cp.async. It takes any page size, and 8-bit caches.
+// The loop of sm90_gqa.cuh, fed row by row. It takes any page size, and 8-bit caches.
 //
 // Defines: FORMAT (PLAIN or FP8). With FP8, QK_DIM and V_DIM are multiples of 16.
 #include "attend/sm90_gqa.cuh"
@@ -8,50 +8,90 @@
 #error "this kernel does not take this cache format"
 #endif
 
-// Two warps stream the keys and two the values. Each has half of every tile's rows.
-struct RowProducer {
-  static constexpr int WARPS_PER_PIPELINE = 2, OWN_ROWS = TILE_KEYS / 2, LOOKUPS = OWN_ROWS / 32;
-  static constexpr int REGISTERS = 88, BATCH = OWN_ROWS;
-  const Cache& cache;
-  RowTiles<TILE_KEYS> tiles;
+// A warp's half of the rows of every tile of keys, or of values, counted through the whole split.
+template <int DIM>
+struct OwnRows {
+  static constexpr int PER_TILE = TILE_KEYS / 2;
+  PagedRows paged;
+  const View<Stored, 4>& part;
+  Pipeline<STAGES>& pipeline;
+  const char* stages;
+  unsigned use;
+  int first = warp_index() % 2 * PER_TILE;
 
-  template <bool VALUES, class TileType>
-  __device__ void stream(Pipeline<STAGES>& pipeline, const char* stages, unsigned use, bool is_first) const {
-    const PagedRows paged{tiles.plan, cache, tiles.split};
-    const View<Stored, 4>& part = VALUES ? cache.v : cache.k;
-    const int first_row = warp_index() % 2 * OWN_ROWS;
-    const unsigned long long policy = l2_policy(tiles.split.reads_keys_alone(tiles.plan));
-    const auto own_rows = [&](int tile, int row) {
-      return TileType{stage_of<TileType>(stages, use + tile).at(first_row + row, 0, 0)};
-    };
-    int2 found[LOOKUPS];
-    const auto find = [&](int tile, int i) {
-      found[i] = paged.find(tiles.key(tile) + first_row + 32 * i + threadIdx.x % 32);
-    };
+  // Lane i looks up row `at + i`.
+  __device__ int2 find(unsigned at) const {
+    return paged.find(paged.split.begin + at / PER_TILE * TILE_KEYS + first + at % PER_TILE + threadIdx.x % 32);
+  }
+
+  __device__ Tile<TILE_KEYS, DIM> from(unsigned at) const {
+    return {stage_of<Tile<TILE_KEYS, DIM>>(stages, use + at / PER_TILE).at(first + at % PER_TILE, 0, 0)};
+  }
+
+#if FORMAT == PLAIN
+  // A tile is handed over once the next is on its way.
+  __device__ void stream(int tiles, bool is_first) const {
+    const unsigned long long policy = l2_policy(paged.split.reads_keys_alone(paged.plan));
+    int2 found[PER_TILE / 32];
 #pragma unroll
-    for (int i = 0; i < LOOKUPS; ++i) find(0, i);
+    for (int i = 0; i < PER_TILE / 32; ++i) found[i] = find(32 * i);
     if (is_first) pdl_wait_and_launch_dependents();
-
-    // A tile is widened while the next is on its way.
-    for (int tile = 0; tile <= tiles.count; ++tile) {
-      if (tile < tiles.count) {
+    for (int tile = 0; tile <= tiles; ++tile) {
+      if (tile < tiles) {
         pipeline.producer_acquire(use + tile);
 #pragma unroll
-        for (int i = 0; i < LOOKUPS; ++i) {
-          const char* from = paged.row(part, found[i]);
-          find(tile + 1, i);
+        for (int i = 0; i < PER_TILE / 32; ++i) {
+          const unsigned at = tile * PER_TILE + 32 * i;
+          const char* row = paged.row(part, found[i]);
+          found[i] = find(at + PER_TILE);
 #pragma unroll
-          for (int row = 0; row < 32; row += 8)
-            start_rows(own_rows(tile, 32 * i + row), {from, row, part.data, policy});
+          for (int lane = 0; lane < 32; lane += 8) start_rows(from(at + lane), {row, lane, part.data, policy});
         }
       }
       cp_async_commit();
       if (tile == 0) continue;
       cp_async_wait<1>();
-#pragma unroll 1
-      for (int row = 0; row < OWN_ROWS; row += BATCH) finish_rows<BATCH>(own_rows(tile - 1, row));
       pipeline.producer_commit(use + tile - 1);
     }
+  }
+#else
+  // A batch of rows is widened while the next is on its way into the same registers.
+  __device__ void stream(int tiles, bool is_first) const {
+    constexpr int BATCH = DIM > 128 ? 16 : 32;
+    const OwnBlock mine;
+    HeldRows<DIM> held[BATCH / 8];
+    int2 found = find(0);
+    if (is_first) pdl_wait_and_launch_dependents();
+#pragma unroll
+    for (int i = 0; i < BATCH / 8; ++i) held[i].start(mine, paged.row(part, found), 8 * i);
+    found = find(BATCH);
+#pragma unroll 1
+    for (unsigned at = 0; at < tiles * PER_TILE; at += BATCH) {
+      const char* row = paged.row(part, found);
+      found = find(at + 2 * BATCH);
+      if (at % PER_TILE == 0) pipeline.producer_acquire(use + at / PER_TILE);
+#pragma unroll
+      for (int i = 0; i < BATCH / 8; ++i) {
+        held[i].finish(mine, Tile<TILE_KEYS, DIM>{from(at).at(8 * i, 0, 0)});
+        held[i].start(mine, row, 8 * i);
+      }
+      if ((at + BATCH) % PER_TILE == 0) pipeline.producer_commit(use + at / PER_TILE);
+    }
+  }
+#endif
+};
+
+// Two warps stream the keys and two the values.
+struct RowProducer {
+  static constexpr int WARPS_PER_PIPELINE = 2, REGISTERS = 88;
+  const Cache& cache;
+  RowTiles<TILE_KEYS> tiles;
+
+  template <bool VALUES, class>
+  __device__ void stream(Pipeline<STAGES>& pipeline, const char* stages, unsigned use, bool is_first) const {
+    const PagedRows paged{tiles.plan, cache, tiles.split};
+    const OwnRows<VALUES ? V_DIM : QK_DIM> own{paged, VALUES ? cache.v : cache.k, pipeline, stages, use};
+    own.stream(tiles.count, is_first);
   }
 };
 

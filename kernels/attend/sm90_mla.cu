@@ -13,15 +13,15 @@
 #include "kv/rows.cuh"
 #include "kv/tma.cuh"
 
-// One warp refills each stage. Fetching further ahead, into L2, only slows the copies.
+// The PV warps divide each tile's panels, since how soon a free stage is refilled bounds the loop. Fetching
+// further ahead, into L2, only slows the copies.
 struct TmaProducer {
+  static constexpr int PV_WARPS = 2 * WARPGROUP / 32;
   // Bytes that the products cannot take land where kv/rows.cuh wants them, and each PV warp widens 8 rows.
   static constexpr bool WIDENS = FORMAT == FP8 && !FP8_PRODUCTS;
-  static constexpr int PRODUCER_WARPS = WIDENS ? 2 * WARPGROUP / 32 : 1,
-                       FIRST_PANEL = WIDENS ? PANELS / 2 : 0;
-  // With stages to spare, the one refilled is the last tile's: nobody is waited for, and this tile's product
-  // hides the work.
-  static constexpr bool LAGS = STAGES > 3;
+  static constexpr int PRODUCER_WARPS = WIDENS ? PV_WARPS : 1, FIRST_PANEL = WIDENS ? PANELS / 2 : 0;
+  // With stages to spare, the one refilled is the last tile's, so that nobody is waited for.
+  static constexpr int LAG = STAGES > 3, AHEAD = STAGES - LAG;
   Shared& shared;
   TmaTiles<SIDE> tiles;
   const TensorMap& map;
@@ -29,40 +29,39 @@ struct TmaProducer {
   int warp;  // among the PV warpgroups'
   int2 box;
 
-  // Warp i starts on tile i. As in sm90_gqa.cu, only L2 may be touched before the previous kernel has ended.
+  // As in sm90_gqa.cu, only L2 may be touched before the previous kernel has ended.
   __device__ void start(bool is_first) {
     warp = warp_index() - WARPGROUP / 32;
-    box = tiles.locate(warp);
-    if (is_first && warp < STAGES - 1) tiles.prefetch<PANELS - FIRST_PANEL>(map, box);
+    box = tiles.locate(0);
+    if (is_first && warp < AHEAD - 1) tiles.prefetch<PANELS - FIRST_PANEL>(map, tiles.locate(warp));
     pdl_wait_and_launch_dependents();
-    if (warp == 0) feed(warp);
-    cluster_sync();  // the queries have left the pipeline
-    if (warp > 0 && warp < STAGES) feed(warp);
+#pragma unroll 1
+    for (int tile = 0; tile < AHEAD; ++tile) {
+      const int2 next = tiles.locate(tile + 1);
+      if (tile == 1) cluster_sync();  // the queries have left the pipeline
+      feed(tile);
+      box = next;
+    }
 #pragma unroll 1
     for (int tile = 0; WIDENS && tile < STAGES - 1; ++tile) widen(tile);
   }
 
-  __device__ void look_ahead(int tile) {
-    box = warp == feeder(tile) ? tiles.locate(tile + STAGES - LAGS) : int2{0, -1};
-  }
-
   __device__ void meanwhile(int tile) {
+    box = tiles.locate(tile + AHEAD);
     if (WIDENS) widen(tile + STAGES - 1);
-    if (LAGS && tile && warp == feeder(tile)) feed(tile + STAGES - 1);
   }
-
-  __device__ void refill(int tile) {
-    if (warp == 0 && (!LAGS || tile == tiles.count - 1)) feed(tile + STAGES);
-  }
-
-  __device__ static int feeder(int tile) { return LAGS ? tile % 2 * 4 : 0; }
 
   // Acquiring a stage for no tile keeps this CTA here until the cluster's other CTA has sent its last signal.
+  __device__ void refill(int tile) {
+    feed(tile + AHEAD);
+    if (LAG && tile == tiles.count - 1) shared.pipeline.producer_acquire(use + tile + STAGES);
+  }
+
   __device__ void feed(int tile) {
     Mbarrier& full = shared.pipeline.producer_acquire(use + tile);
+    Mbarrier& landed = WIDENS ? shared.landed[(use + tile) % STAGES] : full;
     const KeyTile to{shared.tile(use + tile).base + FIRST_PANEL * Panel::BYTES};
-    if (tile < tiles.count)
-      tiles.copy<PANELS - FIRST_PANEL>(to, map, box, WIDENS ? shared.landed[(use + tile) % STAGES] : full);
+    if (tile < tiles.count) tiles.copy<PANELS - FIRST_PANEL, PV_WARPS>(to, map, box, landed, warp);
   }
 
   __device__ void widen(int tile) {

@@ -9,7 +9,6 @@
 //
 // The PV warpgroups also fill the tiles, through a Producer. It has PRODUCER_WARPS, and these methods:
 // - start(is_first): fills the first stages. Before the last it meets QK in cluster_sync().
-// - look_ahead(tile): runs before they wait for a tile's weights.
 // - meanwhile(tile): runs under the tile's product.
 // - refill(tile): runs after they have released the tile's stage.
 #pragma once
@@ -63,12 +62,16 @@ __device__ void qk_warpgroup(Shared& shared, const Tiles& tiles, unsigned use, u
   leave_stages();
 
   // PV is told of a tile only once the next one's QK products are under way. Its products then run under its
-  // softmax, instead of competing with it and leaving the tensor cores idle after.
+  // softmax, instead of competing with it and leaving the tensor cores idle after. But if the next tile is
+  // late, PV is told at once, and so frees a stage sooner.
   for (int tile = 0; tile < tiles.count; ++tile) {
     const KeyTile keys = shared.tile(use + tile);
+    Mbarrier& weighed = shared.weighed[(use + tile - 1) % STAGES];
+    const bool is_late = !shared.pipeline.is_full(use + tile);
+    weighed.arrive(tile > 0 && is_late);
     shared.pipeline.consumer_wait(use + tile);
     float dots[SIDE / 8][4];
-    products.start(dots, keys, [&] { shared.weighed[(use + tile - 1) % STAGES].arrive(tile > 0); });
+    products.start(dots, keys, [&] { weighed.arrive(tile > 0 && !is_late); });
     wgmma_finish(dots);
     named_barrier_sync(QK_BARRIER, WARPGROUP);  // no warp reads the keys any more
     tiles.template zero_rows_outside_split<LATENT_PANELS>(keys, tile, QK_BARRIER);
@@ -93,7 +96,6 @@ __device__ void pv_warpgroup(Shared& shared, Producer producer, unsigned use, bo
   PvProducts products{half};
   for (int tile = 0; tile < producer.tiles.count; ++tile) {
     const unsigned each = use + tile;
-    producer.look_ahead(tile);
     shared.weighed[each % STAGES].wait(each / STAGES);
     fence_proxy_async();  // for the weights; the QK warpgroup has no time to spare for it
     products.add(shared.weights(each), shared.tile(each), shared.factors[each % STAGES],

@@ -26,7 +26,6 @@ struct RowProducer {
     }
   }
 
-  __device__ void look_ahead(int) {}
   __device__ void meanwhile(int tile) { land<0>(tile + STAGES - 1); }
   __device__ void refill(int tile) { copy(tile + STAGES); }
 

@@ -14,7 +14,7 @@ struct FragmentRows {
   // it also moves when that lies over FALL below it, or all keys after a dominant one would round to 0.
   // e4m3 has no range to spare, so there the peak always moves to the best of the new keys.
   static constexpr bool ALWAYS_MOVES = sizeof(Weight) == 1, FOLLOWS = ALWAYS_MOVES || IS_HALF<Weight>;
-  static constexpr float LIFT = ALWAYS_MOVES ? 8 : FOLLOWS ? 4 : 0, RISE = FOLLOWS ? 11 : 12, FALL = 12;
+  static constexpr float LIFT = ALWAYS_MOVES ? 8 : FOLLOWS ? 7 : 0, RISE = FOLLOWS ? 8 : 12, FALL = 15;
   static constexpr float MOST_SUM = 48;  // in base 2: where the peak stops falling, so that nothing overflows
   // A weight is exp2(dot * unit + offset) in one FMA. Past this size the offset's own rounding would show.
   static constexpr float HUGE_OFFSET = 4096;

@@ -53,6 +53,15 @@ class Mbarrier {
                  : "memory");
   }
 
+  __device__ bool has_passed(unsigned phase) const {
+    unsigned passed;
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(passed)
+                 : "r"(address()), "r"(phase % 2)
+                 : "memory");
+    return passed;
+  }
+
   // Only this cluster's own warps and copies are waited for, so running out of tries is a bug: it traps.
   __device__ void wait(unsigned phase) const {
     asm volatile(

@@ -8,7 +8,7 @@
 constexpr int WARPGROUP = 128;
 
 // This thread's warp and warpgroup, in a way that shows the compiler that a warp agrees on them.
-__device__ inline int warp_index() { return __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0); }
+__device__ inline int warp_index() { return __shfl_sync(WHOLE_WARP, thread_index() / 32, 0); }
 __device__ inline int warpgroup_index() { return warp_index() / 4; }
 
 // Keeps the compiler from moving uses of the accumulators across the start or the end of a batch.

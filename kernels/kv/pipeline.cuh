@@ -27,6 +27,7 @@ struct Pipeline {
     full[use % SIZE].arrive(thread_index() % 32 == 0);
   }
 
+  __device__ bool is_full(unsigned use) const { return full[use % SIZE].has_passed(use / SIZE); }
   __device__ void consumer_wait(unsigned use) const { full[use % SIZE].wait(use / SIZE); }
 
   __device__ void consumer_release(unsigned use) {

@@ -6,8 +6,6 @@
 // Quantised rows are widened in place. Their bytes land in the tile's last panels, and the panels are then
 // written from the first on, so that none is overwritten before its bytes have been read.
 //
-// For the formats that GQA has, finish_rows also takes several times 8 rows, and then hides more latency.
-//
 // Addresses are worked out anew for each tile, from thread_index(): there are no registers to keep them.
 #pragma once
 
@@ -35,36 +33,33 @@ struct RowSource {
 struct OwnBlock {
   unsigned lane = thread_index() % 32, row = lane / 8 ^ lane / 4 % 2 * 5, block = lane % 4;
 
-  // Stores `widen(load(panel, first), panel)` for each of the first PANELS panels, and for the 8 rows from
-  // each `first` on among COUNT. A panel is loaded while the one before it is widened.
-  template <int PANELS, int COUNT = 8, int UNROLL = PANELS, class TileType, class Load, class Widen>
-  __device__ void widen_panels(const TileType& own, Load load, Widen widen) const {
+  template <class TileType>
+  __device__ void store(const TileType& own, int panel, const Block& wide) const {
     const unsigned to = own.at(0, row, 2 * block);
-    decltype(load(0, 0)) stored[COUNT / 8];
-#pragma unroll
-    for (int first = 0; first < COUNT; first += 8) stored[first / 8] = load(0, first);
+    store_shared(to + panel * own.PANEL_BYTES, wide.low);
+    store_shared((to ^ 16) + panel * own.PANEL_BYTES, wide.high);
+  }
+
+  // Stores `widen(load(panel), panel)` for each of the first PANELS panels. A panel is loaded while the one
+  // before it is widened.
+  template <int PANELS, int UNROLL = PANELS, class TileType, class Load, class Widen>
+  __device__ void widen_panels(const TileType& own, Load load, Widen widen) const {
+    auto next = load(0);
 #pragma unroll(UNROLL)
     for (int panel = 0; panel < PANELS; ++panel) {
-#pragma unroll
-      for (int first = 0; first < COUNT; first += 8) {
-        const auto bytes = stored[first / 8];
-        if (panel + 1 < PANELS) stored[first / 8] = load(panel + 1, first);
-        __syncwarp();
-        const Block wide = widen(bytes, panel);
-        store_shared(to + 128 * first + panel * own.PANEL_BYTES, wide.low);
-        store_shared((to ^ 16) + 128 * first + panel * own.PANEL_BYTES, wide.high);
-      }
+      const auto stored = next;
+      if (panel + 1 < PANELS) next = load(panel + 1);
+      __syncwarp();
+      store(own, panel, widen(stored, panel));
     }
   }
 
   // The same for e4m3 values that were copied to the panels from PANELS / 2 on.
-  template <int PANELS, int COUNT = 8, int UNROLL = PANELS, class TileType, class Widen>
+  template <int PANELS, int UNROLL = PANELS, class TileType, class Widen>
   __device__ void widen_e4m3(const TileType& own, Widen widen) const {
     const unsigned from = own.at(0, row, 8 * (PANELS / 2) + block);
-    const auto load = [&](int panel, int first) {
-      return load_shared((from ^ panel % 2 * 64) + 128 * first + panel / 2 * own.PANEL_BYTES);
-    };
-    widen_panels<PANELS, COUNT, UNROLL>(own, load, widen);
+    const auto load = [&](int panel) { return load_shared((from ^ panel % 2 * 64) + panel / 2 * own.PANEL_BYTES); };
+    widen_panels<PANELS, UNROLL>(own, load, widen);
   }
 };
 
@@ -74,7 +69,7 @@ __device__ inline void start_rows(const Tile<ROWS, DIM>& own, const RowSource& s
   source.copy<2 * DIM>(0, own, 0);
 }
 
-template <int COUNT = 8, int ROWS, int DIM>
+template <int ROWS, int DIM>
 __device__ inline void finish_rows(const Tile<ROWS, DIM>&) {}
 
 #elif FORMAT == FP8
@@ -84,12 +79,32 @@ __device__ inline void start_rows(const Tile<ROWS, DIM>& own, const RowSource& s
   source.copy<DIM>(0, own, own.PANELS / 2);
 }
 
-template <int COUNT = 8, int ROWS, int DIM>
+template <int ROWS, int DIM>
 __device__ inline void finish_rows(const Tile<ROWS, DIM>& own) {
   __syncwarp();
-  OwnBlock().widen_e4m3<Tile<ROWS, DIM>::PANELS, COUNT>(own,
+  OwnBlock().widen_e4m3<Tile<ROWS, DIM>::PANELS>(own,
                                                         [](uint4 stored, int) { return widen_e4m3(stored); });
 }
+
+// The same two steps for a warp with registers to spare. The bytes wait in those, which halves the traffic
+// in shared memory.
+template <int DIM>
+struct HeldRows {
+  uint4 blocks[ceil_div(DIM, 64)];
+
+  __device__ void start(const OwnBlock& mine, const char* from, int first_lane) {
+    const uint4* row = (const uint4*)__shfl_sync(WHOLE_WARP, (long long)from, first_lane + mine.row);
+#pragma unroll
+    for (int panel = 0; panel < ceil_div(DIM, 64); ++panel)
+      blocks[panel] = row && 4 * panel + mine.block < DIM / 16 ? __ldcg(row + mine.block + 4 * panel) : splat(0);
+  }
+
+  template <int ROWS>
+  __device__ void finish(const OwnBlock& mine, const Tile<ROWS, DIM>& own) const {
+#pragma unroll
+    for (int panel = 0; panel < own.PANELS; ++panel) mine.store(own, panel, widen_e4m3(blocks[panel]));
+  }
+};
 
 #elif FORMAT == FP8_DS_MLA
 // The scales land in the first panel, and the rope part in its own.
@@ -112,7 +127,7 @@ __device__ inline void finish_rows(const Tile<ROWS, 576>& own) {
     mine.widen_e4m3<8>(
         own, [&](uint4 stored, int panel) { return widen_quickly(stored, for_panel(factors, panel)); });
   } else {
-    mine.widen_e4m3<8, 8, 1>(
+    mine.widen_e4m3<8, 1>(
         own, [&](uint4 stored, int panel) { return widen_e4m3(stored, for_panel(scale, panel)); });
   }
 #pragma unroll
@@ -140,7 +155,7 @@ __device__ inline void finish_rows(const Tile<ROWS, 576>& own) {
   __syncwarp();
   const uint2 scales = pair_at(Format::scale_at(0));  // the format keeps those of a block's 8 panels together
   mine.widen_panels<8>(
-      own, [&](int panel, int) { return pair_at(32 * panel); },
+      own, [&](int panel) { return pair_at(32 * panel); },
       [&](uint2 stored, int panel) {
         return widen_e2m1(stored, from_e4m3((panel < 4 ? scales.x : scales.y) >> panel % 4 * 8));
       });

@@ -1,7 +1,7 @@
 // Fetches a split's rows with TMA.
 //
 // A tensor map has the axes (column, KV head, slot, page), and a box is 64 columns of `box_rows` slots of
-// one page. Without pages, the slots are all the keys. dcp_cupy/_ops/cuda/tensor_maps.py makes the maps.
+// one page. Without pages, the slots are all the keys. dcp_cupy/_ops/cuda/tma.py makes the maps.
 // The CTAs of a cluster want the same tiles, so each fetches some of the panels and multicasts them.
 #pragma once
 
@@ -34,17 +34,17 @@ struct TmaTiles {
     return {at % plan.page_size, page_of(plan, split.table, at)};
   }
 
-  // The whole warp starts the copy of a tile's first PANELS panels.
-  template <int PANELS, class TileType>
-  __device__ void copy(const TileType& to, const TensorMap& map, int2 box, Mbarrier& landed) const {
+  // WARPS whole warps, of which this is number `warp`, start the copy of a tile's first PANELS panels.
+  template <int PANELS, int WARPS = 1, class TileType>
+  __device__ void copy(const TileType& to, const TensorMap& map, int2 box, Mbarrier& landed, int warp = 0) const {
     if (box.y >= cache.pages) report(plan.status, PAGE_OUTSIDE);
-    if (threadIdx.x % 32 == 0) landed.arrive_expect_tx(PANELS * TileType::PANEL_BYTES);
+    if (warp == 0 && threadIdx.x % 32 == 0) landed.arrive_expect_tx(PANELS * TileType::PANEL_BYTES);
     __syncwarp();
     const unsigned long long policy = l2_policy(split.reads_keys_alone(plan));
     if (own_row() < KEYS) {
 #pragma unroll
-      for (int panel = own_panel(), i = 0; i < ceil_div(PANELS, CLUSTER); ++i, panel += CLUSTER)
-        if (panel < PANELS)
+      for (int i = 0; i < PANELS; i += CLUSTER * WARPS)
+        if (const int panel = i + CLUSTER * warp + own_panel(); panel < PANELS)
           tma_load_4d<CLUSTER>(to.at(own_row(), 0, 0) + panel * TileType::PANEL_BYTES, map,
                                {64 * panel, split.kv_head, box.x, box.y}, landed, policy);
     }

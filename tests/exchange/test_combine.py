@@ -193,7 +193,7 @@ def test_direct_needs_cuda():
 
 
 def test_both_devices_lay_a_message_out_alike(device):
-    """Rows padded to 16 bytes, and then their LSEs."""
+    """Rows padded to 16 bytes, and then their statistics: an LSE is a peak with a sum of 1."""
 
     def body(group):
         transport, sent = group._context.transport, []
@@ -204,7 +204,7 @@ def test_both_devices_lay_a_message_out_alike(device):
         for rank, message in enumerate(sent[0].view(np.float32)):
             heads = slice(2 * rank, 2 * rank + 2)
             assert message[:16].reshape(2, 2, 4)[..., :3].tolist() == partial[:, heads].tolist()
-            assert message[16:].tolist() == lse[:, heads].reshape(-1).tolist()
+            assert message[16:].reshape(-1, 2).tolist() == [[x, 1] for x in lse[:, heads].flat]
 
     run(2, body, device)
 

@@ -78,7 +78,7 @@ ATTENTION = (
     ),
     AttentionSource(
         "attend/sm90_gqa_rows.cu", pdl=True, formats=(PLAIN, FP8), archs=_HOPPER, layers=("GQA",),
-        widths=_heads(16), tall=True, tiling=tilings.sm90_gqa_rows, how="wgmma, fed row by row by cp.async",
+        widths=_heads(16), tall=True, tiling=tilings.sm90_gqa_rows, how="wgmma, fed row by row",
     ),
     AttentionSource(
         "attend/sm90_mla.cu", pdl=True, formats=(PLAIN, FP8), archs=_HOPPER, layers=("MLA",),
