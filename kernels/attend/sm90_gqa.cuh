@@ -7,7 +7,7 @@
 // so that one's softmax runs under the other's products.
 //
 // A Producer has WARPS_PER_PIPELINE, REGISTERS, a split's `tiles`, and `stream`, which sends those through a
-// pipeline.
+// pipeline. LEAVES_FENCE says that the consumers must fence what it wrote before wgmma reads it.
 #pragma once
 
 #include "attend/output.cuh"
@@ -37,7 +37,7 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "as tilings.py reserves");
 
-template <class Tiles>
+template <bool FENCES, class Tiles>
 __device__ void attend_rows(Shared& shared, const Tiles& tiles, unsigned use, int group,
                             const Queries& queries, const Scoring& scoring, const Results& results) {
   const Plan& plan = tiles.plan;
@@ -72,8 +72,12 @@ __device__ void attend_rows(Shared& shared, const Tiles& tiles, unsigned use, in
         wgmma_rows_by_rows<true>(dots, left.columns(step), k.columns(step));
     });
   };
+  const auto await = [&](const Pipeline<STAGES>& pipeline, int tile) {
+    pipeline.consumer_wait(use + tile);
+    if (FENCES) fence_proxy_async();
+  };
   const auto await_values = [&](int tile) {
-    shared.values.consumer_wait(use + tile);
+    await(shared.values, tile);
     tiles.template zero_rows_outside_split<ValueTile::PANELS>(shared.value_tile(use + tile), tile,
                                                               OWN_BARRIER + group);
   };
@@ -88,7 +92,7 @@ __device__ void attend_rows(Shared& shared, const Tiles& tiles, unsigned use, in
 
   if (tiles.count) {
     if (group == 1) give_turn();
-    shared.keys.consumer_wait(use);
+    await(shared.keys, 0);
     take_turn();
     start_dots(0);
     give_turn();
@@ -100,7 +104,7 @@ __device__ void attend_rows(Shared& shared, const Tiles& tiles, unsigned use, in
 
     // A tile's softmax runs under the product of the tile before with its values.
     for (int tile = 1; tile < tiles.count; ++tile) {
-      shared.keys.consumer_wait(use + tile);
+      await(shared.keys, tile);
       take_turn();
       start_dots(tile);
       start_values(tile - 1);
@@ -158,7 +162,7 @@ __device__ void attend_gqa(const Queries& queries, const Rows& rows, const Plan&
     for_each_split(plan, rows, [&](const KvSplit& split, bool) {
       const auto tiles = producer_for(split).tiles;
       if (64 * group < split.rows) {
-        attend_rows(shared, tiles, use, group, queries, scoring, results);
+        attend_rows<Producer::LEAVES_FENCE>(shared, tiles, use, group, queries, scoring, results);
       } else {  // no rows, but the pipelines count on this warpgroup
         pdl_wait_and_launch_dependents();
         for (unsigned each = use; each < use + tiles.count; ++each) {

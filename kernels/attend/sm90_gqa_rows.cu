@@ -29,30 +29,26 @@ struct OwnRows {
   }
 
 #if FORMAT == PLAIN
-  // A tile is handed over once the next is on its way.
   __device__ void stream(int tiles, bool is_first) const {
     const unsigned long long policy = l2_policy(paged.split.reads_keys_alone(paged.plan));
     int2 found[PER_TILE / 32];
 #pragma unroll
     for (int i = 0; i < PER_TILE / 32; ++i) found[i] = find(32 * i);
     if (is_first) pdl_wait_and_launch_dependents();
-    for (int tile = 0; tile <= tiles; ++tile) {
-      if (tile < tiles) {
-        pipeline.producer_acquire(use + tile);
+    for (int tile = 0; tile < tiles; ++tile) {
+      pipeline.producer_acquire(use + tile);
 #pragma unroll
-        for (int i = 0; i < PER_TILE / 32; ++i) {
-          const unsigned at = tile * PER_TILE + 32 * i;
-          const char* row = paged.row(part, found[i]);
-          found[i] = find(at + PER_TILE);
+      for (int i = 0; i < PER_TILE / 32; ++i) {
+        const unsigned at = tile * PER_TILE + 32 * i;
+        const char* row = paged.row(part, found[i]);
+        found[i] = find(at + PER_TILE);
 #pragma unroll
-          for (int lane = 0; lane < 32; lane += 8) start_rows(from(at + lane), {row, lane, part.data, policy});
-        }
+        for (int lane = 0; lane < 32; lane += 8) start_rows(from(at + lane), {row, lane, part.data, policy});
       }
-      cp_async_commit();
-      if (tile == 0) continue;
-      cp_async_wait<1>();
-      pipeline.producer_commit(use + tile - 1);
+      pipeline.producer_commit_copies(use + tile);
     }
+    cp_async_commit();
+    cp_async_wait<0>();  // the warp may be about to exit
   }
 #else
   // A batch of rows is widened while the next is on its way into the same registers.
@@ -84,6 +80,7 @@ struct OwnRows {
 // Two warps stream the keys and two the values.
 struct RowProducer {
   static constexpr int WARPS_PER_PIPELINE = 2, REGISTERS = 88;
+  static constexpr bool LEAVES_FENCE = FORMAT == PLAIN;
   const Cache& cache;
   RowTiles<TILE_KEYS> tiles;
 

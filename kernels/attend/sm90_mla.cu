@@ -29,19 +29,16 @@ struct TmaProducer {
   int warp;  // among the PV warpgroups'
   int2 box;
 
-  // As in sm90_gqa.cu, only L2 may be touched before the previous kernel has ended.
+  // Here warp i has all of tile i: any quicker, and the keys would hold up the queries. As in sm90_gqa.cu, only
+  // L2 may be touched before the previous kernel has ended.
   __device__ void start(bool is_first) {
     warp = warp_index() - WARPGROUP / 32;
-    box = tiles.locate(0);
-    if (is_first && warp < AHEAD - 1) tiles.prefetch<PANELS - FIRST_PANEL>(map, tiles.locate(warp));
+    box = tiles.locate(warp);
+    if (is_first && warp < AHEAD - 1) tiles.prefetch<PANELS - FIRST_PANEL>(map, box);
     pdl_wait_and_launch_dependents();
-#pragma unroll 1
-    for (int tile = 0; tile < AHEAD; ++tile) {
-      const int2 next = tiles.locate(tile + 1);
-      if (tile == 1) cluster_sync();  // the queries have left the pipeline
-      feed(tile);
-      box = next;
-    }
+    if (warp == 0) feed<1>(warp);
+    cluster_sync();  // the queries have left the pipeline
+    if (warp > 0 && warp < AHEAD) feed<1>(warp);
 #pragma unroll 1
     for (int tile = 0; WIDENS && tile < STAGES - 1; ++tile) widen(tile);
   }
@@ -53,15 +50,16 @@ struct TmaProducer {
 
   // Acquiring a stage for no tile keeps this CTA here until the cluster's other CTA has sent its last signal.
   __device__ void refill(int tile) {
-    feed(tile + AHEAD);
+    feed<PV_WARPS>(tile + AHEAD);
     if (LAG && tile == tiles.count - 1) shared.pipeline.producer_acquire(use + tile + STAGES);
   }
 
+  template <int WARPS>
   __device__ void feed(int tile) {
     Mbarrier& full = shared.pipeline.producer_acquire(use + tile);
     Mbarrier& landed = WIDENS ? shared.landed[(use + tile) % STAGES] : full;
     const KeyTile to{shared.tile(use + tile).base + FIRST_PANEL * Panel::BYTES};
-    if (tile < tiles.count) tiles.copy<PANELS - FIRST_PANEL, PV_WARPS>(to, map, box, landed, warp);
+    if (tile < tiles.count) tiles.copy<PANELS - FIRST_PANEL, WARPS>(to, map, box, landed, WARPS > 1 ? warp : 0);
   }
 
   __device__ void widen(int tile) {

@@ -62,16 +62,12 @@ __device__ void qk_warpgroup(Shared& shared, const Tiles& tiles, unsigned use, u
   leave_stages();
 
   // PV is told of a tile only once the next one's QK products are under way. Its products then run under its
-  // softmax, instead of competing with it and leaving the tensor cores idle after. But if the next tile is
-  // late, PV is told at once, and so frees a stage sooner.
+  // softmax, instead of competing with it and leaving the tensor cores idle after.
   for (int tile = 0; tile < tiles.count; ++tile) {
     const KeyTile keys = shared.tile(use + tile);
-    Mbarrier& weighed = shared.weighed[(use + tile - 1) % STAGES];
-    const bool is_late = !shared.pipeline.is_full(use + tile);
-    weighed.arrive(tile > 0 && is_late);
     shared.pipeline.consumer_wait(use + tile);
     float dots[SIDE / 8][4];
-    products.start(dots, keys, [&] { weighed.arrive(tile > 0 && !is_late); });
+    products.start(dots, keys, [&] { shared.weighed[(use + tile - 1) % STAGES].arrive(tile > 0); });
     wgmma_finish(dots);
     named_barrier_sync(QK_BARRIER, WARPGROUP);  // no warp reads the keys any more
     tiles.template zero_rows_outside_split<LATENT_PANELS>(keys, tile, QK_BARRIER);

@@ -53,13 +53,9 @@ class Mbarrier {
                  : "memory");
   }
 
-  __device__ bool has_passed(unsigned phase) const {
-    unsigned passed;
-    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                 : "=r"(passed)
-                 : "r"(address()), "r"(phase % 2)
-                 : "memory");
-    return passed;
+  // Makes the phase also wait for the cp.async that this thread has started.
+  __device__ void expect_cp_async() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
 
   // Only this cluster's own warps and copies are waited for, so running out of tries is a bug: it traps.

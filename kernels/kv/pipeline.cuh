@@ -27,7 +27,13 @@ struct Pipeline {
     full[use % SIZE].arrive(thread_index() % 32 == 0);
   }
 
-  __device__ bool is_full(unsigned use) const { return full[use % SIZE].has_passed(use / SIZE); }
+  // For a warp that has started its part with cp.async, and goes on. The consumers then need the proxy fence.
+  __device__ void producer_commit_copies(unsigned use) {
+    full[use % SIZE].expect_cp_async();
+    __syncwarp();
+    full[use % SIZE].arrive(thread_index() % 32 == 0);
+  }
+
   __device__ void consumer_wait(unsigned use) const { full[use % SIZE].wait(use / SIZE); }
 
   __device__ void consumer_release(unsigned use) {
