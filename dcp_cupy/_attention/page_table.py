@@ -20,8 +20,8 @@ def checked_ids(g: Geometry, step: Step, table: Array, width: int) -> Array:
     keys = local_lens(g.layout, step.seq_lens, g.rank)
     counts = (keys + (g.page_size - 1)) // g.page_size
     if table.size > _SMALL and table.size > 8 * counts.sum():
-        ids = flat = table[ragged(counts)]
         starts = step.table_starts = np.concatenate([[0], counts.cumsum()])
+        ids = flat = _packed(table, starts, counts)
     else:
         ids = table[:, :width]
         dense = table if table.flags.c_contiguous else np.ascontiguousarray(ids)
@@ -41,6 +41,14 @@ def checked_ids(g: Geometry, step: Step, table: Array, width: int) -> Array:
 def row_starts(rows: int, width: int) -> Array:
     """Where each row of a table starts, and where the last ends."""
     return np.arange(rows + 1) * width
+
+
+def _packed(table: Array, starts: Array, counts: Array) -> Array:
+    if not table.flags.c_contiguous:
+        return table[ragged(counts)]
+    places = (row_starts(*table.shape) - starts)[:-1].repeat(counts)  # one index is thrice as quick as two
+    places += np.arange(len(places))
+    return table.reshape(-1).take(places)
 
 
 def _columns_seen(g: Geometry, step: Step, keys: Array, counts: Array) -> tuple[Array, Array, Array]:

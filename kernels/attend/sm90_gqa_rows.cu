@@ -21,7 +21,8 @@ struct OwnRows {
 
   // Lane i looks up row `at + i`.
   __device__ int2 find(unsigned at) const {
-    return paged.find(paged.split.begin + at / PER_TILE * TILE_KEYS + first + at % PER_TILE + threadIdx.x % 32);
+    return paged.find(paged.split.begin + at / PER_TILE * TILE_KEYS + first + at % PER_TILE +
+                      threadIdx.x % 32);
   }
 
   __device__ Tile<TILE_KEYS, DIM> from(unsigned at) const {

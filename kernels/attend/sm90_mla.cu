@@ -29,8 +29,8 @@ struct TmaProducer {
   int warp;  // among the PV warpgroups'
   int2 box;
 
-  // Here warp i has all of tile i: any quicker, and the keys would hold up the queries. As in sm90_gqa.cu, only
-  // L2 may be touched before the previous kernel has ended.
+  // Here warp i has all of tile i: any quicker, and the keys would hold up the queries. As in sm90_gqa.cu,
+  // only L2 may be touched before the previous kernel has ended.
   __device__ void start(bool is_first) {
     warp = warp_index() - WARPGROUP / 32;
     box = tiles.locate(warp);
@@ -59,7 +59,8 @@ struct TmaProducer {
     Mbarrier& full = shared.pipeline.producer_acquire(use + tile);
     Mbarrier& landed = WIDENS ? shared.landed[(use + tile) % STAGES] : full;
     const KeyTile to{shared.tile(use + tile).base + FIRST_PANEL * Panel::BYTES};
-    if (tile < tiles.count) tiles.copy<PANELS - FIRST_PANEL, WARPS>(to, map, box, landed, WARPS > 1 ? warp : 0);
+    if (tile < tiles.count)
+      tiles.copy<PANELS - FIRST_PANEL, WARPS>(to, map, box, landed, WARPS > 1 ? warp : 0);
   }
 
   __device__ void widen(int tile) {

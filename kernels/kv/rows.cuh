@@ -58,7 +58,9 @@ struct OwnBlock {
   template <int PANELS, int UNROLL = PANELS, class TileType, class Widen>
   __device__ void widen_e4m3(const TileType& own, Widen widen) const {
     const unsigned from = own.at(0, row, 8 * (PANELS / 2) + block);
-    const auto load = [&](int panel) { return load_shared((from ^ panel % 2 * 64) + panel / 2 * own.PANEL_BYTES); };
+    const auto load = [&](int panel) {
+      return load_shared((from ^ panel % 2 * 64) + panel / 2 * own.PANEL_BYTES);
+    };
     widen_panels<PANELS, UNROLL>(own, load, widen);
   }
 };
@@ -82,8 +84,7 @@ __device__ inline void start_rows(const Tile<ROWS, DIM>& own, const RowSource& s
 template <int ROWS, int DIM>
 __device__ inline void finish_rows(const Tile<ROWS, DIM>& own) {
   __syncwarp();
-  OwnBlock().widen_e4m3<Tile<ROWS, DIM>::PANELS>(own,
-                                                        [](uint4 stored, int) { return widen_e4m3(stored); });
+  OwnBlock().widen_e4m3<Tile<ROWS, DIM>::PANELS>(own, [](uint4 stored, int) { return widen_e4m3(stored); });
 }
 
 // The same two steps for a warp with registers to spare. The bytes wait in those, which halves the traffic
@@ -96,7 +97,8 @@ struct HeldRows {
     const uint4* row = (const uint4*)__shfl_sync(WHOLE_WARP, (long long)from, first_lane + mine.row);
 #pragma unroll
     for (int panel = 0; panel < ceil_div(DIM, 64); ++panel)
-      blocks[panel] = row && 4 * panel + mine.block < DIM / 16 ? __ldcg(row + mine.block + 4 * panel) : splat(0);
+      blocks[panel] =
+          row && 4 * panel + mine.block < DIM / 16 ? __ldcg(row + mine.block + 4 * panel) : splat(0);
   }
 
   template <int ROWS>

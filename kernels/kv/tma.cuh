@@ -36,7 +36,8 @@ struct TmaTiles {
 
   // WARPS whole warps, of which this is number `warp`, start the copy of a tile's first PANELS panels.
   template <int PANELS, int WARPS = 1, class TileType>
-  __device__ void copy(const TileType& to, const TensorMap& map, int2 box, Mbarrier& landed, int warp = 0) const {
+  __device__ void copy(const TileType& to, const TensorMap& map, int2 box, Mbarrier& landed,
+                       int warp = 0) const {
     if (box.y >= cache.pages) report(plan.status, PAGE_OUTSIDE);
     if (warp == 0 && threadIdx.x % 32 == 0) landed.arrive_expect_tx(PANELS * TileType::PANEL_BYTES);
     __syncwarp();

@@ -15,9 +15,10 @@ from tests.support.shapes import check
 RAGGED = {"context": (5000, 0, *[3] * 30), "steps": ((2, 5, *[1] * 30), (1, 0, *[1] * 30)), "page_size": 1}
 
 
-def test_a_plan_keeps_only_the_page_ids_in_use():
+@pytest.mark.parametrize("order", "CF")
+def test_a_plan_keeps_only_the_page_ids_in_use(order):
     g = geometry_of(dcp.GQA(1, 1, 64), max_tokens=64, max_requests=64, max_context=65536)
-    table = np.arange(64 * 4096).reshape(64, -1)
+    table = np.arange(64 * 4096).reshape(64, -1, order=order)
     step, ids, _ = make_step(None, g, [65536] + [17] * 63, [1] * 64, table, None)
     assert ids.tolist() == [*table[0], *table[1:, :2].flat]
     assert step.table_starts.tolist() == [0, *range(4096, 4096 + 128, 2)]
