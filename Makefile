@@ -11,6 +11,10 @@ WITH_CUDA := $(if $(EXTRA),$(comma)$(EXTRA))
 # The tests compile every kernel, so without a CUDA extra they need NVRTC on its own.
 NVRTC := $(if $(EXTRA),,"cuda-bindings<13" "nvidia-cuda-nvrtc-cu12>=12.9")
 
+# The A100 and the L40S, whose kernels a later GPU runs through their PTX. Their exchanges are the same.
+OLDER_GPUS ?= 80 89
+ATTENTION_TESTS := tests/attention tests/ops/test_every_kernel.py -k "not (a2a or ag_rs or all_reduce or example)"
+
 .PHONY: run test test-gpu lint sanitize
 run: $(VENV)/.run-$(EXTRA)
 	$(BIN)/mpiexec -n 4 $(BIN)/dcp-cupy check
@@ -20,6 +24,9 @@ test: $(VENV)/.test-$(EXTRA)
 
 test-gpu: $(VENV)/.test-$(EXTRA)
 	$(BIN)/python -m pytest --require-gpu -m "gpu and not slow" -n 7 --dist loadfile
+	for arch in $(OLDER_GPUS); do \
+		$(BIN)/python -m pytest --require-gpu -m gpu -n 7 --arch $$arch $(ATTENTION_TESTS) || exit; \
+	done
 
 lint: $(VENV)/.test-$(EXTRA)
 	$(BIN)/ruff check .
