@@ -1,4 +1,4 @@
-"""Times `combine` against vLLM's, for 8 ranks and 128 heads of 512, in graphs and eagerly."""
+"""Times `combine`, with its default strategy and each other, against vLLM's, in graphs and eagerly."""
 
 import functools
 from typing import Any
@@ -19,7 +19,7 @@ def measure(tokens: int, peers: Any) -> dict[str, Any]:
     out, spare = cupy.empty((tokens, HEADS // RANKS, DIM), partial.dtype), cupy.empty_like(partial)
     with free_wire_group(RANKS) as group:
         calls: dict[str, timing.Call] = {}
-        for strategy in command.STRATEGIES:
+        for strategy in ("auto", *command.STRATEGIES):
             calls[f"ours {strategy}"] = functools.partial(
                 dcp.combine, partial, lse, group, strategy=strategy, out=out
             )
@@ -34,8 +34,8 @@ def measure(tokens: int, peers: Any) -> dict[str, Any]:
         times = timing.microseconds(contenders)
         host = {name: timing.host_microseconds(call) for name, call in calls.items()}
         group.synchronize()
-    row = command.row(f"T={tokens}", times, times["copy"])
-    ours, theirs = host[f"ours {row['strategy']}"], command.fastest(host, "peer ")[1]
+    row = command.row(f"T={tokens}", times, times["copy"], strategy="auto")
+    ours, theirs = host["ours auto"], command.fastest(host, "peer ")[1]
     return row | {"ours_host_us": ours, "peer_host_us": theirs, "all_host_us": host}
 
 

@@ -41,18 +41,21 @@ def fastest(times: dict[str, float], prefix: str) -> tuple[str | None, float | N
     return min(entries)[::-1] if entries else (None, None)
 
 
-def row(shape: str, times: dict[str, float], floor_us: float) -> dict[str, Any]:
-    """A report's row, from the times of contenders named "ours STRATEGY" and "peer NAME"."""
-    (strategy, ours_us), (peer, peer_us) = fastest(times, "ours "), fastest(times, "peer ")
-    nccl_strategy, nccl_us = fastest(
-        {name: time for name, time in times.items() if name not in ("ours direct", "ours local")}, "ours "
-    )
+def row(shape: str, times: dict[str, float], floor_us: float, strategy: str = "") -> dict[str, Any]:
+    """A report's row, from the times of contenders named "ours STRATEGY" and "peer NAME".
+
+    Ours is the time of `strategy`, or without one of the fastest.
+    """
+    chosen, ours_us = (strategy, times[f"ours {strategy}"]) if strategy else fastest(times, "ours ")
+    peer, peer_us = fastest(times, "peer ")
+    over_nccl = {name: time for name, time in times.items() if name in ("ours a2a", "ours ag_rs")}
+    nccl_strategy, nccl_us = fastest(over_nccl, "ours ")
     return {
         "shape": shape,
         "ours_us": ours_us,
         "peer_us": peer_us,
         "floor_us": floor_us,
-        "strategy": strategy,
+        "strategy": chosen,
         "nccl_us": nccl_us,
         "nccl_strategy": nccl_strategy,
         "peer": peer,
