@@ -122,7 +122,8 @@ def test_an_empty_shard_sends_no_payload():
         else:
             time.sleep(0.2)
             words = host(recv).view(np.uint32)
-            assert words[words != 0xFFFFFFFF].view(np.float32).tolist() == [-np.inf] * 2
+            peak_and_sum = [np.finfo(np.float32).min, 0]
+            assert words[words != 0xFFFFFFFF].view(np.float32).tolist() == peak_and_sum * 2
             graph._recording.launch()
         group.synchronize()
 
