@@ -9,7 +9,7 @@
 //
 // The PV warpgroups also fill the tiles, through a Producer. It has PRODUCER_WARPS, and these methods:
 // - start(is_first): fills the first stages. Before the last it meets QK in cluster_sync().
-// - meanwhile(tile): runs under the tile's product.
+// - meanwhile(tile): runs before the tile's product has ended.
 // - refill(tile): runs after they have released the tile's stage.
 #pragma once
 
@@ -46,10 +46,10 @@ __device__ void qk_warpgroup(Shared& shared, const Tiles& tiles, unsigned use, u
   const int lane = threadIdx.x % 32, own_row = first_row() + lane % 16;
   const char* query = own_row < split.rows ? queries.row(plan, split, own_row) : nullptr;
 
-  // The queries pass through the stage that is filled last, row after row. Rows that the work tile lacks hold
-  // anything, which reaches no other row.
+  // The queries pass through the stage that is filled last, row after row. Rows that the work tile lacks
+  // repeat its last: a warp's rows move their peaks together, so stale bytes would change the rounding.
   constexpr int BYTES = QkProducts::STAGED_BYTES;
-  const unsigned staged = shared.tile(use + STAGES - 1).base + own_row * (BYTES + 16);
+  const unsigned staged = shared.tile(use + STAGES - 1).base + min(own_row, split.rows - 1) * (BYTES + 16);
   QkProducts products{shared.q_rest};
   pdl_wait_and_launch_dependents();
   if (threadIdx.x == 0) shared.q_landed.arrive_expect_tx(split.rows * BYTES);

@@ -80,8 +80,8 @@ class Mbarrier {
   unsigned long long state;
 };
 
-// Orders this thread's ordinary accesses to shared memory before those of wgmma and TMA.
-// A barrier must follow.
+// Orders ordinary accesses to shared memory before those of wgmma and TMA. It goes on either side of the
+// barrier between the two: before it in the threads that made the accesses, or after it in those that waited.
 __device__ inline void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // A warpgroup changes its registers per thread, from the 168 that each of a CTA's three starts with.

@@ -1,10 +1,12 @@
 """Scores and values at the edges of their types, through every attention loop."""
 
+import functools
+
 import numpy as np
 import pytest
 
 import dcp_cupy as dcp
-from tests.support.harness import LIMITS, put, run, wide
+from tests.support.harness import LIMITS, bits, put, run, wide
 
 # The layer's options, the page size, the queries in the step and the method.
 LOOPS = {
@@ -138,3 +140,27 @@ def test_the_largest_value_stays_finite_when_its_format_rounds_it_up(
         assert all((wide(each) == 65504).all() for each in results)
 
     run(1, body, device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("page_size", [4, 64])
+def test_the_bits_do_not_depend_on_what_an_earlier_kernel_left_in_shared_memory(page_size):
+    """24 heads fill only half of a warp's rows, and 128 heads leave their keys in all of them."""
+    length, rng = 65536, np.random.default_rng(0)
+    rows, q = (rng.standard_normal(shape, np.float32) for shape in ((length, 576), (1, 128, 576)))
+
+    def body(group):
+        def attend(heads, keys):
+            maxima = {"max_tokens": 1, "max_requests": 1, "max_context": length}
+            attn = dcp.Attention(dcp.MLA(heads, scale=0.1), group, **maxima, page_size=page_size)
+            cache = attn.wrap_cache(put(group, keys.reshape(-1, page_size, 576), "bfloat16"))
+            attn.plan([length], [1], [range(length // page_size)])
+            return functools.partial(attn.run, put(group, q[:, :heads], "bfloat16"), None, cache)
+
+        few, results = attend(24, rows), []
+        for earlier in (attend(128, 0 * rows), attend(128, 100 * rows)):
+            earlier()
+            results.append(bits(few()))
+        assert results[0] == results[1]
+
+    run(1, body, "cuda")
