@@ -20,7 +20,8 @@ NEW = Format("NEW", "new", ("GQA", "MLA", "Indexer"))
 
 def program_of(source, cache_format):
     if source in kernels.ATTENTION:
-        g = geometry_of(GQA if "GQA" in source.layers else MLA, format=cache_format)
+        takes_mla = "MLA" in source.layers and source.widths[1](geometry_of(MLA))
+        g = geometry_of(MLA if takes_mla else GQA, format=cache_format)
         return dispatch.instantiate(source, H100, g).program
     return source.program(
         BFLOAT16, cache_format, DIM=64, TENSOR_CORES=1, SPLITS=1, MOST_STATES=2, FP8_QUERIES=0
@@ -105,7 +106,7 @@ def layers_in_multiples_of_32(dtype):
     widths = range(32, 257, 32)
     for kv_format, dim, v_dim in itertools.product((None, "fp8"), widths, widths):
         yield dcp.GQA(8, 2, dim, v_dim=v_dim, dtype=dtype, kv_format=kv_format)
-    for kv_format, latent, rope in itertools.product((None, "fp8"), range(32, 1025, 32), (0, 32, 64, 128)):
+    for kv_format, latent, rope in itertools.product((None, "fp8"), range(32, 1025, 32), range(0, 993, 32)):
         if latent + rope <= 1024:
             yield dcp.MLA(128, scale=1, latent_dim=latent, rope_dim=rope, dtype=dtype, kv_format=kv_format)
     for kv_format, q_format in itertools.product(names_for("MLA"), (None, "fp8")):

@@ -41,6 +41,7 @@ CASES = {
     "fp8 products": ({**MLA, "heads_per_kv": 128, "kv_format": "fp8", "q_scale": 0.25}, {"sm90_mla"}, TALL),
     "fp8 queries, widened": ({**MLA, "kv_format": "nvfp4_ds_mla", "q_scale": 0.25}, ROWS, TALL),
     "a small latent": ({**MLA, "mla": (128, 24)}, {"sm90_mla_any"}, {"mma"}),
+    "a wide rope part": ({**MLA, "mla": (128, 320)}, {"sm90_mla_any"}, TALL),
     "the widest latent": ({**MLA, "mla": (960, 48), "kv_format": "fp8"}, TALL, TALL),
     "prefill": (
         {"method": "prefill", "kv_format": "fp8", "workspace": 150_000},

@@ -48,7 +48,7 @@ def every_program(arch, dtype):
 
 def test_the_list_here_has_every_kernel_file():
     files = {path.relative_to(compiler.KERNELS).as_posix() for path in compiler.KERNELS.rglob("*.cu")}
-    assert {program.path for program in every_program(90, FLOAT16)} == files
+    assert {program.path for arch in (80, 90) for program in every_program(arch, FLOAT16)} == files
 
 
 def test_every_kernel_compiles_for_every_architecture():

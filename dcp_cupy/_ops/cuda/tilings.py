@@ -101,14 +101,16 @@ def mma_tall(device: Device, g: Geometry) -> Tiling | None:
     short = mma(device, g) if max(g.qk_dim, g.v_dim) <= 256 else None
     warps = short.work_rows // 16 if short else 8
     held = round_up(g.qk_dim, 16) // 4 + round_up(g.v_dim, 16) // 2  # registers for 16 rows, in and out
-    team = next(n for n in (1, 2, 4) if held <= n * (_MMA_REGISTERS - 16 // 2))
-    rows, widest = 16 * warps // team, _row_bytes(max(g.qk_dim, g.v_dim))
+    staged = 16 * warps * _row_bytes(max(g.qk_dim, g.v_dim))  # queries and outputs pass through shared memory
+    least_team = max(held / (_MMA_REGISTERS - 16 // 2), staged / device.shared_bytes)
+    team = next(n for n in (1, 2, 4) if n >= least_team)
+    rows = 16 * warps // team
     key_bytes = _row_bytes(g.qk_dim) + (0 if g.values_in_keys else _row_bytes(g.v_dim))
     for keys in (128, 64, 32, 16):
         exchanged = warps * 16 * keys * 4 if team > 1 else 0
         stages = min(4, (device.shared_bytes - exchanged) // (keys * key_bytes))
         if keys <= 16 * warps and held // team + keys // 2 <= _MMA_REGISTERS and stages >= 2:
-            shared_bytes = max(stages * keys * key_bytes + exchanged, rows * widest)
+            shared_bytes = max(stages * keys * key_bytes + exchanged, staged // team)
             sizes = {"WARPS": warps, "TEAM_WARPS": team, "TILE_KEYS": keys, "STAGES": stages}
             defines = *sizes.items(), ("VALUES_IN_KEYS", int(g.values_in_keys))
             return Tiling(device.sms, rows, rows, keys, 0, _least_keys(g, rows), shared_bytes, defines)
