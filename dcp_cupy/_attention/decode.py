@@ -32,7 +32,7 @@ class Decoder:
         if workspace_bytes is not None:
             rows = workspace.rows_beside_splits(g, self._bytes_for, workspace_bytes)
             if not rows:
-                least = -(-self._bytes_for(1) * 4 // 3)
+                least = self._bytes_for(1)
                 raise ValueError(
                     f"workspace_bytes must be at least {least} for this layer, got {workspace_bytes}"
                 )

@@ -44,15 +44,16 @@ class Prefiller:
 
     def __init__(self, ctx: Context, g: Geometry, gatherer: Gatherer, budget: int) -> None:
         self._ctx, self._gatherer, self._budget = ctx, gatherer, budget
-        self._context_bytes = budget // 2  # the queries get what this and the splits leave
-        row_bytes = budget - self._context_bytes - workspace.split_share(budget)
-        rows = workspace.most_rows(g.max_tokens, lambda n: self._row_bytes(g, n), row_bytes)
-        if not rows:
-            needed = self._row_bytes(g, 1)
+        self._context_bytes = budget // 2
+        # The queries and the splits divide the rest evenly, unless one query needs more than that.
+        rest, needed = budget - self._context_bytes, self._row_bytes(g, 1)
+        if needed > rest:
             raise ArenaError(
-                f"one query needs {needed} bytes of scratch, but workspace_bytes leaves it {row_bytes}"
+                f"one query needs {needed} bytes of scratch, but workspace_bytes leaves it {rest}"
             )
-        self._geometry = dataclasses.replace(g, chunk_rows=rows, split_bytes=workspace.split_share(budget))
+        row_bytes = max(needed, rest - budget // 4)
+        rows = workspace.most_rows(g.max_tokens, lambda n: self._row_bytes(g, n), row_bytes)
+        self._geometry = dataclasses.replace(g, chunk_rows=rows, split_bytes=rest - row_bytes)
         self._attender = ctx.ops.attender(self._geometry, ctx.errors, ctx.log_once)
 
     def build(

@@ -156,6 +156,9 @@ class MLA:
                 f"got {latent_dim} and {rope_dim}"
             )
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, q_format=state.get("q_format"))  # earlier releases' pickles lack it
+
     @property
     def _format(self) -> Format:
         return find_format("MLA", self.kv_format)

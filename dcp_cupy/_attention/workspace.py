@@ -23,10 +23,6 @@ def checked(workspace_bytes: Any) -> int | None:
     return None if workspace_bytes is None else integer("workspace_bytes", workspace_bytes, most=2**62)
 
 
-def split_share(workspace: int) -> int:
-    return workspace // 4
-
-
 def result_scratch(g: Geometry, rows: int) -> tuple[Request, Request]:
     return ((rows, g.q_heads, g.padded_v_dim), g.dtype), ((rows, g.q_heads, 2), FLOAT32)
 
@@ -42,7 +38,7 @@ def rows_beside_splits(g: Geometry, nbytes: Callable[[int], int], budget: int) -
     An SM can share a long request only if it has room for a split, and idle SMs cost far more than a batch
     that goes in several chunks. So the splits come first, and get all that the rows leave.
     """
-    if nbytes(1) > budget - split_share(budget):
+    if nbytes(1) > budget:
         return 0
     wanted = _NOMINAL_SMS * min(128 * g.padded_v_dim, _SM_OUTPUTS) * g.dtype.itemsize
     return max(1, most_rows(g.max_tokens, nbytes, budget - min(wanted, budget * 7 // 8)))

@@ -98,6 +98,20 @@ def test_a_workspace_too_small_for_one_row(device):
         run(2, lambda group: Counting(group, workspace_bytes=100), device)
 
 
+@pytest.mark.parametrize(("ranks", "sizes", "nbytes"), [(8, (8, 2, 64), 16384), (1, (64, 8, 128), 200_000)])
+def test_one_row_may_take_the_room_of_the_splits(device, ranks, sizes, nbytes):
+    def body(group):
+        spec, maxima = dcp.GQA(*sizes), {"max_tokens": 3, "max_requests": 1, "max_context": 8}
+        attn = dcp.Attention(spec, group, **maxima, strategy="a2a", workspace_bytes=nbytes)
+        heads = spec.q_heads // ranks, spec.kv_heads, spec.kv_heads
+        q, *kv = (put(group, np.ones((3, n, spec.head_dim)), "bfloat16") for n in heads)
+        attn.plan([3], [3], [[0]])
+        for method in (attn.run, attn.prefill):
+            assert row_values(method(q, kv, attn.new_cache(1))) == pytest.approx([1] * 3, rel=1e-2)
+
+    run(ranks, body, device)
+
+
 def test_prefers_prefill():
     def body(group):
         attn = dcp.Attention(dcp.GQA(2, 1, 64), group, max_tokens=9999, max_requests=2, max_context=10**6)

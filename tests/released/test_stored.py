@@ -3,6 +3,7 @@
 Each cache holds 5 tokens of one request, in pages of 3 with the table [1, 0].
 """
 
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -73,3 +74,8 @@ def test_an_indexers_cache_reads_as_its_values(device, kv_format):
 def test_a_dump_is_still_judged(names):
     paths = [str(DATA / name) for name in names]
     assert (main(["verify", *paths]), main(["verify", "--scale", "0.5", *paths])) == (0, 1)
+
+
+def test_pickled_specs_equal_new_ones():
+    specs = [dcp.MLA(128, scale=0.1, kv_format="fp8"), dcp.GQA(8, 2, 64, window=9)]
+    assert list(map(vars, pickle.loads((DATA / "specs.pickle").read_bytes()))) == list(map(vars, specs))
