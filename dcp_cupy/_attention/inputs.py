@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dcp_cupy._arrays import BYTE, Array, real, type_name
+from dcp_cupy._arrays import BYTE, Array, is_on_gpu, real, type_name
 from dcp_cupy._attention.spec import MLA, MOST_SCALE, Spec, with_head_axis
 from dcp_cupy._exchange.heads import query_parts
 from dcp_cupy._formats import Scales
@@ -36,13 +36,20 @@ def as_scale(name: str, value: Any) -> float:
     return float(np.float32(scale))
 
 
+def as_q_scale(value: Any) -> float:
+    if is_on_gpu(value):
+        raise TypeError("q_scale must be on the host, or every call would wait for the GPU")
+    return as_scale("q_scale", value)
+
+
 def check_q_scale(g: Geometry, q_scale: Any, k_scale: float) -> float | None:
     """None unless the queries are fp8."""
     if not g.fp8_queries:
         if q_scale is not None:
             raise ValueError('q_scale is only for q_format="fp8"')
         return None
-    real("scale times q_scale and k_scale", g.scoring.scale * (q_scale or 1) * k_scale, most=MOST_SCALE)
+    both = as_scale("q_scale times k_scale", (q_scale or 1) * k_scale)  # the kernels take it for k_scale
+    real("scale times q_scale and k_scale", g.scoring.scale * both, most=MOST_SCALE)
     return q_scale or 1.0
 
 
@@ -54,7 +61,7 @@ def check_indices(call: Call, indices: Array, rows: int, max_topk: int) -> None:
 def check_queries(call: Call, g: Geometry, q: Any, width: int, head_counts: Sequence[int]) -> Sequence[Array]:
     """The one or two parts of `q`."""
     first = q[0] if isinstance(q, tuple | list) and q else q
-    is_rounded = g.fp8_queries and getattr(first, "dtype", None) == BYTE
+    is_rounded = g.fp8_queries and getattr(first, "itemsize", None) == 1
     parts = query_parts(call, q, BYTE if is_rounded else g.dtype)
     if len(parts) > 2:
         raise ValueError(f"q must be one array or two parts, got {len(parts)}")

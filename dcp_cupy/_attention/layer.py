@@ -1,5 +1,6 @@
 """`Attention`: one plan a step, one run a layer."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from dcp_cupy._attention import workspace
 from dcp_cupy._attention.decode import Decoder
 from dcp_cupy._attention.gatherer import Gatherer
 from dcp_cupy._attention.inputs import (
-    as_scale,
+    as_q_scale,
     check_indices,
     check_q_scale,
     check_queries,
@@ -84,7 +85,8 @@ class Attention(PagedLayer):
         )  # fmt: skip
         check_strategy(ctx, strategy)
         workspace_bytes = workspace.checked(workspace_bytes)
-        super().__init__(group, g, spec, spec._slot_shapes(), BYTE if spec.kv_format else spec.dtype)
+        kind = dataclasses.replace(spec, q_format=None) if isinstance(spec, MLA) else spec  # of its caches
+        super().__init__(group, g, kind, spec._slot_shapes(), BYTE if spec.kv_format else spec.dtype)
         self._agree_on(**vars(spec), strategy=strategy, max_topk=g.max_topk, workspace_bytes=workspace_bytes)
         self.spec = spec
         self._workspace_bytes = workspace_bytes or workspace.DEFAULT_BYTES
@@ -149,7 +151,7 @@ class Attention(PagedLayer):
         ctx.ready()
         sinks = None if sinks is None else device_floats(ctx, "sinks", sinks)
         indices = None if indices is None else device_integers(ctx, "indices", indices, 2)
-        q_scale = None if q_scale is None else as_scale("q_scale", q_scale)
+        q_scale = None if q_scale is None else as_q_scale(q_scale)
         options = bool(scatter), bool(return_lse), q_scale, self._pager.variant
         return self._call(self._calls, self._check_run, cache, (q, kv, sinks, indices, out), *options)
 
@@ -202,7 +204,7 @@ class Attention(PagedLayer):
         self._ctx.ready()
         self._ctx.refuse_capture("prefill")
         sinks = None if sinks is None else device_floats(self._ctx, "sinks", sinks)
-        q_scale = None if q_scale is None else as_scale("q_scale", q_scale)
+        q_scale = None if q_scale is None else as_q_scale(q_scale)
         arguments = q, kv, up_proj, sinks, out
         return self._call(self._step_calls, self._check_prefill, cache, arguments, bool(return_lse), q_scale)
 
@@ -219,7 +221,7 @@ class Attention(PagedLayer):
         rows, heads, _ = q[0].shape
         check_up_proj(call, spec, up_proj, heads)
         kv, call.rows = () if kv is None else check_tokens(call, spec, kv, rows), ("q", rows)
-        pages = self._admit(call, cache, scales, "prefill", sinks=sinks is not None)
+        pages = self._admit(call, cache, scales, "prefill", sinks=sinks is not None, q_scale=q_scale)
         result = check_merged(call, (rows, heads, v_dim), g.dtype, sinks, with_lse, out)
 
         def build(launches: LaunchList) -> None:

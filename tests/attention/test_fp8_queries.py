@@ -1,6 +1,7 @@
 """`q_format="fp8"`, against float64 on the rounded queries and keys."""
 
 import dataclasses
+import types
 
 import numpy as np
 import pytest
@@ -84,6 +85,30 @@ def test_prefill_rounds_its_queries_too(device):
     run(2, body, device)
 
 
+def test_layers_that_differ_only_in_their_queries_share_a_cache(device):
+    def body(group):
+        rounding, spec = layer(group, 1), dcp.MLA(2, scale=1, kv_format="fp8")
+        plain = dcp.Attention(spec, group, max_tokens=1, max_requests=1, max_context=1)
+        cache, threes = plain.new_cache(1), put(group, np.full((1, 2, 576), 3), "bfloat16")
+        for attn in (plain, rounding):
+            attn.plan([1], [1], [[0]])
+        plain.store((threes[:, 0, :512], threes[:, 0, 512:]), cache)
+        assert wide(rounding.run(threes, None, cache)) == pytest.approx(3, rel=4e-2)
+
+    run(1, body, device)
+
+
+def test_check_compares_the_scale_of_prefills_queries():
+    def body(group):
+        attn, up_proj = layer(group, 1), list(put(group, np.ones((2, 1, 512, 128)), "bfloat16"))
+        attn.plan([1], [1], [[0]])
+        q = put(group, np.ones((1, 1, 192)), "bfloat16")
+        attn.prefill(q, None, attn.new_cache(1), up_proj=up_proj, q_scale=1 + group.rank)
+
+    with pytest.raises(dcp.GroupError, match="q_scale"):
+        dcp.run_local(2, body, device="cpu", check=True)
+
+
 def test_bad_input(device):
     with pytest.raises(ValueError, match="needs a quantised cache"):
         dcp.MLA(2, scale=1, q_format="fp8")
@@ -96,11 +121,14 @@ def test_bad_input(device):
         for attn, queries, q_scale, error, message in [
             (plain, q, 2, ValueError, "q_scale is only for"),
             (plain, put(group, np.ones(q.shape), "uint8"), None, TypeError, "uint8"),
+            (rounding, q, types.SimpleNamespace(__cuda_array_interface__={}), TypeError, "on the host"),
             (rounding, q, 0, ValueError, "q_scale"),
             (rounding, q, float("nan"), ValueError, "q_scale"),
         ]:
             attn.plan([1], [1], [[0]])
             with pytest.raises(error, match=message):
                 attn.run(queries, None, attn.new_cache(1), q_scale=q_scale)
+        with pytest.raises(ValueError, match="q_scale times k_scale must be from"):
+            rounding.run(q, None, rounding.new_cache(1, k_scale=2**-40), q_scale=2**-40)
 
     run(1, body, device)
