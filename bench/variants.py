@@ -10,6 +10,7 @@ from bench import command, timing, tools
 from bench.shapes import MLA_SCALE, SHAPES, Shape, mla
 from bench.wire import free_wire_group
 from bench.workload import Workload
+from dcp_cupy._attention import workspace
 from dcp_cupy._constants import LATENT_DIM, ROPE_DIM
 from dcp_cupy._ops.cuda.launcher import acting_as
 
@@ -45,6 +46,9 @@ def short_prefill(peers: Any) -> Times:
         up_proj = tools.normal(2, s.heads_per_rank, LATENT_DIM, s.head_dim, spread=LATENT_DIM**-0.5)
         cache = attn.wrap_cache(*work.caches[0])
         call = functools.partial(attn.prefill, q, work.kv, cache, up_proj=tuple(up_proj))
+        # If another rank has one more token of a chunk than this one, a free wire gives it an unwritten row.
+        with group.arena.scratch((workspace.DEFAULT_BYTES, "uint8")) as (unwritten,):
+            unwritten.fill(0)
         out = call()[-1]
         # Over a free wire every rank seems to hold these same rows, and the last query sees them all.
         rows, last, (w_uk, w_uv) = (x.astype(cupy.float64) for x in (work.tokens(0)[0][:, 0], q[-1], up_proj))
