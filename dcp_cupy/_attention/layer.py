@@ -34,7 +34,7 @@ from dcp_cupy._ops.operands import Queries, Store
 from dcp_cupy._spans import Spans
 from dcp_cupy._step import Geometry
 
-PREFILL_QUERIES = 1024  # for each key, from which `prefill` is the faster; measured by bench.prefill
+PREFILL_QUERIES = 1024  # for each key, from which `prefill` is clearly the faster; see bench.prefill
 
 
 class Attention(PagedLayer):
