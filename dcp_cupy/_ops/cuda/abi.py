@@ -49,10 +49,7 @@ def divisor(value: int) -> Record:
 class _Type(NamedTuple):
     code: str  # for the struct module, which checks scalars itself
     convert: Callable[[Any, int, Relocations], Any] | None = None  # takes a value that is not None
-
-    @property
-    def alignment(self) -> int:
-        return min(8, struct.calcsize(self.code) & -struct.calcsize(self.code))
+    alignment: int = 8
 
 
 def _describe(value: Any) -> str:
@@ -96,7 +93,7 @@ def _repeated(item: _Type, count: int) -> _Type:
             values = [item.convert(value, at + i * size, relocations) for i, value in enumerate(values)]
         return struct.pack(item.code * len(values), *values)
 
-    return _Type(f"{count * size}s", convert)
+    return _Type(f"{count * size}s", convert, item.alignment)
 
 
 @functools.cache
@@ -126,7 +123,7 @@ def _record(name: str, elem: DType) -> _Type:
             relocations += [(at + offset, ref, how) for offset, ref, how in record.packed[1]]
         return record.packed[0]
 
-    return _Type(f"{layout.size}s", convert)
+    return _Type(f"{layout.size}s", convert, layout.alignment)
 
 
 def _parse_type(text: str, elem: DType) -> _Type:
@@ -137,7 +134,9 @@ def _parse_type(text: str, elem: DType) -> _Type:
         return _view(dtypes[view[1]], int(view[2]))
     if text.endswith("*"):
         return _pointer(dtypes[text[:-1]], contiguous=text != "Strided*")
-    return _Type(_SCALARS[text]) if text in _SCALARS else _record(text, elem)
+    if code := _SCALARS.get(text):
+        return _Type(code, alignment=struct.calcsize(code))
+    return _record(text, elem)
 
 
 class Signature:
@@ -161,7 +160,8 @@ class Signature:
             self.offsets.append(struct.calcsize(code))
             self._types.append(kind)
             code += kind.code
-        code += "x" * (-struct.calcsize(code) % max(kind.alignment for kind in self._types))
+        self.alignment = max(kind.alignment for kind in self._types)
+        code += "x" * (-struct.calcsize(code) % self.alignment)
         self._struct = struct.Struct(code)
         self._converters = [(i, t.convert, self.offsets[i]) for i, t in enumerate(self._types) if t.convert]
         self.size = self._struct.size
@@ -180,7 +180,7 @@ class Signature:
         return relocations
 
     def _blame(self, values: Sequence[Any]) -> None:
-        for name, (code, convert), value in zip(self.names, self._types, values, strict=True):
+        for name, (code, convert, _), value in zip(self.names, self._types, values, strict=True):
             try:
                 struct.pack(code, value if not convert else b"" if value is None else convert(value, 0, []))
             except _BAD_VALUE as error:
