@@ -21,7 +21,7 @@ struct TmaProducer {
   static constexpr bool WIDENS = FORMAT == FP8 && !FP8_PRODUCTS;
   static constexpr int PRODUCER_WARPS = WIDENS ? PV_WARPS : 1, FIRST_PANEL = WIDENS ? PANELS / 2 : 0;
   // With stages to spare, the one refilled is the last tile's, so that nobody is waited for.
-  static constexpr int LAG = STAGES > 3, AHEAD = STAGES - LAG;
+  static constexpr int AHEAD = STAGES - (STAGES > 3);
   Shared& shared;
   TmaTiles<SIDE> tiles;
   const TensorMap& map;
@@ -48,19 +48,15 @@ struct TmaProducer {
     if (WIDENS) widen(tile + STAGES - 1);
   }
 
-  // Acquiring a stage for no tile keeps this CTA here until the cluster's other CTA has sent its last signal.
-  __device__ void refill(int tile) {
-    feed<PV_WARPS>(tile + AHEAD);
-    if (LAG && tile == tiles.count - 1) shared.pipeline.producer_acquire(use + tile + STAGES);
-  }
+  __device__ void refill(int tile) { feed<PV_WARPS>(tile + AHEAD); }
 
   template <int WARPS>
   __device__ void feed(int tile) {
+    if (tile >= tiles.count) return;
     Mbarrier& full = shared.pipeline.producer_acquire(use + tile);
     Mbarrier& landed = WIDENS ? shared.landed[(use + tile) % STAGES] : full;
     const KeyTile to{shared.tile(use + tile).base + FIRST_PANEL * Panel::BYTES};
-    if (tile < tiles.count)
-      tiles.copy<PANELS - FIRST_PANEL, WARPS>(to, map, box, landed, WARPS > 1 ? warp : 0);
+    tiles.copy<PANELS - FIRST_PANEL, WARPS>(to, map, box, landed, WARPS > 1 ? warp : 0);
   }
 
   __device__ void widen(int tile) {

@@ -145,6 +145,7 @@ __device__ void attend_mla(const Queries& queries, const Rows& rows, const Plan&
       __syncwarp();
       use += producer.tiles.count;
     });
+    shared.pipeline.producer_tail(use);
   }
   pdl_wait_and_launch_dependents();
 }

@@ -34,6 +34,11 @@ struct Pipeline {
     full[use % SIZE].arrive(thread_index() % 32 == 0);
   }
 
+  // A CTA must not exit while another of its cluster still has a stage to release to it.
+  __device__ void producer_tail(unsigned use) {
+    for (int i = 0; CLUSTER > 1 && i < SIZE; ++i) producer_acquire(use + i);
+  }
+
   __device__ void consumer_wait(unsigned use) const { full[use % SIZE].wait(use / SIZE); }
 
   __device__ void consumer_release(unsigned use) {
