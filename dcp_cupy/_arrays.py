@@ -53,7 +53,7 @@ def address_of(array: Array) -> int:
 
 
 def is_ref(value: Any) -> bool:
-    return hasattr(type(value), "is_whole")
+    return hasattr(type(value), "overlaps_itself")
 
 
 def type_name(value: Any) -> str:

@@ -49,13 +49,13 @@ class Slots:
 
     def _add(self, values: Sequence[Any]) -> Hashable:
         layouts: list[Any] = []
-        ops = self.ops
+        ndarray, layout_of = self.ops.ndarray, self.ops.layout_of
         for value in values:
             if value is None:
                 layouts.append(value)
-            elif isinstance(value, ops.ndarray):
+            elif isinstance(value, ndarray):
                 self.arrays.append(value)
-                layouts.append(ops.layout_of(value, self.addresses))
+                layouts.append(layout_of(value, self.addresses))
             else:  # anything but a sequence will fail its check
                 layouts.append(self._add(value) if isinstance(value, (tuple, list)) else type(value))
         return tuple(layouts)
@@ -79,8 +79,10 @@ class Slots:
         found = []
         for value in values:
             if type(value) is Ref:
-                whole, address = self.arrays[value.slot], self.addresses[value.slot]
-                value = whole if value.is_whole else self.ops.resolve(value, address, whole)
+                whole = self.arrays[value.slot]
+                value = (
+                    whole if value.is_whole else self.ops.resolve(value, self.addresses[value.slot], whole)
+                )
             elif isinstance(value, (tuple, list)):
                 value = getattr(value, "_make", tuple)(self.resolve(value))
             found.append(value)

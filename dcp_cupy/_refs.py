@@ -15,15 +15,23 @@ class Ref:
     """The array that will be bound to a slot of a launch list, or a view of it.
 
     Attributes:
+        offset: in bytes, from the slot's address.
+        misalignment: its address modulo 16.
         is_whole: whether it is that array itself.
         gpu: the GPU that a caller's array lies on.
     """
 
-    __slots__ = ("_origin", "_shadow", "dtype", "gpu", "is_whole", "shape", "slot", "strides")
-
-    def __init__(self, slot: int, shadow: Array, origin: int, is_whole: bool, gpu: int | None) -> None:
-        self.slot, self._shadow, self._origin, self.is_whole, self.gpu = slot, shadow, origin, is_whole, gpu
-        self.shape, self.strides, self.dtype = shadow.shape, shadow.strides, shadow.dtype
+    def __init__(self, slot: int, shadow: Array, origin: int, offset: int | None, gpu: int | None) -> None:
+        self.slot, self._shadow, self._origin, self.gpu = slot, shadow, origin, gpu
+        self.offset, self.is_whole = offset or 0, offset is None
+        self.misalignment = (origin + self.offset) % 16
+        self.shape, self.strides, self.ndim, self.size = (
+            shadow.shape,
+            shadow.strides,
+            shadow.ndim,
+            shadow.size,
+        )
+        self.dtype, self.itemsize, self.nbytes = shadow.dtype, shadow.itemsize, shadow.nbytes
 
     @staticmethod
     def new(
@@ -34,17 +42,11 @@ class Ref:
         shadow = np.ndarray(shape, dtype, _NOWHERE, _MIDDLE + misalignment + (offset or 0), strides)
         if not writable:
             shadow.flags.writeable = False
-        return Ref(slot, shadow, 16 + _MIDDLE + misalignment, offset is None, gpu)
+        return Ref(slot, shadow, 16 + _MIDDLE + misalignment, offset, gpu)
 
     @property
-    def offset(self) -> int:
-        """In bytes, from the slot's address."""
-        return 0 if self.is_whole else self._shadow.ctypes.data - self._origin
-
-    @property
-    def misalignment(self) -> int:
-        """Its address modulo 16."""
-        return (self._origin + self.offset) % 16
+    def flags(self) -> Any:
+        return self._shadow.flags
 
     def reach(self) -> tuple[int, int]:
         return reach(self.shape, self.strides, self.dtype.itemsize)
@@ -59,18 +61,14 @@ class Ref:
         corners = (self._shadow[(0,) * axis] for axis in range(self.ndim if self.size else 0))
         return not self.flags.forc and any(np.shares_memory(each[:1], each[1:]) for each in corners)
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("flags", "itemsize", "nbytes", "ndim", "size"):
-            raise AttributeError(name)
-        return getattr(self._shadow, name)
-
     def __len__(self) -> int:
         return len(self._shadow)
 
     def __getitem__(self, index: Any) -> "Ref":
         """Integers and slices only. The added `...` keeps NumPy from reading a single element."""
         index = index if isinstance(index, tuple) else (index,)
-        return self._view(self._shadow[index if ... in index else (*index, ...)])
+        shadow = self._shadow[index if ... in index else (*index, ...)]
+        return Ref(self.slot, shadow, self._origin, shadow.ctypes.data - self._origin, self.gpu)
 
     def reshape(self, *shape: int) -> "Ref":
         return self._view(self._shadow.reshape(shape, copy=False))
@@ -85,4 +83,5 @@ class Ref:
         return self._view(np.broadcast_to(self._shadow, shape))
 
     def _view(self, shadow: Array) -> "Ref":
-        return Ref(self.slot, shadow, self._origin, False, self.gpu)
+        """One that starts where this one does."""
+        return Ref(self.slot, shadow, self._origin, self.offset, self.gpu)

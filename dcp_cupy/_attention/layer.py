@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dcp_cupy._arrays import BYTE, Array, integer
+from dcp_cupy._arrays import BYTE, Array, Shape, integer
 from dcp_cupy._attention import workspace
 from dcp_cupy._attention.decode import Decoder
 from dcp_cupy._attention.gatherer import Gatherer
@@ -32,7 +32,6 @@ from dcp_cupy._launches import Builder, Call, LaunchList
 from dcp_cupy._ops import Attender
 from dcp_cupy._ops.operands import Queries, Store
 from dcp_cupy._spans import Spans
-from dcp_cupy._step import Geometry
 
 PREFILL_QUERIES = 1024  # for each key, from which `prefill` is clearly the faster; see bench.prefill
 
@@ -93,7 +92,7 @@ class Attention(PagedLayer):
         self._decoder = Decoder(ctx, g, strategy, workspace_bytes)
         self._pager: Attender = self._decoder.attender
         self._gatherer = Gatherer(ctx, self._pager, spec, g.layout)
-        self._prefillers: dict[Geometry, Prefiller] = {}
+        self._prefillers: dict[Shape, Prefiller] = {}
 
     @takes_foreign
     def new_cache(
@@ -225,14 +224,18 @@ class Attention(PagedLayer):
         result = check_merged(call, (rows, heads, v_dim), g.dtype, sinks, with_lse, out)
 
         def build(launches: LaunchList) -> None:
-            if (local := gathered(g, heads, qk_dim, v_dim)) not in self._prefillers:
-                self._prefillers[local] = Prefiller(self._ctx, local, self._gatherer, self._workspace_bytes)
-            step = self._planned_exactly()
+            prefiller, step = self._prefiller(heads, qk_dim, v_dim), self._planned_exactly()
             if kv:
                 self._ctx.ops.store(launches, Store(self._pager, pages, kv))
-            self._prefillers[local].build(launches, step, Queries(q, q_scale), weights, pages, result)
+            prefiller.build(launches, step, Queries(q, q_scale), weights, pages, result)
 
         return build
+
+    def _prefiller(self, *query_shape: int) -> Prefiller:
+        if query_shape not in self._prefillers:
+            local = gathered(self._geometry, *query_shape)
+            self._prefillers[query_shape] = Prefiller(self._ctx, local, self._gatherer, self._workspace_bytes)
+        return self._prefillers[query_shape]
 
     @takes_foreign
     def store(self, kv: Sequence[Array], cache: Cache) -> None:
@@ -276,7 +279,9 @@ class Attention(PagedLayer):
         ctx.ready()
         lines = [f"{type(spec).__name__} on {self.group.device}, W = {ctx.size}, over {self.group.transport}"]
         widths = (128 + spec.rope_dim, 128) if isinstance(spec, MLA) else (g.qk_dim, g.v_dim)
-        prefills = self._prefillers or [gathered(g, self._decoder.head_counts[0], *widths)]
+        prefills = [
+            gathered(g, *each) for each in self._prefillers or [(self._decoder.head_counts[0], *widths)]
+        ]
         kinds = {"run": g} | {f"prefill with heads of {each.qk_dim}": each for each in prefills}
         for method, kind in kinds.items():
             lines += [f"{method}, {steps}: {kernel}" for steps, kernel in ctx.ops.kernels_for(kind).items()]

@@ -69,12 +69,10 @@ def layout_of(array: Array, addresses: list[int]) -> tuple[Any, ...]:
 
 def resolve(ref: Ref, address: int, owner: Array) -> Array:
     """The view does not hold `owner`: the stream has its work before the call that owns it returns."""
-    return _view_at(ref, address)
+    return _kept_view(address + ref.offset, ref.shape, ref.dtype, ref.strides, None)
 
 
-@functools.lru_cache(maxsize=4096)
-def _view_at(ref: Ref, address: int) -> Array:
-    return view(address + ref.offset, ref.shape, ref.dtype, ref.strides, None)
+_kept_view = functools.lru_cache(maxsize=4096)(view)
 
 
 class _Stages:
