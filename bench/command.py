@@ -4,15 +4,16 @@ import argparse
 import contextlib
 import importlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import cupy
 
-from bench.timing import gpu_name
+from bench.timing import gpu_name, write_report
 
 STRATEGIES = "direct", "a2a", "ag_rs"
+Times = dict[str, float]  # of contenders named "ours" and "peer NAME"
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -70,3 +71,21 @@ def line(row: dict[str, Any]) -> str:
     if row["peer"]:
         text += f" peer {{peer_us:7.1f}} {row['peer_us'] / row['ours_us']:5.2f}x {{peer}}"
     return text.format(**row)
+
+
+def against_yardsticks(
+    description: str | None, jobs: Mapping[str, tuple[float | None, Callable[[Any], Times]]]
+) -> None:
+    """A whole command. Each job has a goal for the yardstick's time over ours, and is given the peers."""
+    options = parser(description)
+    options.add_argument("--shape", action="append", choices=jobs, help="may be repeated (default: all)")
+    args, rows = options.parse_args(), []
+    with bench_stream() as peers:
+        for name in args.shape or jobs:
+            goal, measure = jobs[name]
+            times = measure(peers)
+            ours, (peer, theirs) = times["ours"], fastest(times, "peer ")
+            rows.append(dict(shape=name, ours_us=ours, peer_us=theirs, peer=peer, goal=goal, all_us=times))
+            ratio = f"  yardstick {theirs:7.1f} {theirs / ours:5.2f}x {peer}" if theirs else ""
+            print(f"{name:20} ours {ours:7.1f}{ratio}{f' (goal {goal})' if goal else ''}", flush=True)
+    write_report(args.json, rows)

@@ -17,6 +17,7 @@ import torch
 from vllm.third_party.flashmla import flash_mla_interface as flashmla
 from vllm.v1.attention.ops import dcp as vllm_dcp
 
+from bench import peer_sparse as peer_sparse
 from bench import tools
 from bench.peer_kernels import FP8, Attend, kernels_for
 from bench.shapes import MLA_SCALE

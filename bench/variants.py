@@ -7,14 +7,13 @@ from typing import Any
 import cupy
 
 from bench import command, timing, tools
+from bench.command import Times
 from bench.shapes import MLA_SCALE, SHAPES, Shape, mla
 from bench.wire import free_wire_group
 from bench.workload import Workload
-from dcp_cupy._attention import workspace
 from dcp_cupy._constants import LATENT_DIM, ROPE_DIM
 from dcp_cupy._ops.cuda.launcher import acting_as
 
-Times = dict[str, float]  # of contenders named "ours" and "peer NAME"
 _BATCH, _CHUNK = SHAPES["mla-batch"], SHAPES["gqa-prefill"]
 _SPARSE = mla(8, 64, 1, 16, 16384)._replace(topk=2048, kv_format="fp8_ds_mla")
 
@@ -46,9 +45,6 @@ def short_prefill(peers: Any) -> Times:
         up_proj = tools.normal(2, s.heads_per_rank, LATENT_DIM, s.head_dim, spread=LATENT_DIM**-0.5)
         cache = attn.wrap_cache(*work.caches[0])
         call = functools.partial(attn.prefill, q, work.kv, cache, up_proj=tuple(up_proj))
-        # If another rank has one more token of a chunk than this one, a free wire gives it an unwritten row.
-        with group.arena.scratch((workspace.DEFAULT_BYTES, "uint8")) as (unwritten,):
-            unwritten.fill(0)
         out = call()[-1]
         # Over a free wire every rank seems to hold these same rows, and the last query sees them all.
         rows, last, (w_uk, w_uv) = (x.astype(cupy.float64) for x in (work.tokens(0)[0][:, 0], q[-1], up_proj))
@@ -101,21 +97,5 @@ ROWS: dict[str, tuple[float, Callable[[Any], Times]]] = {
     "plan-ragged": (0.4, ragged_plan),
 }
 
-
-def main() -> None:
-    parser = command.parser(__doc__)
-    parser.add_argument("--shape", action="append", choices=ROWS, help="may be repeated (default: all)")
-    args, rows = parser.parse_args(), []
-    with command.bench_stream() as peers:
-        for name in args.shape or ROWS:
-            goal, measure = ROWS[name]
-            times = measure(peers)
-            ours, (peer, theirs) = times["ours"], command.fastest(times, "peer ")
-            rows.append(dict(shape=name, ours_us=ours, peer_us=theirs, peer=peer, goal=goal, all_us=times))
-            ratio = f"  yardstick {theirs:7.1f} {theirs / ours:5.2f}x (goal {goal}) {peer}" if theirs else ""
-            print(f"{name:16} ours {ours:7.1f}{ratio}", flush=True)
-    timing.write_report(args.json, rows)
-
-
 if __name__ == "__main__":
-    main()
+    command.against_yardsticks(__doc__, ROWS)

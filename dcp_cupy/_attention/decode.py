@@ -4,13 +4,12 @@ import dataclasses
 from collections.abc import Sequence
 
 from dcp_cupy._arena import Request, footprint
-from dcp_cupy._arrays import INT32, Array
+from dcp_cupy._arrays import Array
 from dcp_cupy._attention import workspace
-from dcp_cupy._attention.queries import as_sent, widened, widening_scratch
-from dcp_cupy._exchange.heads import send_heads
+from dcp_cupy._attention.queries import as_sent, deliver, picks_scratch, widening_scratch
 from dcp_cupy._exchange.merge import Job, merge_ranks
 from dcp_cupy._exchange.reserve import load_kernels, merge_bytes
-from dcp_cupy._exchange.strategy import choose, resolve
+from dcp_cupy._exchange.strategy import choose
 from dcp_cupy._groups.context import Context
 from dcp_cupy._launches import LaunchList
 from dcp_cupy._ops.operands import Pages, Picks, Queries, Result, Rows, Store
@@ -54,23 +53,16 @@ class Decoder:
         scaled = pages.for_queries(q)
         for first in range(0, batch, g.chunk_rows):
             chunk, rows = slice(first, first + g.chunk_rows), Rows(first, batch)
-            (parts, scale), merged = q.rows(chunk), result.rows(chunk)
-            with launches.scope(*self._scratch(len(parts[0]), heads)) as (own, queries, picked, out, stats):
+            merged = result.rows(chunk)
+            with launches.scope(*self._scratch(len(merged.out), heads)) as (own, queries, picked, out, stats):
                 # 1. Store the new tokens and gather the queries. The first chunk stores for all, since a
                 # request may read a prefix that a later one writes.
                 picks = None if indices is None else Picks(indices[chunk], picked, rows)
                 store = Store(attender, pages, () if first else kv, picks, first)
-                if len(queries) == len(parts) == 1 and not scale and attender.takes_as_it_lies(parts[0]):
-                    queries = parts[0][None]
-                    ctx.ops.store(launches, store)
-                else:
-                    route = "local" if len(queries) == 1 else resolve(ctx, self._strategy, queries.nbytes)
-                    send_heads(launches, ctx, route, parts, own, queries, store, scale)
-                if scale and not attender.multiplies_in_fp8(pages, picks):
-                    queries = widened(launches, ctx, g, queries)
+                queries = deliver(launches, ctx, g, self._strategy, q.rows(chunk), own, queries, store)
 
                 # 2. Attend with all heads over this rank's shard, in KV splits.
-                out = merged.out if ctx.size == 1 and self._can_hold_splits(merged) else out
+                out = merged.out if ctx.size == 1 and workspace.can_hold_splits(attender, g, merged) else out
                 partials = attender.attend(launches, queries, scaled, rows, variant, out, stats, picks)
 
                 # 3. Reduce the splits, exchange the results and merge them by their LSEs.
@@ -85,19 +77,12 @@ class Decoder:
         ]
         return [*lines, f"scratch for run: {self._scratch_bytes} bytes, for {self._most_rows} rows at a time"]
 
-    def _can_hold_splits(self, result: Result) -> bool:
-        """Whether attention may write to the output itself, which leaves unsplit rows nothing to do after."""
-        out, g = result.out, self._geometry
-        is_dense = out.flags.c_contiguous and g.padded_v_dim == g.v_dim
-        return result.sinks is None and is_dense and self.attender.takes_as_it_lies(out)
-
     def _scratch(self, rows: int, heads: int) -> tuple[Request, ...]:
         """This rank's queries, all queries, the picked keys, and an output with its statistics."""
         g = self._geometry
         ranks = g.q_heads // heads
         own, queries = as_sent(g, int(ranks > 1), rows, heads), as_sent(g, ranks, rows, heads)
-        picked = (rows if g.max_topk else 0, 1 + g.max_topk, 2), INT32
-        return own, queries, picked, *workspace.result_scratch(g, rows)
+        return own, queries, picks_scratch(g, rows), *workspace.result_scratch(g, rows)
 
     def _bytes_for(self, rows: int) -> int:
         """All the scratch for this many rows, but for the splits."""

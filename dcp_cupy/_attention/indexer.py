@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dcp_cupy._arena import Request, footprint
-from dcp_cupy._arrays import BYTE, FLOAT32, INT32, Array, ceil_div, data_type, integer
+from dcp_cupy._arrays import BYTE, FLOAT32, INT32, Array, ceil_div, data_type, integer, round_up
 from dcp_cupy._attention import workspace
 from dcp_cupy._attention.paged_layer import Cache, PagedLayer, checked_geometry
 from dcp_cupy._constants import MAX_TOPK
@@ -22,7 +22,7 @@ from dcp_cupy._interop.foreign import takes_foreign
 from dcp_cupy._launches import Builder, Call, LaunchList
 from dcp_cupy._layout import Layout
 from dcp_cupy._ops import Scorer
-from dcp_cupy._ops.operands import Pages, Rows
+from dcp_cupy._ops.operands import Pages, Ranking, Rows
 from dcp_cupy._spans import Spans
 from dcp_cupy._step import Scoring, Step
 
@@ -92,10 +92,11 @@ class Indexer(PagedLayer):
         self._agree_on(**options, workspace_bytes=self._budget)
 
         load_kernels(ctx, g.dtype)
-        self._pager: Scorer = ctx.ops.scorer(g, ctx.errors, ctx.log_once)
-        self._gathered: Scorer | None = None  # for `prefill`
         self._columns = g.layout.local_len(g.max_context, 0)
         self._chunk_rows = self._most_rows(g.max_tokens, self._columns, g.layout, self._budget)
+        in_chunks = dataclasses.replace(g, chunk_rows=self._chunk_rows)
+        self._pager: Scorer = ctx.ops.scorer(in_chunks, ctx.errors, ctx.log_once)
+        self._gathered: Scorer | None = None  # for `prefill`
         sizes = dict(max_tokens=g.max_tokens, max_context=g.max_context, heads=self.heads)
         ctx.arena._reserve(self._row_bytes(self._chunk_rows, self._columns, g.layout), **sizes)
 
@@ -116,7 +117,8 @@ class Indexer(PagedLayer):
         """Stores the new keys that this rank owns, scores its shard, and merges the ranks' best.
 
         Args:
-            q: `[T, heads, head_dim]`. Rows past the plan's tokens are padding, and select nothing.
+            q: `[T, heads, head_dim]`. Rows past the plan's tokens are padding, and select nothing. A
+                uint8 `q` is e4m3, whose scale belongs in `weights`.
             weights: `[T, heads]`.
             keys: `[T, head_dim]`, or None to store nothing. All three are the same on every rank.
 
@@ -148,7 +150,7 @@ class Indexer(PagedLayer):
         self, call: Call, cache: Any, q: Array, weights: Array, keys: Array, out: Array, scales: Scales,
         method: str,
     ) -> Builder:  # fmt: skip
-        call.rows = "q", len(call.input("q", q, ("T", self.heads, self.head_dim), self.dtype))
+        call.rows = "q", len(call.input("q", q, ("T", self.heads, self.head_dim), (self.dtype, BYTE)))
         call.input("weights", weights, q.shape[:2])
         if keys is not None:
             call.input("keys", keys, (len(q), self.head_dim), self.dtype)
@@ -156,21 +158,19 @@ class Indexer(PagedLayer):
         pages = self._admit(call, cache, scales, method)
         call.returns = out = call.result("out", out, (len(q), self.topk), INT32)
 
-        def build(launches: LaunchList) -> None:
-            if keys is not None:
-                self._pager.store(launches, pages, keys)
-            (self._build_run if method == "run" else self._build_prefill)(launches, pages, q, weights, out)
+        build = self._build_run if method == "run" else self._build_prefill
+        return lambda launches: build(launches, pages, q, weights, keys, out)
 
-        return build
-
-    def _build_run(self, launches: LaunchList, pages: Pages, q: Array, weights: Array, out: Array) -> None:
+    def _build_run(
+        self, launches: LaunchList, pages: Pages, q: Array, weights: Array, new_keys: Array, out: Array
+    ) -> None:
         keys = _Keys(self._pager, pages, self.layout, self._columns)
         for first in range(0, len(q), self._chunk_rows):
-            rows = slice(first, first + self._chunk_rows)
-            self._select(launches, keys, q, weights, rows, out[rows])
+            rows, stored = slice(first, first + self._chunk_rows), None if first else new_keys
+            self._select(launches, keys, q[rows], weights[rows], stored, Rows(first, len(q)), out[rows])
 
     def _build_prefill(
-        self, launches: LaunchList, pages: Pages, q: Array, weights: Array, out: Array
+        self, launches: LaunchList, pages: Pages, q: Array, weights: Array, new_keys: Array, out: Array
     ) -> None:
         ctx, step, launches.budget = self._ctx, self._planned_exactly(), self._budget
         if self._gathered is None:
@@ -183,11 +183,12 @@ class Indexer(PagedLayer):
         held = launches.scratch(*(((most, 1, 1, width), BYTE) for width in self._widths))
         keys = _Keys(self._gathered, Pages(held[0], held[1], held, UNSCALED), _ONE_RANK, longest)
         launches.fill(out[step.tokens :], -1)
+        if new_keys is not None:
+            self._pager.store(launches, pages, new_keys)
         for spans, local, rows in chunks:
             read = functools.partial(self._pager.read, launches, pages, spans)
             gather_spans(launches, ctx, spans, read, [part[: spans.tokens, 0] for part in held])
-            launches.call(self._gathered.plan, local)
-            self._divide_queries(launches, keys, share, q[rows], weights[rows], out[rows])
+            self._divide_queries(launches, keys, local, share, q[rows], weights[rows], out[rows])
 
     def _chunks(self, step: Step) -> Iterator[tuple[Spans, Step, slice]]:
         """Whole requests whose keys are gathered together: their spans, their own step, and their rows."""
@@ -206,7 +207,7 @@ class Indexer(PagedLayer):
             first += len(chosen)
 
     def _divide_queries(
-        self, launches: LaunchList, keys: _Keys, most: int, q: Array, weights: Array, out: Array
+        self, launches: LaunchList, keys: _Keys, step: Step, most: int, q: Array, weights: Array, out: Array
     ) -> None:
         """The ranks take up to `most` rows each, in turns, over the same gathered keys."""
         ctx = self._ctx
@@ -215,31 +216,34 @@ class Indexer(PagedLayer):
             share = ceil_div(count, ctx.size)
             rows = slice(first + ctx.rank * share, first + min(count, (ctx.rank + 1) * share))
             with launches.scope(*self._shared_out(share)) as (own, everyone):
-                if rows.start < rows.stop:
-                    self._select(launches, keys, q, weights, rows, own[: rows.stop - rows.start])
+                if (mine := rows.stop - rows.start) > 0:
+                    launches.call(keys.scorer.plan, step.only_rows(rows.start, mine))
+                    self._select(launches, keys, q[rows], weights[rows], None, Rows(0, mine), own[:mine])
                 if ctx.size > 1:
                     launches.call(ctx.transport.all_gather, own, everyone)
                 chosen = everyone[:count] if ctx.size > 1 else own
                 launches.call(ctx.xp.copyto, out[first : first + count], chosen)
 
     def _select(
-        self, launches: LaunchList, keys: _Keys, q: Array, weights: Array, rows: slice, out: Array
-    ) -> None:
-        with launches.scope(*self._row_scratch(len(out), keys.most)) as (dense, scores, lengths):
-            self._ctx.ops.send(launches, [q[rows]], dense, None, None)
-            where = Rows(rows.start, len(q))
-            keys.scorer.score(launches, dense[0], weights[rows], keys.pages, where, scores, lengths)
-            select(launches, self._ctx, keys.layout, scores, lengths, out)
+        self, launches: LaunchList, keys: _Keys, q: Array, weights: Array, new_keys: Array, rows: Rows,
+        out: Array,
+    ) -> None:  # fmt: skip
+        ctx, (scorer, pages, layout, most) = self._ctx, keys
+        with launches.scope(*self._row_scratch(len(q), most)) as (packed, scores, lengths):
+            scorer.score(launches, q, weights, new_keys, pages, rows, packed, scores, lengths)
+            select(launches, ctx, Ranking(scores, lengths, layout, ctx.rank % layout.size, ctx.errors), out)
 
     def _shared_out(self, rows: int) -> tuple[Request, Request]:
         return ((rows, self.topk), INT32), ((self.group.size * rows, self.topk), INT32)
 
     def _row_scratch(self, rows: int, columns: int) -> tuple[Request, ...]:
-        queries = (1, rows, self.heads, self.head_dim), self.dtype
-        return queries, ((rows, columns), FLOAT32), ((rows,), INT32)
+        """The queries as tiles of float16 with their weights, the scores, and how many each row has."""
+        packed = (rows, round_up(self.heads, 64), 2 * round_up(self.head_dim, 64) + 4), BYTE
+        return packed, ((rows, columns), FLOAT32), ((rows,), INT32)
 
     def _row_bytes(self, rows: int, columns: int, layout: Layout) -> int:
-        return footprint(self._row_scratch(rows, columns) + scratch_for_select(layout.size, rows, self.topk))
+        selecting = scratch_for_select(self._ctx, layout, rows, columns, self.topk)
+        return footprint(self._row_scratch(rows, columns) + selecting)
 
     def _most_rows(self, limit: int, columns: int, layout: Layout, budget: int) -> int:
         def nbytes(rows: int) -> int:

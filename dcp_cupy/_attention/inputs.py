@@ -85,14 +85,20 @@ def check_tokens(call: Call, spec: Spec, kv: Any, rows: int | str) -> Sequence[A
     return with_head_axis(parts)
 
 
-def check_up_proj(call: Call, spec: Spec, up_proj: Any, heads: int | str) -> Sequence[Array]:
-    """MLA's two weights."""
+def check_up_proj(call: Call, spec: Spec, up_proj: Any, heads: int | str, q: Any) -> Sequence[Array]:
+    """MLA's two weights, if it has them."""
     if not isinstance(spec, MLA):
         if up_proj is not None:
             raise ValueError("up_proj is only for MLA")
         return ()
+    absorbed, parts = spec.latent_dim + spec.rope_dim, q if isinstance(q, tuple | list) else [q]
+    if up_proj is None and sum(sum(getattr(part, "shape", ())[-1:]) for part in parts) == absorbed:
+        return ()
     if not isinstance(up_proj, tuple | list) or len(up_proj) != 2:
-        raise TypeError(f"MLA's prefill needs up_proj=(w_uk, w_uv), got {type_name(up_proj)}")
+        raise TypeError(
+            f"unless q is absorbed, and so {absorbed} wide, MLA's prefill needs up_proj=(w_uk, w_uv), "
+            f"got {type_name(up_proj)}"
+        )
     for name, weight in zip(("w_uk", "w_uv"), up_proj, strict=True):
         if not call.input(name, weight, (heads, spec.latent_dim, "width"), spec.dtype).size:
             raise ValueError(f"{name} must not be empty, got shape {list(weight.shape)}")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dcp_cupy._arrays import BYTE, Array, Shape, integer
+from dcp_cupy._arrays import BYTE, Array, integer
 from dcp_cupy._attention import workspace
 from dcp_cupy._attention.decode import Decoder
 from dcp_cupy._attention.gatherer import Gatherer
@@ -48,7 +48,7 @@ class Attention(PagedLayer):
         page_size: tokens in a page of one rank.
         interleave: consecutive tokens that go to one rank.
         strategy: how the ranks' results are merged, as in `combine`.
-        max_topk: the most columns that `indices` may have in `run`.
+        max_topk: the most columns that `indices` may have.
         workspace_bytes: scratch to reserve and keep within, by working in chunks. By default `run` gets
             what `max_tokens` needs, and `prefill` and `gather` work within 512 MiB.
 
@@ -92,7 +92,7 @@ class Attention(PagedLayer):
         self._decoder = Decoder(ctx, g, strategy, workspace_bytes)
         self._pager: Attender = self._decoder.attender
         self._gatherer = Gatherer(ctx, self._pager, spec, g.layout)
-        self._prefillers: dict[Shape, Prefiller] = {}
+        self._prefillers: dict[tuple[int, tuple[int, int] | None], Prefiller] = {}
 
     @takes_foreign
     def new_cache(
@@ -194,48 +194,57 @@ class Attention(PagedLayer):
         return_lse: bool = False,
         out: Any = None,
         q_scale: float | None = None,
+        indices: Any = None,
     ) -> Any:
         """As `run`, but gathers the context, in chunks, instead of the queries. It cannot be captured.
 
-        For MLA, `q` is not absorbed, and `up_proj` is `(w_uk, w_uv)`, each `[heads of q, latent_dim, width]`.
-        `q` is then `w_uk`'s width plus `rope_dim` wide, and the output has `w_uv`'s width.
+        MLA's `q` is absorbed, as in `run`, unless there is an `up_proj`, which is quicker for dense attention
+        and excludes `indices`. It is `(w_uk, w_uv)`, each `[heads of q, latent_dim, width]`. `q` is then
+        `w_uk`'s width plus `rope_dim` wide, and the output has `w_uv`'s width.
         """
-        self._ctx.ready()
-        self._ctx.refuse_capture("prefill")
-        sinks = None if sinks is None else device_floats(self._ctx, "sinks", sinks)
+        ctx = self._ctx
+        ctx.ready()
+        ctx.refuse_capture("prefill")
+        sinks = None if sinks is None else device_floats(ctx, "sinks", sinks)
+        indices = None if indices is None else device_integers(ctx, "indices", indices, 2)
         q_scale = None if q_scale is None else as_q_scale(q_scale)
-        arguments = q, kv, up_proj, sinks, out
+        arguments = q, kv, up_proj, sinks, indices, out
         return self._call(self._step_calls, self._check_prefill, cache, arguments, bool(return_lse), q_scale)
 
     def _check_prefill(
-        self, call: Call, cache: Any, q: Any, kv: Any, up_proj: Any, sinks: Array, out: Any,
+        self, call: Call, cache: Any, q: Any, kv: Any, up_proj: Any, sinks: Array, indices: Array, out: Any,
         scales: Scales, with_lse: bool, q_scale: float | None,
     ) -> Builder:  # fmt: skip
         g, spec = self._geometry, self.spec
-        weights, qk_dim, v_dim = check_up_proj(call, spec, up_proj, "heads"), g.qk_dim, g.v_dim
-        if isinstance(spec, MLA):
-            qk_dim, v_dim = weights[0].shape[2] + spec.rope_dim, weights[1].shape[2]
+        if up_proj is not None and indices is not None:
+            raise ValueError("indices exclude up_proj: give the absorbed q, as to run")
+        weights, widths = check_up_proj(call, spec, up_proj, "heads", q), (g.qk_dim, g.v_dim)
+        if weights:
+            widths = weights[0].shape[2] + g.qk_dim - g.v_dim, weights[1].shape[2]
         q_scale = check_q_scale(g, q_scale, scales[0])
-        q = check_queries(call, g, q, qk_dim, self._decoder.head_counts)
+        q = check_queries(call, g, q, widths[0], self._decoder.head_counts)
         rows, heads, _ = q[0].shape
-        check_up_proj(call, spec, up_proj, heads)
+        check_up_proj(call, spec, up_proj, heads, q)
         kv, call.rows = () if kv is None else check_tokens(call, spec, kv, rows), ("q", rows)
+        if indices is not None:
+            check_indices(call, indices, rows, g.max_topk)
         pages = self._admit(call, cache, scales, "prefill", sinks=sinks is not None, q_scale=q_scale)
-        result = check_merged(call, (rows, heads, v_dim), g.dtype, sinks, with_lse, out)
+        result = check_merged(call, (rows, heads, widths[1]), g.dtype, sinks, with_lse, out)
+        expands = bool(weights) if isinstance(spec, MLA) else indices is None
 
         def build(launches: LaunchList) -> None:
-            prefiller, step = self._prefiller(heads, qk_dim, v_dim), self._planned_exactly()
+            prefiller, step = self._prefiller(heads, widths if expands else None), self._planned_exactly()
             if kv:
                 self._ctx.ops.store(launches, Store(self._pager, pages, kv))
-            prefiller.build(launches, step, Queries(q, q_scale), weights, pages, result)
+            prefiller.build(launches, step, Queries(q, q_scale), weights, indices, pages, result)
 
         return build
 
-    def _prefiller(self, *query_shape: int) -> Prefiller:
-        if query_shape not in self._prefillers:
-            local = gathered(self._geometry, *query_shape)
-            self._prefillers[query_shape] = Prefiller(self._ctx, local, self._gatherer, self._workspace_bytes)
-        return self._prefillers[query_shape]
+    def _prefiller(self, heads: int, widths: tuple[int, int] | None) -> Prefiller:
+        if (key := (heads, widths)) not in self._prefillers:
+            local, budget = gathered(self._geometry, *key), self._workspace_bytes
+            self._prefillers[key] = Prefiller(self._ctx, local, bool(widths), self._gatherer, budget)
+        return self._prefillers[key]
 
     @takes_foreign
     def store(self, kv: Sequence[Array], cache: Cache) -> None:
@@ -279,10 +288,10 @@ class Attention(PagedLayer):
         ctx.ready()
         lines = [f"{type(spec).__name__} on {self.group.device}, W = {ctx.size}, over {self.group.transport}"]
         widths = (128 + spec.rope_dim, 128) if isinstance(spec, MLA) else (g.qk_dim, g.v_dim)
-        prefills = [
-            gathered(g, *each) for each in self._prefillers or [(self._decoder.head_counts[0], *widths)]
-        ]
-        kinds = {"run": g} | {f"prefill with heads of {each.qk_dim}": each for each in prefills}
+        heads, kinds = self._decoder.head_counts[0], {"run": g}
+        for key in self._prefillers or [(heads, widths), (heads, None)][: 1 + bool(g.max_topk)]:
+            name = f"prefill with heads of {key[1][0]}" if key[1] else "prefill on the stored tokens"
+            kinds[name] = gathered(g, *key)
         for method, kind in kinds.items():
             lines += [f"{method}, {steps}: {kernel}" for steps, kernel in ctx.ops.kernels_for(kind).items()]
         lines += self._decoder.describe()

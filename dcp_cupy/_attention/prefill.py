@@ -1,6 +1,7 @@
 """Attention that moves KV instead of Q: each rank gathers the context, and attends with its own heads."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,15 +11,17 @@ from dcp_cupy._arena import Request, footprint
 from dcp_cupy._arrays import FLOAT32, Array
 from dcp_cupy._attention import workspace
 from dcp_cupy._attention.gatherer import Gatherer
-from dcp_cupy._attention.queries import as_sent, widened, widening_scratch
+from dcp_cupy._attention.queries import as_sent, deliver, picks_scratch, widening_scratch
 from dcp_cupy._errors import ArenaError
 from dcp_cupy._formats import PLAIN, UNSCALED
 from dcp_cupy._groups.context import Context
 from dcp_cupy._launches import LaunchList
 from dcp_cupy._layout import Layout
-from dcp_cupy._ops.operands import Pages, Queries, Result, Rows, Store
+from dcp_cupy._ops.operands import Pages, Picks, Queries, Result, Rows, Store
 from dcp_cupy._spans import Spans
 from dcp_cupy._step import Geometry, Step
+
+_TRANSIT_SHARE = 4  # tokens that stay as they are stored travel in pieces, within this part of their room
 
 
 class Chunk(NamedTuple):
@@ -26,39 +29,46 @@ class Chunk(NamedTuple):
     step: Step  # of the requests that have keys in it, with positions that count from each span's start
     first_row: int  # of their queries
 
+    def span_of_each_row(self) -> Array:
+        """[rows, 2]: where the span of a query's request starts, and its length."""
+        spans = np.stack([self.spans.starts, self.spans.lens], axis=1)
+        return spans[self.spans.lens > 0].repeat(self.step.q_lens, axis=0)
 
-def gathered(g: Geometry, heads: int, qk_dim: int, v_dim: int) -> Geometry:
-    """The layer as one rank sees it when it has a chunk of the whole context, and `heads` query heads."""
+
+def gathered(g: Geometry, heads: int, widths: tuple[int, int] | None = None) -> Geometry:
+    """The layer as one rank sees it when it has a chunk of the whole context, and `heads` query heads.
+
+    With the `widths` of keys and values, those are expanded first: to the data type and, for MLA, to keys and
+    values for each head. Without, attention reads the tokens as they are stored.
+    """
     first, slopes = 0 if heads == g.q_heads else g.rank * heads, g.scoring.slopes
-    if g.values_in_keys:  # once MLA's latent is projected, every head has keys and values of its own
+    if widths and g.values_in_keys:
         g, first = dataclasses.replace(g, heads_per_kv=1, values_in_keys=False), 0
+    if widths:
+        g = dataclasses.replace(g, format=PLAIN, max_topk=0, qk_dim=widths[0], v_dim=widths[1])
     return dataclasses.replace(
-        g, layout=Layout(1), rank=0, page_size=1, paged=False, format=PLAIN, max_topk=0,
-        q_heads=heads, first_head=first, qk_dim=qk_dim, v_dim=v_dim,
+        g, layout=Layout(1), rank=0, page_size=1, paged=False, q_heads=heads, first_head=first,
         scoring=dataclasses.replace(g.scoring, slopes=slopes and slopes[first : first + heads]),
     )  # fmt: skip
 
 
 class Prefiller:
-    """For one `Attention` and one shape of query."""
+    """For one `Attention` and one shape of query. The context gets half of the budget."""
 
-    def __init__(self, ctx: Context, g: Geometry, gatherer: Gatherer, budget: int) -> None:
-        self._ctx, self._gatherer, self._budget = ctx, gatherer, budget
+    def __init__(self, ctx: Context, g: Geometry, expands: bool, gatherer: Gatherer, budget: int) -> None:
+        self._ctx, self._expands, self._gatherer, self._budget = ctx, expands, gatherer, budget
         self._context_bytes = budget // 2
-        # The queries and the splits divide the rest evenly, unless one query needs more than that.
-        rest, needed = budget - self._context_bytes, self._row_bytes(g, 1)
-        if needed > rest:
+        rest, row_bytes = budget - self._context_bytes, functools.partial(self._row_bytes, g)
+        if not (rows := workspace.rows_beside_splits(g, row_bytes, rest)):
             raise ArenaError(
-                f"one query needs {needed} bytes of scratch, but workspace_bytes leaves it {rest}"
+                f"one query needs {row_bytes(1)} bytes of scratch, but workspace_bytes leaves it {rest}"
             )
-        row_bytes = max(needed, rest - budget // 4)
-        rows = workspace.most_rows(g.max_tokens, lambda n: self._row_bytes(g, n), row_bytes)
-        self._geometry = dataclasses.replace(g, chunk_rows=rows, split_bytes=rest - row_bytes)
+        self._geometry = dataclasses.replace(g, chunk_rows=rows, split_bytes=rest - row_bytes(rows))
         self._attender = ctx.ops.attender(self._geometry, ctx.errors, ctx.log_once)
 
     def build(
-        self, launches: LaunchList, step: Step, q: Queries, up_proj: Sequence[Array], pages: Pages,
-        result: Result,
+        self, launches: LaunchList, step: Step, q: Queries, up_proj: Sequence[Array], indices: Array,
+        pages: Pages, result: Result,
     ) -> None:  # fmt: skip
         g, chunks, running = self._geometry, list(self._chunks(step)), None
         launches.budget = self._budget
@@ -67,15 +77,13 @@ class Prefiller:
             out, stats = (launches.allocate("the sum of prefill's chunks", x, FLOAT32) for x in shapes)
             running = Result(out, stats=stats)
             _clear(launches, running)
-        _clear(launches, result.rows(slice(step.tokens, None)))
+        if step.tokens < len(result.out):
+            _clear(launches, result.rows(slice(step.tokens, None)))
         weights = self._side_by_side(launches, *up_proj) if up_proj else None
         for chunk in chunks:
-            with launches.scope(*self._chunk_scratch(chunk.spans.tokens)) as parts:
-                # Without the cache's scales e4m3 fits the data type exactly, so attention applies them.
-                self._gatherer.build(launches, pages, chunk.spans, parts[:2], UNSCALED)
-                k, v = (x[:, None] for x in (self._expand(launches, weights, *parts) if up_proj else parts))
-                keys = Pages(k, v, (k, v), pages.scales).for_queries(q)
-                self._attend(launches, chunk, q, keys, running, result)
+            with launches.scope():
+                keys = self._gather(launches, pages, chunk.spans, weights)
+                self._attend(launches, chunk, q, indices, keys.for_queries(q), running, result)
 
     def _chunks(self, step: Step) -> Iterator[Chunk]:
         context = Spans(self._gatherer.layout, *step.context(self._geometry.scoring))
@@ -86,13 +94,13 @@ class Prefiller:
 
     @staticmethod
     def _row_scratch(g: Geometry, rows: int) -> tuple[Request, ...]:
-        """Queries, a state with its splits reduced, and the same before that."""
-        return as_sent(g, 1, rows, g.q_heads), *workspace.result_scratch(g, rows) * 2
+        """Queries, their picked keys, a state with its splits reduced, and the same before that."""
+        return as_sent(g, 1, rows, g.q_heads), picks_scratch(g, rows), *workspace.result_scratch(g, rows) * 2
 
     def _row_bytes(self, g: Geometry, rows: int) -> int:
         return footprint([*self._row_scratch(g, rows), widening_scratch(g, rows)])
 
-    def _chunk_scratch(self, tokens: int) -> tuple[Request, ...]:
+    def _expanded_scratch(self, tokens: int) -> tuple[Request, ...]:
         g = self._geometry
         parts = tuple(((tokens, *shape), dtype) for shape, dtype in self._gatherer.token)
         if not self._gatherer.is_latent:
@@ -101,8 +109,21 @@ class Prefiller:
         projected = g.qk_dim - rope_dim + g.v_dim
         return *parts, ((tokens, g.q_heads, projected), g.dtype), ((1, tokens, g.q_heads, g.qk_dim), g.dtype)
 
-    def _chunk_bytes(self, chunk: Spans) -> int:
-        return footprint(self._chunk_scratch(chunk.tokens)) + self._gatherer.scratch_bytes(chunk)
+    def _chunk_bytes(self, spans: Spans) -> int:
+        gatherer = self._gatherer
+        if self._expands:
+            return footprint(self._expanded_scratch(spans.tokens)) + gatherer.scratch_bytes(spans)
+        transit = min(gatherer.transit_bytes(spans), self._context_bytes // _TRANSIT_SHARE)
+        return footprint(gatherer.stored_scratch(spans.tokens)) + transit
+
+    def _gather(self, launches: LaunchList, pages: Pages, spans: Spans, weights: Array) -> Pages:
+        if not self._expands:
+            return self._gatherer.as_stored(launches, pages, spans, self._context_bytes // _TRANSIT_SHARE)
+        parts = launches.scratch(*self._expanded_scratch(spans.tokens))
+        # Without the cache's scales e4m3 fits the data type exactly, so attention applies them.
+        self._gatherer.build(launches, pages, spans, parts[:2], UNSCALED)
+        k, v = (x[:, None] for x in (parts if weights is None else self._project(launches, weights, *parts)))
+        return Pages(k, v, (k, v), pages.scales)
 
     def _side_by_side(self, launches: LaunchList, w_uk: Array, w_uv: Array) -> Array:
         """Both projections of all heads as one matrix."""
@@ -112,7 +133,7 @@ class Prefiller:
         self._ctx.ops.send(launches, [w_uk, w_uv], weights.swapaxes(0, 1)[None], None, None)
         return weights.reshape(latent_dim, -1)
 
-    def _expand(
+    def _project(
         self, launches: LaunchList, weights: Array, latent: Array, rope: Array, projected: Array, keys: Array
     ) -> tuple[Array, Array]:
         ops, (tokens, heads, _), v_dim = self._ctx.ops, projected.shape, self._geometry.v_dim
@@ -122,25 +143,33 @@ class Prefiller:
         return keys[0], projected[..., -v_dim:]
 
     def _attend(
-        self, launches: LaunchList, chunk: Chunk, q: Queries, pages: Pages, running: Result | None,
-        result: Result,
+        self, launches: LaunchList, chunk: Chunk, q: Queries, indices: Array, pages: Pages,
+        running: Result | None, result: Result,
     ) -> None:  # fmt: skip
-        g, ops, attender, (_, local, base) = self._geometry, self._ctx.ops, self._attender, chunk
+        ctx, g, attender, (_, local, base) = self._ctx, self._geometry, self._attender, chunk
         launches.call(attender.plan, local)
         variant = attender.variant_for(local)
+        spans: Array = None if indices is None else chunk.span_of_each_row()
         for first in range(0, local.tokens, g.chunk_rows):
             count = min(g.chunk_rows, local.tokens - first)
             rows, batch = slice(base + first, base + first + count), Rows(first, local.tokens)
-            with launches.scope(*self._row_scratch(g, count)) as (queries, out, stats, *splits):
-                ops.send(launches, q.rows(rows).parts, queries, None, Store(attender, pages, ()), q.scale)
-                if q.scale:
-                    queries = widened(launches, self._ctx, g, queries)
-                partials = attender.attend(launches, queries, pages, batch, variant, splits[0], splits[1])
+            merged = result.rows(rows)
+            with launches.scope(*self._row_scratch(g, count)) as (queries, picked, out, stats, *splits):
+                picks = (
+                    None if indices is None else Picks(indices[rows], picked, batch, spans[first:][:count])
+                )
+                store = Store(attender, pages, (), picks)
+                queries = deliver(launches, ctx, g, "local", q.rows(rows), None, queries, store)
+                if running is None and workspace.can_hold_splits(attender, g, merged):
+                    splits[0] = merged.out
+                partials = attender.attend(
+                    launches, queries, pages, batch, variant, splits[0], splits[1], picks
+                )
                 if running is None:
-                    ops.reduce(launches, partials, result.rows(rows))
+                    ctx.ops.reduce(launches, partials, merged)
                 else:
-                    ops.reduce(launches, partials, part := Result(g.unpadded(out), stats=stats))
-                    ops.accumulate(launches, part, running.rows(rows), result.rows(rows))
+                    ctx.ops.reduce(launches, partials, part := Result(g.unpadded(out), stats=stats))
+                    ctx.ops.accumulate(launches, part, running.rows(rows), merged)
 
 
 def _clear(launches: LaunchList, state: Result) -> None:

@@ -80,8 +80,10 @@ def _programs(device: Device, args: argparse.Namespace) -> list[Program]:
     common |= {"layout": dcp.Layout(args.ranks), "rank": 0, "page_size": args.page_size}
     g = Geometry(max_topk=args.sparse, **spec._geometry(), **common)
     widths = (args.head_dim or 192, args.v_dim or 128) if args.mla else (g.qk_dim, g.v_dim)
-    for_prefill = gathered(g, g.q_heads, *widths)
+    for_prefill = gathered(g, g.q_heads, widths)
     found = dispatch.for_attention(device, g) + dispatch.for_attention(device, for_prefill)
+    if args.sparse:
+        found += dispatch.for_attention(device, gathered(g, max(1, g.q_heads // args.ranks)))
     found += kernels.for_exchanges(g.dtype) + kernels.for_exchanges(FLOAT32)  # which tests peer memory
     found += [each.program(t) for each in (kernels.PULL, kernels.TOKENS) for t in (g.dtype, FLOAT32, BYTE)]
     if spec.kv_format:
@@ -90,5 +92,6 @@ def _programs(device: Device, args: argparse.Namespace) -> list[Program]:
         found += [kernels.TOPK.program(FLOAT32), kernels.TOPK.program(g.dtype), kernels.LOCALISE.program()]
     if args.index_dim:
         keys = dataclasses.replace(g, qk_dim=args.index_dim, format=find_format("Indexer", args.index_format))
-        found.append(dispatch.for_indexer(device, keys))
+        for heads in (16, 32, 64):  # any number gets the kernels of one of these
+            found += dispatch.for_indexer(device, dataclasses.replace(keys, q_heads=heads))
     return found

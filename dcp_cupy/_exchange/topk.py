@@ -6,18 +6,20 @@ from dcp_cupy._arena import Request
 from dcp_cupy._arrays import DATA_TYPES, INT32, INT32_MAX, UINT64, Array, check_array, integer
 from dcp_cupy._constants import MAX_TOPK
 from dcp_cupy._exchange.arguments import device_integers, row_lengths
+from dcp_cupy._exchange.strategy import over_peer_memory, resolve
 from dcp_cupy._groups.context import Context
 from dcp_cupy._groups.group import Group, context_of
 from dcp_cupy._interop.foreign import takes_foreign
 from dcp_cupy._launches import Builder, Call, LaunchList
 from dcp_cupy._layout import Layout
+from dcp_cupy._ops.operands import Ranking, narrowed
 
 
 @takes_foreign
 def global_topk(
     scores: Array, local_lens: Any, k: int, group: Group, *, interleave: int = 1, out: Array = None
 ) -> Array:
-    """The global positions of each row's k best scores over all ranks, in one all-gather.
+    """The global positions of each row's k best scores over all ranks.
 
     Args:
         scores: `[T, n]`. `scores[t, :local_lens[t]]` scores this rank's tokens; n may differ by rank.
@@ -43,23 +45,34 @@ def _check_global_topk(
     call.input("local_lens", lengths, (rows,))
     call.returns = out = call.result("out", out, (rows, k), INT32)
     call.collective("global_topk", {}, rows=rows, k=k, interleave=interleave)
-    return lambda launches: select(launches, ctx, layout, scores, lengths, out) if rows else None
+    ranking = Ranking(scores, lengths, layout, ctx.rank, ctx.errors)
+    return lambda launches: select(launches, ctx, ranking, out) if rows else None
 
 
-def scratch_for_select(ranks: int, rows: int, k: int) -> tuple[Request, Request]:
-    """This rank's candidates, and every rank's unless there is only one."""
-    return ((1, rows, k), UINT64), ((ranks if ranks > 1 else 0, rows, k), UINT64)
-
-
-def select(
-    launches: LaunchList, ctx: Context, layout: Layout, scores: Array, lengths: Array, out: Array
-) -> None:
+def _route(ctx: Context, layout: Layout) -> str:
     """With a layout of one rank, this rank has all the scores and nothing is exchanged."""
-    with launches.scope(*scratch_for_select(layout.size, *out.shape)) as (own, everyone):
-        ctx.ops.local_topk(launches, scores, lengths, layout, ctx.rank % layout.size, own[0], ctx.errors)
-        if layout.size > 1:
+    return "local" if layout.size == 1 else resolve(ctx, "auto", 0)
+
+
+def scratch_for_select(ctx: Context, layout: Layout, rows: int, width: int, k: int) -> tuple[Request, ...]:
+    """For narrowing long rows and, without peer memory, for this rank's candidates and everyone's."""
+    ranks = layout.size * (_route(ctx, layout) not in ("local", "direct"))
+    lists = rows, sum(narrowed(max(width, ranks * k), k))
+    return (lists, UINT64), ((min(ranks, 1), rows, k), UINT64), ((ranks, rows, k), UINT64)
+
+
+def select(launches: LaunchList, ctx: Context, ranking: Ranking, out: Array) -> None:
+    (rows, k), width, route = out.shape, ranking.scores.shape[1], _route(ctx, ranking.layout)
+    with launches.scope(*scratch_for_select(ctx, ranking.layout, rows, width, k)) as (lists, own, everyone):
+        if route == "local":
+            ctx.ops.topk(launches, ranking, lists, None, out)
+        elif route == "direct":
+            with over_peer_memory(launches, ctx, f"a direct top-k of {rows, k}") as buffer:
+                ctx.ops.topk(launches, ranking, lists, buffer, out)
+        else:
+            ctx.ops.local_topk(launches, ranking, lists, own[0])
             launches.call(ctx.transport.all_gather, own, everyone)
-        ctx.ops.global_topk(launches, everyone if layout.size > 1 else own, out)
+            ctx.ops.global_topk(launches, everyone, lists, out)
 
 
 @takes_foreign

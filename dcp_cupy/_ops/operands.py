@@ -3,8 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from dcp_cupy._arrays import Array
+from dcp_cupy._arrays import Array, ceil_div
+from dcp_cupy._constants import TOPK_TILE
+from dcp_cupy._error_state import ErrorState
 from dcp_cupy._formats import Scales
+from dcp_cupy._layout import Layout
 
 LOG2_E = 1.4426950408889634
 Warn = Callable[[str], None]
@@ -81,6 +84,23 @@ class Picks(NamedTuple):
     indices: Array  # int32 [T, k]
     room: Array  # int32 [T, 1 + max_topk, 2], for this rank's share of them
     rows: Rows
+    spans: Array = None  # for gathered keys, on the host: [T, 2], each row's first position and their number
+
+
+class Ranking(NamedTuple):
+    """What a rank brings to top-k."""
+
+    scores: Array  # [T, n]
+    lengths: Array  # int32 [T]
+    layout: Layout
+    rank: int
+    errors: ErrorState
+
+
+def narrowed(width: int, k: int) -> list[int]:
+    """How long a row is after each step that keeps the best k of every tile, until it fits one."""
+    kept = ceil_div(width, TOPK_TILE) * k
+    return [kept, *narrowed(kept, k)] if width > TOPK_TILE else []
 
 
 class Store(NamedTuple):

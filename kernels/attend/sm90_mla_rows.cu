@@ -41,8 +41,8 @@ struct RowProducer {
       const char* from = paged().row(cache.k, found);
       find(tile + 1);
       shared.pipeline.producer_acquire(use + tile);
-      // Rows are the first to leave L2, or they would push this kernel's own code out of it.
-      start_rows(own_rows(tile), {from, 0, cache.k.data, l2_policy(true)});
+      // Rows that are read once are the first to leave L2, or they would push this kernel's code out of it.
+      start_rows(own_rows(tile), {from, 0, cache.k.data, l2_policy(!KvSplit::shares_picks(tiles.plan))});
     }
     cp_async_commit();
   }

@@ -122,6 +122,7 @@ struct Rows {
 // The positions that sparse attention is limited to, and where this rank's share of them goes.
 struct Picking {
   View<int, 2> positions;
+  View<long long, 2> spans;  // for gathered keys: the first position of each row's, and how many they are
   Rows rows;
   int count;  // of rows
   int width;
@@ -151,6 +152,31 @@ struct Cache {
   int heads;
   int k_dim;
   int v_dim;
+};
+
+// The queries of an indexer's launch.
+struct IndexQueries {
+  View<Stored, 3> values;
+  View<float, 2> weights;
+  int rows;
+  int heads;
+  int is_fp8;
+};
+
+// The rows that top-k chooses from. select/candidates.cuh reads them.
+struct Ranking {
+  View<Elem, 2> scores;                // this rank's, of which each row has
+  View<int, 1> lengths;                // this many;
+  const unsigned long long* gathered;  // or else [ranks, rows, k] of Candidate
+  unsigned long long* lists;           // [rows, pitch] of Candidate, for rows that are longer than a tile
+  long long pitch;
+  int* status;
+  int rows;
+  int width;
+  Divisor k;
+  int ranks;
+  int rank;
+  Divisor interleave;
 };
 
 // The driver's description of an array, for TMA.

@@ -72,6 +72,13 @@ __device__ inline float from_e2m1(unsigned bits) {
   return bits & 8 ? -magnitude : magnitude;
 }
 
+__device__ inline float from_e8m0(unsigned char exponent) {
+  return exponent == 255 ? NOT_A_NUMBER : __uint_as_float(exponent ? exponent << 23 : 1 << 22);
+}
+
+// For an exponent from -126 to 127.
+__device__ inline float power_of_two(int exponent) { return __int_as_float(exponent + 127 << 23); }
+
 // The least power of two that is not below `x`, which must be normal and positive.
 __device__ inline float power_of_two_from(float x) {
   return __uint_as_float(__float_as_uint(x) + 0x7fffff & 0xff800000);

@@ -137,6 +137,12 @@ __device__ inline void cp_async(unsigned to, const void* from, bool wanted, unsi
                : "memory");
 }
 
+// The same for 4 bytes.
+__device__ inline void cp_async_word(unsigned to, const void* from, bool wanted) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(wanted ? 4 : 0)
+               : "memory");
+}
+
 __device__ inline void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int PENDING>

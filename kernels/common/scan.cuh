@@ -3,23 +3,27 @@
 
 #include "common/ptx.cuh"
 
+// The sum of `x` over a warp's lanes up to this one.
+template <class T>
+__device__ inline T sum_through_lane(T x) {
+  for (int step = 1; step < 32; step *= 2) {
+    const T earlier = __shfl_up_sync(WHOLE_WARP, x, step);
+    if (threadIdx.x % 32 >= step) x += earlier;
+  }
+  return x;
+}
+
 // The sum of `x` over the threads before this one, on top of `total`, which then grows by the whole block's.
 // Every thread must call it.
 template <class T>
 __device__ inline T sum_before(T x, T& total) {
   __shared__ T of_warp[32];
-  const auto through_lane = [](T sum) {
-    for (int step = 1; step < 32; step *= 2) {
-      const T earlier = __shfl_up_sync(WHOLE_WARP, sum, step);
-      if (threadIdx.x % 32 >= step) sum += earlier;
-    }
-    return sum;
-  };
-  const T in_warp = through_lane(x);
+  const T in_warp = sum_through_lane(x);
   __syncthreads();  // the call before has been read
   if (threadIdx.x % 32 == 31) of_warp[threadIdx.x / 32] = in_warp;
   __syncthreads();
-  const T own = threadIdx.x % 32 < blockDim.x / 32 ? of_warp[threadIdx.x % 32] : 0, warps = through_lane(own);
+  const T own = threadIdx.x % 32 < blockDim.x / 32 ? of_warp[threadIdx.x % 32] : 0,
+          warps = sum_through_lane(own);
   const T before = total + __shfl_sync(WHOLE_WARP, warps - own, threadIdx.x / 32) + in_warp - x;
   total += __shfl_sync(WHOLE_WARP, warps, 31);
   return before;

@@ -75,8 +75,11 @@ struct KvSplit : WorkTile {
   // Whether no other work tile needs these keys. One that is at most half full has all the queries of its
   // request and KV head, as in decode, and a 2-CTA cluster has all the heads of its token.
   __device__ bool reads_keys_alone(const Plan& plan) const {
-    return CLUSTER > 1 || 2 * rows <= plan.work_rows;
+    return !shares_picks(plan) && (CLUSTER > 1 || 2 * rows <= plan.work_rows);
   }
+
+  // Keys are gathered for a chunk of queries, many of which pick the same ones.
+  __device__ static bool shares_picks(const Plan& plan) { return SPARSE && !plan.table; }
 
   __device__ int token_of(const Plan& plan, int row) const { return token + row / plan.work_heads; }
   __device__ int head_of(const Plan& plan, int row) const { return head + row % plan.work_heads; }

@@ -5,6 +5,7 @@
 
 constexpr int THREADS = BLOCK_THREADS;
 constexpr int WARPS = THREADS / 32;
+static_assert(CHUNK_BYTES == THREADS * (16 + 8), "a vector and a pair of words for each thread");
 
 // A row is one (token, head). A chunk travels as its vectors and then 8 bytes for each, of which those that
 // lead a row hold its Stats. A whole message in a send buffer travels as all its vectors, then the Stats of

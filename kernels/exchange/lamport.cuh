@@ -6,14 +6,13 @@
 // two buffers, and a channel's round count lives on the device, so that a graph can go on where it stopped.
 #pragma once
 
+#include "common/args.cuh"
 #include "common/status.cuh"
 #include "common/vector.cuh"
-#include "exchange/chunk.cuh"
 
 // A NaN in float32, and two NaNs in either 16-bit type. Data with these bits travels as SENTINEL - 1, which
 // is such a NaN too.
 constexpr unsigned SENTINEL = 0xffffffffu;
-static_assert(CHUNK_BYTES == THREADS * (16 + 8), "a vector and a pair of words for each thread");
 
 __device__ inline bool arrived(uint2 v) { return max(v.x, v.y) != SENTINEL; }
 __device__ inline bool arrived(uint4 v) { return max(max(v.x, v.y), max(v.z, v.w)) != SENTINEL; }
@@ -80,21 +79,32 @@ class LamportChannel {
   __device__ void run(int chunks, int channels, Exchange exchange) {
     for (int chunk = blockIdx.x; chunk < chunks; chunk += channels) {
       if (!exchange(chunk)) break;
-      ++round;
-      failed = __syncthreads_or(failed);
+      end_round();
       if (ONCE || chunk + channels >= chunks) break;
-      // Between launches the kernel boundary does this. The fence releases this round's resets to the
-      // peers, and acquires theirs of the round before.
-      fence_system();
-      __syncthreads();
+      fence();
     }
     if (threadIdx.x == 0) buffer.control[1 + blockIdx.x] = round;
   }
+
+  // For an `exchange` whose message does not fit one chunk. The whole block must call it.
+  __device__ void next_round() { end_round(), fence(); }
 
  private:
   const SymmetricBuffer& buffer;
   bool started = false;
   unsigned round = 0;
+
+  __device__ void end_round() {
+    ++round;
+    failed = __syncthreads_or(failed);
+  }
+
+  // It releases the last round's resets to the peers, and acquires theirs of the round before. Between
+  // launches the kernel boundary does this.
+  __device__ static void fence() {
+    fence_system();
+    __syncthreads();
+  }
 
   __device__ static unsigned not_sentinel(unsigned word) { return min(word, SENTINEL - 1); }
   __device__ int offset() const { return (2 * blockIdx.x + round % 2) * CHUNK_BYTES; }

@@ -3,6 +3,7 @@
 //
 // Defines: FORMAT; FP8_QUERIES, 1 if the queries travel as e4m3. A vector of a message then holds 16 of them.
 #include "common/work.cuh"
+#include "exchange/chunk.cuh"
 #include "exchange/lamport.cuh"
 #include "kv/format.cuh"
 #include "select/compact.cuh"

@@ -92,8 +92,10 @@ struct Scheduler {
     const int tiles = runs * per_run, each = ceil_div(tiles, line_ctas);
     const auto even_range = [&](Cost cost) { return max(least, (cost + line_ctas - 1) / line_ctas); };
     const Cost range = even_range(total + Cost(params.charge) * tiles);
-    // Padding saves starts and merges, so it may cost a little more.
-    const Cost limit = range + min(range / 25, 4ull * params.charge);
+    // Padding saves starts and merges, so it may cost a little more. With sparse attention over gathered keys
+    // it also keeps all CTAs at about the same position, so that one's keys are in L2 for the next.
+    const bool sweeps = params.most_picks && !plan.table;
+    const Cost limit = range + (sweeps ? range / 8 : min(range / 25, 4ull * params.charge));
     if (each > 1) {
       if (each * (longest + params.charge) <= limit + params.charge) return {each * longest, longest};
       return {range, 0};

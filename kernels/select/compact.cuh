@@ -41,14 +41,17 @@ __device__ int compact(const View<int, 2>& positions, int row, int width, int be
 // For our attention kernels: the keys that a query may see, as `Rows` describes them.
 template <int THREADS>
 __device__ void pick(const Picking& picking, int row, const Plan& plan) {
-  const auto& [positions, rows, row_count, width, window] = picking;
+  const auto& [positions, spans, rows, row_count, width, window] = picking;
   const Token token = token_in(plan, rows.first + row, rows.batch);
-  const int end = token.position + 1;
+  // Gathered keys are a span of the request, and the plan's positions count from its start.
+  const int first = spans.data ? spans(row, 0) : 0, seen = token.position + 1;
+  const int end = spans.data ? min(seen, int(spans(row, 1))) : seen;
   int2* picks = picks_of(rows, row);
   pdl_wait();
   const int count = compact<THREADS>(
-      positions, row, end > 0 ? width : 0, max(end - window, 0), end, plan.ranks, plan.rank,
-      plan.interleave.value, plan.status, [&](int key) { return int2{page_of(plan, token.table, key), key}; },
+      positions, row, end > 0 ? width : 0, first + max(seen - window, 0), first + end, plan.ranks, plan.rank,
+      plan.interleave.value, plan.status,
+      [&](int key) { return int2{page_of(plan, token.table, key - first), key - first}; },
       [&](int place, int2 found) { picks[place] = found; });
   if (threadIdx.x == 0) picks[-1].x = count;
 }

@@ -3,8 +3,8 @@
 // Defines: DIM (a multiple of 32), FORMAT.
 #pragma once
 
-#include "common/args.cuh"
 #include "common/minifloat.cuh"
+#include "kv/paged.cuh"
 
 #if FORMAT != INDEX_FP8 && FORMAT != INDEX_MXFP4
 #error "this kernel does not take this cache format"
@@ -61,9 +61,19 @@ struct IndexKey {
       }
     }
   }
-
- private:
-  __device__ static float from_e8m0(unsigned char exponent) {
-    return exponent == 255 ? NOT_A_NUMBER : __uint_as_float(exponent ? exponent << 23 : 1 << 22);
-  }
 };
+
+__device__ inline IndexKey key_at(const PagedRows& paged, int2 found) {
+  return {const_cast<char*>(paged.row(paged.cache.k, found)),
+          const_cast<char*>(paged.row(paged.cache.v, found))};
+}
+
+// NaN stays.
+__device__ inline float relu(float x) {
+#if __CUDA_ARCH__ >= 800
+  asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
+  return x;
+#else
+  return x < 0 ? 0 : x;
+#endif
+}

@@ -1,113 +1,87 @@
-// The exact top k of scores that are sharded over ranks. A block takes a row.
+// The exact top k of scores that are sharded over ranks. docs/sparse.md has the steps.
 //
-// Each rank finds its local top k by a radix select. The ranks gather these candidates, and each finds the
-// global top k among them. A candidate is a 64-bit key that sorts as the rule says: the score's rank among
-// floats, then the position reversed. So no two keys are equal, and 0 is free to mean that there is none.
-#include "common/args.cuh"
-#include "common/scan.cuh"
-#include "common/status.cuh"
+// `narrow` keeps the best k of each tile of a long row, with a block for each tile, until the row fits one.
+// A block then takes a row: `exchange_topk` selects with the other ranks, through peer memory. Without that,
+// `local_topk` finds this rank's best k, the ranks gather those, and `global_topk` selects among them.
+#include "select/candidates.cuh"
+#include "select/peers.cuh"
+#include "select/sort.cuh"
 
-using Key = unsigned long long;
-constexpr int THREADS = 1024, DIGIT_BITS = 11;
-static_assert(2 * THREADS == 1 << DIGIT_BITS, "a thread has two digits");
-
-__device__ inline Key key_of(float score, unsigned position) {
-  const unsigned bits = score == 0 ? 0 : __float_as_uint(score);
-  const unsigned order = score != score ? 1 : bits >> 31 ? ~bits : bits | 0x80000000u;
-  return Key(order) << 32 | ~position;
-}
-
-template <class KeyAt, class Visit>
-__device__ void for_each_key(int count, KeyAt key_at, Visit visit) {
-  constexpr int BATCH = 4;
-  for (unsigned first = threadIdx.x; first < count; first += BATCH * THREADS) {
-    Key keys[BATCH];
-#pragma unroll
-    for (int i = 0; i < BATCH; ++i) keys[i] = first + i * THREADS < count ? key_at(first + i * THREADS) : 0;
-#pragma unroll
-    for (int i = 0; i < BATCH; ++i)
-      if (keys[i]) visit(keys[i]);
-  }
-}
-
-// The k best keys are those from the result on. It is found digit by digit, from the top.
-template <class KeyAt>
-__device__ Key threshold(int count, int k, KeyAt key_at) {
-  __shared__ int tally[2 * THREADS], found_digit, still_wanted;
-  Key prefix = 0, known = 0;
-  for (int shift = 64 - DIGIT_BITS, wanted = count > k ? k : 0; wanted; shift = max(shift - DIGIT_BITS, 0)) {
-    tally[threadIdx.x] = tally[THREADS + threadIdx.x] = 0;
+// Makes the lists of the next level. The tiles of all rows that need one are dealt to the blocks in turn.
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    narrow(const __grid_constant__ Ranking ranking, int level) {
+  __shared__ int ends[THREADS];  // of each row's tiles
+  pdl_wait_and_launch_dependents();
+  int total = 0, next = blockIdx.x;
+  for (int first_row = 0; first_row < ranking.rows; first_row += THREADS) {
+    const int row = first_row + threadIdx.x,
+              tiles = row < ranking.rows ? List(ranking, row, level).tiles() : 0;
+    const int work = tiles > 1 ? tiles : 0, end = sum_before(work, total) + work;
+    ends[threadIdx.x] = end;
     __syncthreads();
-    for_each_key(count, key_at, [&](Key key) {
-      if ((key & known) == prefix) atomicAdd(&tally[(key >> shift) % (2 * THREADS)], 1);
-    });
-    __syncthreads();
-    const int high = 2 * (THREADS - threadIdx.x) - 1, tallies[2] = {tally[high], tally[high - 1]};
-    int total = 0, above = sum_before(tallies[0] + tallies[1], total);
-    if (total <= wanted) break;
-    for (int i = 0; i < 2; above += tallies[i++]) {
-      if (above < wanted && wanted <= above + tallies[i])
-        found_digit = high - i, still_wanted = wanted == above + tallies[i] ? 0 : wanted - above;
+    for (; next < total; next += gridDim.x) {
+      const int found = first_above(ends, min(THREADS, ranking.rows - first_row), next);
+      const List list(ranking, first_row + found, level);
+      const int tile = next - (ends[found] - list.tiles());
+      Winners(list, tile)
+          .write(ranking.lists + list.row * ranking.pitch + list.next_start() + tile * ranking.k.value);
     }
-    __syncthreads();
-    prefix |= Key(found_digit) << shift, known = ~0ull << shift, wanted = still_wanted;
   }
-  return prefix;
-}
-
-// Calls `write(place, key)` for each place up to `places`, with the k best keys in any order and then 0.
-template <class KeyAt, class Write>
-__device__ void select(int count, int k, int places, KeyAt key_at, Write write) {
-  __shared__ int taken;
-  if (threadIdx.x == 0) taken = 0;
-  const Key least = threshold(count, k, key_at);
-  __syncthreads();
-  for_each_key(count, key_at, [&](Key key) {
-    if (key < least) return;
-    if (const int place = atomicAdd(&taken, 1); place < places) write(place, key);
-  });
-  __syncthreads();
-  for (int place = taken + threadIdx.x; place < places; place += THREADS) write(place, 0);
 }
 
 // `candidates` is [rows, k].
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    local_topk(View<Elem, 2> scores, int width, View<int, 1> lengths, int k, int ranks, int rank,
-               int interleave, int* status, unsigned long long* candidates) {
+    local_topk(const __grid_constant__ Ranking ranking, unsigned long long* candidates) {
   pdl_wait_and_launch_dependents();
-  const int length = lengths(blockIdx.x);
-  if (length < 0 || length > width) report(status, BAD_LENGTH);
-  select(
-      min(max(length, 0), width), k, k,
-      [&](unsigned key) {
-        return key_of(float(scores(blockIdx.x, key)),
-                      key + (key / interleave * (ranks - 1) + rank) * interleave);
-      },
-      [&](int place, Key key) { candidates[1ll * blockIdx.x * k + place] = key; });
+  const List list(ranking, blockIdx.x);
+  Winners(list).write(candidates + 1ll * blockIdx.x * ranking.k.value);
 }
 
-// `candidates` is [ranks, rows, k].
-extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    global_topk(const unsigned long long* candidates, int ranks, int k, View<int, 2> out) {
-  __shared__ unsigned positions[MAX_TOPK];  // a missing one sorts last, and reads as -1
-  const int places = 1 << 32 - __clz(k - 1);
-  pdl_wait_and_launch_dependents();
-  select(
-      ranks * k, k, places,
-      [&](unsigned i) { return candidates[(1ll * (i / k) * gridDim.x + blockIdx.x) * k + i % k]; },
-      [&](int place, Key key) { positions[place] = ~unsigned(key); });
+__device__ void write_row(const unsigned* positions, int count, int k, const View<int, 2>& out, int row) {
+  for (int place = threadIdx.x; place < k; place += THREADS)
+    out(row, place) = place < count ? int(positions[place]) : -1;
+}
 
-  // A bitonic sort.
-  for (int size = 2; size <= places; size *= 2) {
-    for (int apart = size / 2; apart; apart /= 2) {
-      __syncthreads();
-      for (int pair = threadIdx.x; pair < places / 2; pair += THREADS) {
-        const int low = 2 * pair - (pair & apart - 1);
-        const unsigned a = positions[low], b = positions[low + apart];
-        if (a > b == !(low & size)) positions[low] = b, positions[low + apart] = a;
-      }
-    }
-  }
-  __syncthreads();
-  for (int place = threadIdx.x; place < k; place += THREADS) out(blockIdx.x, place) = positions[place];
+// One rank's scores are in the order of their positions, so only gathered candidates need sorting.
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    global_topk(const __grid_constant__ Ranking ranking, View<int, 2> out) {
+  pdl_wait_and_launch_dependents();
+  const List list(ranking, blockIdx.x);
+  const Winners winners(list);
+  unsigned* positions = reinterpret_cast<unsigned*>(winners.indices);
+  for (int place = threadIdx.x; place < winners.count; place += THREADS)
+    positions[place] = position_of(winners[place]);
+  if (ranking.gathered) __syncthreads(), sort_in_shared(positions, winners.count);
+  write_row(positions, winners.count, ranking.k.value, out, blockIdx.x);
+}
+
+// If a wait expires, the row selects nothing.
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    exchange_topk(const __grid_constant__ Ranking ranking, const __grid_constant__ SymmetricBuffer buffer,
+                  View<int, 2> out) {
+  __shared__ alignas(16) unsigned positions[MAX_TOPK];
+  __shared__ int filled;
+  const int k = ranking.k.value;
+  LamportChannel channel(buffer);
+  channel.start();
+  channel.run(ranking.rows, gridDim.x, [&](int row) {
+    if (threadIdx.x == 0) filled = 0;
+    RowExchange peers{channel, buffer.ranks, buffer.rank};
+    const List list(ranking, row);
+    const Winners own(list, 0, [&](int* counts) { peers.add_up(counts); });
+    for (int place = threadIdx.x; list.level && place < own.count; place += THREADS)
+      own.indices[place] = local_index(ranking, position_of(own[place]));
+    __syncthreads();
+    peers.all_gather(own.indices, own.count, [&](int rank, uint4 data, int count) {
+      const unsigned indices[4] = {data.x, data.y, data.z, data.w};
+      const int place = atomicAdd(&filled, count);
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        if (i < count && place + i < k) positions[place + i] = position_of(ranking, rank, indices[i]);
+    });
+    const int count = __syncthreads_or(channel.failed) ? 0 : min(filled, k);
+    sort_in_shared(positions, count);
+    write_row(positions, count, k, out, row);
+    return true;
+  });
 }

@@ -120,6 +120,122 @@ def test_bytes_match_ml_dtypes_and_a_nan_key_comes_last(device, kv_format, dtype
     run(1, body, device)
 
 
+def long_selections(device, ranks, q, weights, keys, q_lens, **options):
+    """The last queries of requests that share these keys, each with 10 fewer than the one before."""
+
+    def body(group):
+        sizes = {
+            "heads": q.shape[1],
+            "head_dim": q.shape[2],
+            "max_context": len(keys),
+            "max_requests": len(q_lens),
+        }
+        indexer, xp = make_indexer(group, topk=300, **sizes, **options), group.xp
+        pages = np.random.default_rng(group.rank).permutation(len(keys) // 16 + 1)
+        cache, zeros = indexer.new_cache(len(pages)), xp.zeros((640, *q.shape[1:]), "uint8")
+        for end in range(640, len(keys) + 1, 640):
+            indexer.plan([end], [640], [pages])
+            indexer.run(zeros, xp.zeros(zeros.shape[:2], "f4"), xp.asarray(keys[end - 640 : end]), cache)
+        indexer.plan(len(keys) - 10 * np.arange(len(q_lens)), q_lens, [pages] * len(q_lens))
+        return host(indexer.run(xp.asarray(q), xp.asarray(weights), None, cache)).tolist()
+
+    return run(ranks, body, device)[0]
+
+
+@pytest.mark.parametrize(
+    ("heads", "dim", "kv_format", "q_type"),
+    [
+        (64, 128, "fp8", "uint8"),
+        (32, 128, "mxfp4", "bfloat16"),
+        (70, 64, "fp8", "bfloat16"),
+        (40, 256, "mxfp4", "uint8"),
+        (3, 96, "mxfp4", "bfloat16"),
+        (17, 160, "fp8", "bfloat16"),
+    ],
+)
+def test_any_heads_and_numbers_of_queries(device, heads, dim, kv_format, q_type):
+    """bfloat16 heads, and blocks of keys, are of sizes that float16 could not hold together."""
+    rng, q_lens = np.random.default_rng(0), [1, 2, 3, 4, 7]
+    sizes = np.exp2(rng.integers(-40, 40, (sum(q_lens), heads)) * (q_type != "uint8"))
+    q, weights = rng.normal(size=(*sizes.shape, dim)) * sizes[..., None], rng.normal(size=sizes.shape) / sizes
+    q, meant = codecs.fp8(q, 1) if q_type == "uint8" else (q.astype(q_type),) * 2
+    keys = (rng.normal(size=(1280, dim)) * np.exp2(rng.integers(20, 24, dim // 32)).repeat(32)).astype(
+        "bfloat16"
+    )
+    arguments = q, weights.astype("f4"), keys, q_lens
+    tops = long_selections(device, 1, *arguments, kv_format=kv_format)
+    assert long_selections(device, 3, *arguments, kv_format=kv_format) == tops
+    dots = meant.astype(np.float64) @ codecs.index_keys(kv_format, keys)[2].T
+    ends = [len(keys) - 10 * request - n + 1 + i for request, n in enumerate(q_lens) for i in range(n)]
+    for top, scores, end in zip(
+        tops, (np.maximum(dots, 0) * weights[..., None]).sum(axis=1), ends, strict=True
+    ):
+        expected = best(scores[:end], 300)
+        assert np.sort(scores[top]) == pytest.approx(np.sort(scores[expected]), abs=1e-5 * scores.std())
+
+
+def test_a_negative_scale_turns_its_key_around(device):
+    def body(group):
+        indexer, values = make_indexer(group, topk=1), np.zeros((1, 16, 128), "uint8")
+        values[0, :3, 0] = codecs.fp8(np.array([4.0, -3, 1]), 1)[0]
+        scales = np.float32([[-1, -1] + [1] * 14])[..., None].view("uint8")
+        cache = indexer.wrap_cache(group.xp.asarray(values), group.xp.asarray(scales))
+        indexer.plan([3], [1], [[0]])
+        q = put(group, np.ones((1, HEADS, 128)), "bfloat16")
+        assert host(indexer.run(q, q[..., 0], None, cache)).tolist() == [[1]]
+
+    run(1, body, device)
+
+
+def test_one_graph_with_attention_follows_very_different_plans(device):
+    """Each replay must give what eager calls give, in layers whose maxima just fit that step."""
+    plans = [([70000], [1]), ([5, 900, 33], [5, 3, 0]), ([], []), ([40000, 1, 2100], [2, 1, 4]), ([8], [8])]
+
+    def body(group):
+        rng, maxima = np.random.default_rng(0), {"max_tokens": 8, "max_requests": 3}
+        q, index_q, weights = (
+            put(group, rng.normal(size=x), "f2") for x in ((8, 2, 64), (8, HEADS, 128), (8, HEADS))
+        )
+        rng, table = np.random.default_rng(group.rank), np.tile(np.arange(2200), (3, 1))
+        keys = put(group, rng.integers(0, 256, (2200, 16, 128)) & 0xBF, "uint8")
+        index_pages = keys, put(group, np.ones((2200, 16, 1))).view("uint8")
+        pages = [put(group, rng.normal(size=(2200, 16, 1, 64)), "f2") for _ in "kv"]
+
+        def layer(max_context):
+            attn = dcp.Attention(
+                dcp.GQA(4, 1, 64, dtype="f2"), group, max_context=max_context, max_topk=TOPK, **maxima
+            )
+            indexer = make_indexer(group, dtype="f2", max_context=max_context, **maxima)
+            caches = indexer.wrap_cache(*index_pages), attn.wrap_cache(*pages)
+
+            def call():
+                top = indexer.run(index_q, weights, None, caches[0])
+                return top, attn.run(q, None, caches[1], indices=top)
+
+            return lambda lens, counts: [
+                x.plan(lens, counts, table[: len(lens)]) for x in (attn, indexer)
+            ], call
+
+        plan, call = layer(2**20)
+        plan([1], [1])
+        graph = group.capture(call)
+        for seq_lens, q_lens in plans:
+            plan_alone, call_alone = layer(max([1, *seq_lens]))
+            plan(seq_lens, q_lens), plan_alone(seq_lens, q_lens)
+            (top, out), (expected_top, expected) = (
+                map(host, each) for each in (graph.replay(), call_alone())
+            )
+            assert top.tolist() == expected_top.tolist() and out.tobytes() == expected.tobytes()
+            seen = [
+                min(n - i, TOPK)
+                for n, count in zip(seq_lens, q_lens, strict=True)
+                for i in range(count)[::-1]
+            ]
+            assert (top >= 0).sum(axis=1).tolist() == seen + [0] * (8 - len(seen))
+
+    run(2, body, device)
+
+
 def test_a_graph_follows_the_plan(device):
     expected = selections(device, 1)
 

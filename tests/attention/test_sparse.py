@@ -1,4 +1,4 @@
-"""`run(indices=...)`."""
+"""`indices`, in `run` and in `prefill`."""
 
 import dataclasses
 
@@ -8,7 +8,7 @@ import pytest
 import dcp_cupy as dcp
 from tests.support.harness import DTYPES, assert_close, mine, put, refill, run
 from tests.support.scenario import Counting, Scenario, batch, batch_indices, requests_of, row_values, set_up
-from tests.support.shapes import MIXED, MLA, SHAPES, check
+from tests.support.shapes import MIXED, MLA, PREFILL, SHAPES, check
 
 
 def test_gqa(device, strategy):
@@ -34,6 +34,58 @@ def test_mla(device, kv_format):
 def test_any_number_of_ranks(device, ranks):
     options = {"heads_per_kv": 24, "kv_format": "fp8_ds_mla", "interleave": 3}
     check(dataclasses.replace(MLA, ranks=ranks, context=(3000, 0, 63), topk=2048, **options), device)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"kv_format": "fp8", "workspace": 300_000, "interleave": 5},
+        {"window": 300, "softcap": 9, "alibi": True, "sinks": True, "workspace": 300_000, "strides": "odd"},
+        {"dtype": "float32", "all_heads": True},
+    ],
+    ids=str,
+)
+def test_gqa_by_prefill(device, options):
+    check(dataclasses.replace(PREFILL, topk=150, **options), device)
+
+
+@pytest.mark.parametrize("topk", [0, 400])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"kv_format": "fp8", "q_scale": 0.25, "ranks": 8},
+        {"kv_format": "fp8_ds_mla", "workspace": 900_000, "sinks": True},
+        {"kv_format": "nvfp4_ds_mla", "ranks": 1, "seed": 1},
+    ],
+    ids=str,
+)
+def test_absorbed_mla_by_prefill(device, topk, options):
+    check(
+        dataclasses.replace(MLA, method="prefill", heads_per_kv=32, topk=topk, padding=1, **options), device
+    )
+
+
+def test_prefill_moves_the_stored_tokens_and_no_queries(device):
+    def body(group):
+        spec, transport, sent = dcp.MLA(8, scale=1, kv_format="fp8_ds_mla"), group._context.transport, []
+        attn = dcp.Attention(spec, group, max_tokens=64, max_requests=1, max_context=64, max_topk=2)
+        attn.plan([64], [64], [[0, 1]])
+        real = transport.all_gather
+        transport.all_gather = lambda x, out: sent.append(x.nbytes) or real(x, out)
+        q, indices = put(group, np.ones((64, 4, 576)), "bfloat16"), put(group, [[0, 5]] * 64, "int32")
+        attn.prefill(q, None, cache := attn.new_cache(2), indices=indices)
+        assert sent == [32 * 656]
+        with pytest.raises(ValueError, match="indices exclude up_proj"):
+            attn.prefill(q, None, cache, indices=indices, up_proj=(q, q))
+        with pytest.raises(ValueError, match="3 columns, but max_topk is 2"):
+            attn.prefill(q, None, cache, indices=[[0, 1, 2]] * 64)
+        attn.prefill(q, None, cache, indices=indices - 2)
+        with pytest.raises(ValueError, match="below -1"):
+            group.synchronize()
+
+    run(2, body, device)
 
 
 def test_a_small_latent(device):

@@ -95,6 +95,38 @@ def test_a_missing_peer_gives_nan_and_then_an_error(call):
     run(2, body, "cuda", timeout=2)
 
 
+def test_a_topk_without_its_peer_selects_nothing_and_then_gives_an_error():
+    def body(group):
+        scores, lengths = put(group, np.ones((70, 3000))), put(group, [3000] * 70, "int32")
+        graph = group.capture(lambda: [dcp.global_topk(scores, lengths, 4096, group) for _ in range(5)])
+        group.synchronize()
+        if group.rank == 0:
+            start, tops = time.monotonic(), graph._recording.launch()
+            group.xp.cuda.get_current_stream().synchronize()
+            assert 2 <= time.monotonic() - start < 4 and all((host(top) == -1).all() for top in tops)
+            with pytest.raises(dcp.GroupError, match="heard nothing from rank 1"):
+                group.synchronize()
+
+    run(2, lambda group: dcp.global_topk(put(group, [[1]]), [1], 1, group), "cuda")
+    run(2, body, "cuda", timeout=2)
+
+
+def test_a_topk_sends_little_and_leaves_the_buffer_vacant():
+    """A round moves at most 6 KiB to a peer, where this rank's best k with their scores would be 16."""
+
+    def body(group):
+        scores = put(group, np.random.default_rng(group.rank).normal(size=(1, 9000)))
+        dcp.global_topk(scores, [9000], 2048, group)
+        buffer = group._context.transport.peer_buffer()
+        before = host(buffer.peers.control).sum()
+        dcp.global_topk(scores, [9000], 2048, group)
+        group.synchronize()
+        group._context.transport.share("all have ended", None)
+        assert host(buffer.peers.control).sum() == before + 1 and set(bits(buffer.recv)) == {255}
+
+    run(8, body, "cuda")
+
+
 def test_an_eager_call_without_its_peer():
     def body(group):
         partial, lse = ones(group)

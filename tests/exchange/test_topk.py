@@ -29,6 +29,46 @@ def test_every_width_of_group_selects_the_same(device, ranks, k):
     check_topk(device, ranks, np.float32(rows), [9000, 8999, 7000, 9000, 70, 0], k, interleave=5)
 
 
+def hard_rows(ranks, length):
+    """All equal; differing in the last bit; all winners on one rank; those tied too; rising; and random."""
+    usual = np.random.default_rng(0).standard_normal(length, np.float32)
+    on_last_rank = np.arange(length) % ranks == ranks - 1
+    rows = (
+        np.ones(length),
+        1 + 2.0**-23 * (usual > 0),
+        usual + 100 * on_last_rank,
+        on_last_rank,
+        np.arange(length),
+    )
+    return np.float32([*rows, usual])
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 8])
+@pytest.mark.parametrize("k", [1, 7, 2048, 4096])
+def test_crowded_and_lopsided_scores(device, ranks, k):
+    check_topk(device, ranks, hard_rows(ranks, 20000 * ranks), [20000 * ranks] * 6, k)
+
+
+@pytest.mark.parametrize("k", [3, 4096])
+def test_rows_that_are_narrowed_never_once_and_several_times(device, k):
+    lengths = [300_000, 0, 16384, 16385, 65537, 5]
+    check_topk(device, 1, hard_rows(1, max(lengths))[::-1], lengths, k)
+
+
+def test_more_rows_than_a_block_has_threads(device):
+    scores, lengths = np.tile(hard_rows(2, 33000)[-1], (1030, 1)), [9] * 1028 + [33000] * 2
+    check_topk(device, 2, scores.astype("bfloat16"), lengths, 4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("ranks", "k"), [(2, 1), (3, 100), (8, 2048), (8, 4096)])
+def test_without_peer_memory(ranks, k, monkeypatch):
+    from dcp_cupy._groups import peers
+
+    monkeypatch.setattr(peers, "MAX_PEERS", 1)
+    check_topk("cuda", ranks, hard_rows(ranks, 20000 * ranks), [20000 * ranks] * 5 + [50], k)
+
+
 @settings(max_examples=25)
 @given(data=st.data())
 def test_random_rows(device, data):

@@ -43,6 +43,8 @@ CASES = {
     "a small latent": ({**MLA, "mla": (128, 24)}, {"sm90_mla_any"}, {"mma"}),
     "a wide rope part": ({**MLA, "mla": (128, 320)}, {"sm90_mla_any"}, TALL),
     "the widest latent": ({**MLA, "mla": (960, 48), "kv_format": "fp8"}, TALL, TALL),
+    "sparse prefill": ({**MLA, "method": "prefill", "topk": 300, "workspace": 600_000}, ROWS, TALL),
+    "absorbed prefill": ({**MLA, "method": "prefill"}, {"sm90_mla"}, TALL),
     "prefill": (
         {"method": "prefill", "kv_format": "fp8", "workspace": 150_000},
         {"sm90_gqa", "mma"},
@@ -139,14 +141,35 @@ def test_a_plan_on_the_device(ran):
     assert "amend" in ran
 
 
-def test_selection(ran):
-    check_topk("cuda", 1, np.random.default_rng(0).integers(0, 9, (2, 1500)).astype("f4"), [1500, 3], 70)
+def test_topk(ran):
+    """A long row with ties and a short one."""
+    check_topk("cuda", 1, np.random.default_rng(0).integers(0, 9, (2, 17000)).astype("f4"), [17000, 3], 70)
+    assert ran == {"narrow", "global_topk", "localise"}
 
+
+@pytest.mark.parametrize("has_peers", [True, False])
+def test_topk_with_other_ranks(has_peers, ran, monkeypatch):
+    """Over a free wire every rank seems to have these scores. The winners take several rounds."""
+    from bench.wire import FreeWire, free_wire_group
+
+    if not has_peers:
+        monkeypatch.setattr(FreeWire, "peer_buffer", lambda self: None)
+    with free_wire_group(2) as group:
+        scores = put(group, [np.arange(17000), np.zeros(17000)])
+        top = host(dcp.global_topk(scores, [17000, 5000], 4096, group))
+    assert (top // 2).tolist() == [np.arange(first, first + 2048).repeat(2).tolist() for first in (14952, 0)]
+    assert ran - {"send"} == {"narrow", *(["exchange_topk"] if has_peers else ["local_topk", "global_topk"])}
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("kv_format", ["fp8", "mxfp4"])
+def test_the_indexer(dtype, kv_format, ran):
     def body(group):
-        indexer = make_indexer(group, topk=5)
-        indexer.plan([9], [2], [[0]])
-        q = put(group, np.ones((2, HEADS, 128)), "bfloat16")
-        assert host(indexer.run(q, q[..., 0], q[:, 0], indexer.new_cache(1)))[1].tolist() == [0, 1, 2, 7, 8]
+        indexer = make_indexer(group, topk=5, dtype=dtype, kv_format=kv_format, max_context=40000)
+        indexer.plan([40000], [2], [range(2500)])
+        q = put(group, np.ones((2, HEADS, 128)), dtype)
+        top = indexer.run(q, q[..., 0], q[:, 0], indexer.new_cache(2500))
+        assert host(top)[1].tolist() == [0, 1, 2, 39998, 39999]
 
     run(1, body, "cuda", timeout=300)
-    assert ran == {"local_topk", "global_topk", "localise", "place", "store", "send", "score"}
+    assert ran == {"schedule", "prepare", "score", "narrow", "global_topk"}

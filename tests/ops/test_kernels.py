@@ -11,7 +11,7 @@ import pytest
 
 import dcp_cupy as dcp
 from dcp_cupy._arrays import BFLOAT16, BYTE, DATA_TYPES, FLOAT16, FLOAT32, SUM_TYPES
-from dcp_cupy._formats import FP8, FP8_DS_MLA, INDEX_FP8, NVFP4_DS_MLA
+from dcp_cupy._formats import FP8, FP8_DS_MLA, INDEX_FP8, INDEX_MXFP4, NVFP4_DS_MLA
 from dcp_cupy._ops.cuda import abi, compiler, dispatch, kernels
 from dcp_cupy._ops.cuda.tilings import SHARED_KIB, Device
 from tests.support.harness import assert_succeeded, geometry_of, mpiexec
@@ -43,12 +43,13 @@ def every_program(arch, dtype):
     found += loops(arch, dcp.GQA(1, 1, 64, dtype=dtype, kv_format="fp8"), max_topk=1)[1:]
     found += [kernels.send(dtype, NVFP4_DS_MLA, True), kernels.DEQUANTISE.program(dtype, FP8_DS_MLA)]
     keys = geometry_of(dcp.GQA(1, 1, 64, dtype=dtype), format=INDEX_FP8)
-    return [*found, dispatch.for_indexer(device_of(arch), keys)]
+    wide_keys = geometry_of(dcp.GQA(64, 1, 160, dtype=dtype), format=INDEX_MXFP4)
+    return [*found, *(x for g in (keys, wide_keys) for x in dispatch.for_indexer(device_of(arch), g))]
 
 
 def test_the_list_here_has_every_kernel_file():
     files = {path.relative_to(compiler.KERNELS).as_posix() for path in compiler.KERNELS.rglob("*.cu")}
-    assert {program.path for arch in (80, 90) for program in every_program(arch, FLOAT16)} == files
+    assert {program.path for arch in (75, 80, 90) for program in every_program(arch, FLOAT16)} == files
 
 
 def test_every_kernel_compiles_for_every_architecture():
@@ -87,6 +88,8 @@ def test_the_launcher_lays_out_structs_as_the_compiler_does(monkeypatch):
         "Picking",
         "Scoring",
         "Cache",
+        "IndexQueries",
+        "Ranking",
         "States",
         "Targets",
         "Sources",

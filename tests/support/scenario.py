@@ -34,7 +34,7 @@ class Scenario:
     alibi: bool = False
     sinks: bool = False
     mla: tuple | None = None  # (latent_dim, rope_dim), in the place of dim; needs kv_heads = 1
-    method: str = "run"  # or "prefill", which here is for GQA only
+    method: str = "run"  # or "prefill", which here takes MLA's queries absorbed
     workspace: int | None = None
     kv_format: str | None = None
     q_scale: float | None = None  # if set, MLA's queries are fp8; some seeds give them rounded

@@ -8,8 +8,8 @@ from tests.support.harness import host, run, strided
 
 def best(scores, k):
     """By the rule itself: highest first, NaN last, and the lower position among equals."""
-    order = sorted(range(len(scores)), key=lambda p: (1, 0) if np.isnan(scores[p]) else (0, -scores[p]))
-    return sorted(order[:k]) + [-1] * (k - len(order))
+    order = np.argsort(-np.asarray(scores, np.float64), kind="stable")[:k]
+    return np.sort(order).tolist() + [-1] * (k - len(order))
 
 
 def shard(group, scores, lengths, interleave=1):

@@ -17,6 +17,12 @@ _BLOCK_KEYS = 1024
 _BLOCK_ROWS = 2048  # tokens times heads
 
 
+def _positions(picks: Picks, row: int) -> Array:
+    """A row's indices. Gathered keys are a span of the request, and positions then count from its start."""
+    given, first = picks.indices[row], 0 if picks.spans is None else picks.spans[row, 0]
+    return np.where(given >= first, given - first, np.minimum(given, -1))
+
+
 class CpuAttender(CpuPager):
     split_scratch: tuple[Request, ...] = ()  # what `attend` takes for itself
     variant = 0
@@ -39,21 +45,21 @@ class CpuAttender(CpuPager):
     ) -> Partials:  # fmt: skip
         """`q` is [ranks, T, H / ranks, D]. A `Store` has had any `picks`."""
         out = self._geometry.unpadded(out)
-        launches.call(self._attend, q, pages, rows.first, out, stats, picks and picks.indices)
+        launches.call(self._attend, q, pages, rows.first, out, stats, picks)
         return Partials(out, LOG2_E, stats=stats)
 
     def _attend(
-        self, q: Array, pages: Pages, first_row: int, out: Array, stats: Array, indices: Array
+        self, q: Array, pages: Pages, first_row: int, out: Array, stats: Array, picks: Picks | None
     ) -> None:
         step = self._step.only_rows(first_row, q.shape[1])
         out[step.tokens :], stats[step.tokens :] = 0, 0
-        block = max(1, _BLOCK_ROWS // self._geometry.q_heads) if indices is None else 1
+        block = max(1, _BLOCK_ROWS // self._geometry.q_heads) if picks is None else 1
         for request in np.flatnonzero(step.q_lens).tolist():
             count, row = step.q_lens[request], step.first_rows[request]
             for first in range(0, count, block):
                 positions = step.seq_lens[request] - count + np.arange(first, min(first + block, count))
                 rows = slice(row + first, row + first + len(positions))
-                picked = None if indices is None else indices[rows.start]
+                picked = None if picks is None else _positions(picks, rows.start)
                 out[rows], stats[rows] = self._attend_block(q[:, rows], request, positions, pages, picked)
 
     def _key_blocks(self, begin: int, end: int, picked: Array) -> Iterator[Array]:

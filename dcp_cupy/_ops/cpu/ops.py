@@ -37,6 +37,7 @@ class CpuOps:
     merge_states = _launched(exchange.merge_states)
     deinterleave = _launched(exchange.deinterleave)
     dequantise = _launched(codecs.dequantise)
+    topk = _launched(select.topk)
     local_topk = _launched(select.local_topk)
     global_topk = _launched(select.global_topk)
     localise = _launched(select.localise)

@@ -1,14 +1,15 @@
-"""Top-k, by the keys that kernels/select/topk.cu describes, and an indexer's scores."""
+"""Top-k, by the candidates that kernels/select/candidates.cuh describes, and an indexer's scores."""
 
+import ml_dtypes
 import numpy as np
 
-from dcp_cupy._arrays import FLOAT32, INT32, Array
+from dcp_cupy._arrays import BYTE, FLOAT32, INT32, UINT64, Array
 from dcp_cupy._error_state import ErrorState, Status
 from dcp_cupy._launches import LaunchList
 from dcp_cupy._layout import Layout
 from dcp_cupy._ops.cpu import codecs
 from dcp_cupy._ops.cpu.paging import CpuPager
-from dcp_cupy._ops.operands import Pages, Rows
+from dcp_cupy._ops.operands import Pages, Ranking, Rows
 from dcp_cupy._step import ragged
 
 _BLOCK_KEYS = 4096
@@ -18,10 +19,9 @@ def _best(keys: Array, k: int) -> Array:
     return keys if len(keys) <= k else np.partition(keys, -k)[-k:]
 
 
-def local_topk(
-    scores: Array, lengths: Array, layout: Layout, rank: int, candidates: Array, errors: ErrorState
-) -> None:
-    """Fills the dense uint64 [T, k] with this rank's best of each row."""
+def local_topk(ranking: Ranking, lists: Array, candidates: Array) -> None:
+    """Fills the dense uint64 [T, k] with this rank's best of each row. Only the GPU needs `lists`."""
+    scores, lengths, layout, rank, errors = ranking
     if ((lengths < 0) | (lengths > scores.shape[1])).any():
         errors.status[Status.BAD_LENGTH] = 1
     reversed_positions = ~layout.position(np.arange(scores.shape[1]), rank).astype(np.uint32)
@@ -34,10 +34,16 @@ def local_topk(
         out[: len(best)] = best
 
 
-def global_topk(candidates: Array, out: Array) -> None:
+def global_topk(candidates: Array, lists: Array, out: Array) -> None:
     """The positions of the best k of the dense [ranks, T, k]."""
     for row, keys in enumerate(candidates.swapaxes(0, 1)):
         out[row] = np.sort(~_best(keys.reshape(-1), out.shape[1]).astype(np.uint32)).view(INT32)
+
+
+def topk(ranking: Ranking, lists: Array, buffer: None, out: Array) -> None:
+    """Both steps at once: on one rank or, on the GPU, with the others through a buffer in peer memory."""
+    local_topk(ranking, lists, candidates := np.empty(out.shape, UINT64))
+    global_topk(candidates[None], lists, out)
 
 
 def own_keys(positions: Array, layout: Layout, rank: int, errors: ErrorState) -> Array:
@@ -59,10 +65,15 @@ def localise(
 
 class CpuScorer(CpuPager):
     def score(
-        self, launches: LaunchList, q: Array, weights: Array, pages: Pages, rows: Rows, scores: Array,
-        lengths: Array,
+        self, launches: LaunchList, q: Array, weights: Array, new_keys: Array, pages: Pages, rows: Rows,
+        packed: Array, scores: Array, lengths: Array,
     ) -> None:  # fmt: skip
-        """Scores the keys that each row sees, and counts them. `q` is dense."""
+        """Stores any `new_keys`, and then scores the keys that each row sees, and counts them.
+
+        `packed` is room for the queries in the form that the GPU's tensor cores take.
+        """
+        if new_keys is not None:
+            self.store(launches, pages, new_keys)
         launches.call(self._score, q, weights, pages, rows.first, scores, lengths)
 
     @np.errstate(all="ignore")
@@ -71,6 +82,7 @@ class CpuScorer(CpuPager):
     ) -> None:
         g, step = self._geometry, self._step.only_rows(first_row, len(q))
         requests, index = ragged(step.q_lens)
+        q = q.view(ml_dtypes.float8_e4m3fn) if q.dtype == BYTE else q
         lengths[...] = 0
         positions = (step.seq_lens - step.q_lens)[requests] + index
         lengths[: step.tokens] = step.visible_keys(g, requests, positions)[1]

@@ -7,7 +7,7 @@ from dcp_cupy._arrays import FLOAT32, FLOAT32_MAX, Array
 from dcp_cupy._error_state import ErrorState
 from dcp_cupy._formats import Scales
 from dcp_cupy._launches import LaunchList
-from dcp_cupy._ops.cuda import dispatch, launcher, tma
+from dcp_cupy._ops.cuda import dispatch, launcher, memory, tma
 from dcp_cupy._ops.cuda.abi import Record
 from dcp_cupy._ops.cuda.dispatch import SHORT_ROWS, Choice
 from dcp_cupy._ops.cuda.gather import cache_record
@@ -71,8 +71,12 @@ class CudaAttender(CudaPager):
 
     def picking(self, picks: Picks) -> Record:
         (count, width), window = picks.indices.shape, self.geometry.scoring.window
-        rows = self._rows(picks.rows, picks)
-        return Record("Picking", positions=picks.indices, rows=rows, count=count, width=width, window=window)
+        rows, spans = (
+            self._rows(picks.rows, picks),
+            None if picks.spans is None else memory.upload(picks.spans),
+        )
+        sizes = {"count": count, "width": width, "window": window}
+        return Record("Picking", positions=picks.indices, spans=spans, rows=rows, **sizes)
 
     def attend(
         self, launches: LaunchList, q: Array, pages: Pages, rows: Rows, variant: int, out: Array,

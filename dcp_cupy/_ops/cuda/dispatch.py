@@ -5,6 +5,7 @@ import os
 from typing import NamedTuple
 
 from dcp_cupy._arena import ALIGNMENT
+from dcp_cupy._arrays import FLOAT16
 from dcp_cupy._constants import STATS_BYTES
 from dcp_cupy._formats import FP8
 from dcp_cupy._ops.cuda import kernels, tilings
@@ -134,6 +135,12 @@ def for_attention(device: Device, g: Geometry) -> list[Program]:
     return [*found, kernels.combine(g.dtype, True, g.layout.size)]
 
 
-def for_indexer(device: Device, g: Geometry) -> Program:
-    tensor_cores = int(not tensor_cores_need(device, g))
-    return kernels.INDEXER.program(g.dtype, g.format, DIM=g.qk_dim, TENSOR_CORES=tensor_cores)
+def for_indexer(device: Device, g: Geometry) -> tuple[Program, Program]:
+    """What readies the queries and stores the keys, and what scores."""
+    tiling = tilings.indexer(device, g)
+    defines = {"DIM": g.qk_dim, **dict(tiling.defines)}
+    prepare = kernels.INDEX_PREPARE.program(g.dtype, g.format, **defines)
+    if tensor_cores_need(device, g):
+        return prepare, kernels.INDEX_SCORE_PORTABLE.program(g.dtype, g.format, **defines)
+    score = kernels.INDEX_SCORE.program(FLOAT16, g.format, **defines)  # for queries of any type
+    return prepare, dataclasses.replace(score, shared_bytes=tiling.shared_bytes)

@@ -29,7 +29,7 @@ def warm_up(dtype: DType) -> None:
         launcher.load(program)
 
 
-def _buffer_record(buffer: SymmetricBuffer) -> Record:
+def buffer_record(buffer: SymmetricBuffer) -> Record:
     (ranks, slot_bytes), peers = buffer.recv.shape, buffer.peers
     return Record(
         "SymmetricBuffer",
@@ -97,7 +97,7 @@ def send(
         if store and len(first) > 1
         else (None, 0)
     )
-    kernel(launches, blocks + more, *queries, *rows, buffer and _buffer_record(buffer), out, *storing)
+    kernel(launches, blocks + more, *queries, *rows, buffer and buffer_record(buffer), out, *storing)
 
 
 def _cut(partials: Partials, cut: Cut, blocks: int = NOMINAL_BLOCKS) -> Chunks:
@@ -133,7 +133,7 @@ def reduce(launches: LaunchList, partials: Partials, result: Result) -> None:
 
 def pack(launches: LaunchList, partials: Partials, cut: Cut, buffer: SymmetricBuffer) -> None:
     chunks, kernel = _cut(partials, cut), _kernel("pack_partials", partials)
-    kernel(launches, chunks.blocks, *_reading(partials), chunks.record, _buffer_record(buffer))
+    kernel(launches, chunks.blocks, *_reading(partials), chunks.record, buffer_record(buffer))
 
 
 def unpack(
@@ -141,7 +141,7 @@ def unpack(
 ) -> None:
     chunks = cut_message(cut, result.out.shape[2], result.out.itemsize, NOMINAL_BLOCKS)
     kernel = _kernel("unpack_partials", partials)
-    kernel(launches, chunks.blocks, chunks.record, _buffer_record(buffer), *_writing(partials, result))
+    kernel(launches, chunks.blocks, chunks.record, buffer_record(buffer), *_writing(partials, result))
 
 
 def exchange_direct(launches: LaunchList, partials: Partials, cut: Cut, buffer: Any, result: Result) -> None:
@@ -152,7 +152,7 @@ def exchange_direct(launches: LaunchList, partials: Partials, cut: Cut, buffer: 
     once = partials.splits is not None and chunks.fits_block and chunks.blocks <= channels
     sizes = partials.out.shape[2], partials.out.itemsize, channels, partials.splits is not None
     cuts = chunks.record if once else ladder(cut, *sizes)
-    arguments = *_reading(partials), cuts, _buffer_record(buffer), *_writing(partials, result)
+    arguments = *_reading(partials), cuts, buffer_record(buffer), *_writing(partials, result)
     kernel = _kernel("exchange_once" if once else "exchange", partials)
     kernel(launches, min(chunks.blocks, channels), *arguments)
 

@@ -13,6 +13,7 @@ from dcp_cupy._step import Geometry
 
 _HOPPER, _FROM_AMPERE, _FROM_VOLTA = range(90, 91), range(80, 1000), range(70, 1000)
 _KV_FORMATS = PLAIN, FP8, FP8_DS_MLA, NVFP4_DS_MLA
+_INDEX_FORMATS = INDEX_FP8, INDEX_MXFP4
 Widths = tuple[str, Callable[[Geometry], bool]]  # in words, and as a test
 
 
@@ -117,7 +118,9 @@ SOURCES = (
     PULL := Source("exchange/pull.cu", pdl=False),
     TOKENS := Source("exchange/tokens.cu", pdl=False),
     DEQUANTISE := Source("kv/dequantise.cu", pdl=False, formats=_KV_FORMATS),
-    INDEXER := Source("select/indexer.cu", pdl=False, formats=(INDEX_FP8, INDEX_MXFP4)),
+    INDEX_PREPARE := Source("select/prepare.cu", pdl=True, formats=_INDEX_FORMATS),
+    INDEX_SCORE := Source("select/score.cu", pdl=True, formats=_INDEX_FORMATS, archs=_FROM_AMPERE),
+    INDEX_SCORE_PORTABLE := Source("select/score_portable.cu", pdl=True, formats=_INDEX_FORMATS),
     TOPK := Source("select/topk.cu", pdl=True),
     LOCALISE := Source("select/localise.cu", pdl=True),
 )

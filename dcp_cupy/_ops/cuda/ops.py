@@ -8,7 +8,7 @@ from dcp_cupy._arrays import Array
 from dcp_cupy._error_state import ErrorState, Status
 from dcp_cupy._ops.cuda import blas, capture, dispatch, exchange, gather, launcher, memory, select, waits
 from dcp_cupy._ops.cuda.attention import CudaAttender
-from dcp_cupy._ops.cuda.select import CudaScorer
+from dcp_cupy._ops.cuda.scorer import CudaScorer
 from dcp_cupy._step import Geometry
 
 
@@ -42,6 +42,7 @@ class CudaOps:
     merge_states = staticmethod(exchange.merge_states)
     deinterleave = staticmethod(gather.deinterleave)
     dequantise = staticmethod(gather.dequantise)
+    topk = staticmethod(select.topk)
     local_topk = staticmethod(select.local_topk)
     global_topk = staticmethod(select.global_topk)
     localise = staticmethod(select.localise)

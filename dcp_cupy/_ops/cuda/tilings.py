@@ -1,11 +1,12 @@
-"""The heuristics: how each attention kernel tiles a layer on a device. None means that it does not fit."""
+"""The heuristics: how each main loop tiles a layer on a device. None means that it does not fit."""
 
 import itertools
 import math
 from typing import NamedTuple
 
 from dcp_cupy._arrays import round_up
-from dcp_cupy._constants import MAX_CTAS
+from dcp_cupy._constants import INDEX_TILE_KEYS, MAX_CTAS
+from dcp_cupy._formats import index_bytes
 from dcp_cupy._step import Geometry
 
 # The most shared memory that one CTA may have, on each architecture.
@@ -120,3 +121,14 @@ def mma_tall(device: Device, g: Geometry) -> Tiling | None:
 def portable(device: Device, g: Geometry) -> Tiling:
     """It can also follow the schedule of any other kernel."""
     return Tiling(min(4 * device.sms, MAX_CTAS), 32, 32, 32)
+
+
+def indexer(device: Device, g: Geometry) -> Tiling:
+    """Two CTAs share an SM where they fit, so that one multiplies while the other waits at a barrier."""
+    keys, dim = INDEX_TILE_KEYS, round_up(g.qk_dim, 64)
+    stage_bytes = keys * (index_bytes(g.format, dim)[0] + 16)
+    stages = min(5, max(2, (device.shared_bytes // 2 - _SMALL_BYTES) // stage_bytes))
+    # Tiles of 16 heads that a warp holds, in up to 128 registers.
+    held = min(1 if g.q_heads <= 16 else 2 if g.q_heads <= 32 else 4, 512 // dim)
+    defines = ("STAGES", stages), ("HELD_TILES", held)
+    return Tiling(2 * device.sms, keys // 32, 1, keys, 0, keys, stages * stage_bytes, defines)

@@ -1,0 +1,111 @@
+// What top-k chooses from: a row's scores, and the ever shorter lists that are left of them.
+#pragma once
+
+#include "common/args.cuh"
+#include "common/status.cuh"
+#include "select/radix.cuh"
+
+// It sorts as the rule says: by the score's place among floats, and then by the position reversed. So no two
+// are equal, and 0 is free to mean none.
+using Candidate = unsigned long long;
+
+__device__ inline unsigned order_of(float score) {
+  const int bits = __float_as_int(score + 0.f);  // the addition turns -0 into +0
+  return score != score ? 1 : bits ^ (unsigned(bits >> 31) | 0x80000000);
+}
+
+__device__ inline int position_of(Candidate candidate) { return ~unsigned(candidate); }  // -1 for none
+
+__device__ inline int position_of(const Ranking& ranking, int rank, unsigned key) {
+  return key + (key / ranking.interleave * (ranking.ranks - 1u) + rank) * ranking.interleave.value;
+}
+
+__device__ inline int local_index(const Ranking& ranking, unsigned position) {
+  return unsigned(position / ranking.interleave) / ranking.ranks * ranking.interleave.value +
+         position % ranking.interleave;
+}
+
+// Level 0 is a row's scores, or the candidates that the ranks have gathered. Each further level is the best k
+// of every tile of the level before, and lies behind it in `ranking.lists`.
+struct List {
+  const Ranking& ranking;
+  int row, count;
+  int level = 0, start = 0;
+
+  // The row's list at this level, or at the first that fits one tile.
+  __device__ List(const Ranking& ranking, int row, int wanted_level = 1 << 30) : ranking(ranking), row(row) {
+    const int given = ranking.lengths.data ? ranking.lengths(row) : ranking.width;
+    count = min(max(given, 0), ranking.width);
+    if (count != given) report(ranking.status, BAD_LENGTH);
+    for (; level < wanted_level && count > TOPK_TILE; ++level)
+      start = next_start(), count = tiles() * ranking.k.value;
+  }
+
+  __device__ int tiles() const { return (count + (TOPK_TILE - 1u)) / TOPK_TILE; }
+  __device__ int next_start() const { return level ? start + count : 0; }
+
+  // Calls `use(at)`, where `at(i)` is candidate i. The choice is made once, so that loads can run together.
+  template <class Use>
+  __device__ auto read(Use use) const {
+    const Ranking& r = ranking;
+    if (level) return use([&](unsigned i) { return r.lists[row * r.pitch + start + i]; });
+    if (r.gathered)
+      return use(
+          [&](unsigned i) { return r.gathered[(1ll * (i / r.k) * r.rows + row) * r.k.value + i % r.k]; });
+    return use([&](unsigned i) {
+      return Candidate(order_of(float(r.scores(row, i)))) << 32 | ~unsigned(position_of(r, r.rank, i));
+    });
+  }
+
+  __device__ Candidate operator[](int i) const {
+    return read([&](auto at) { return at(i); });
+  }
+};
+
+// The best k of one tile of a list, in the list's order. The whole block makes them.
+struct Winners {
+  const List& list;
+  int first, count;
+  int* indices;  // in shared memory, from the tile's start
+
+  // With an `add_up` over the ranks, they are this rank's share of the best k of all.
+  template <class AddUp>
+  __device__ Winners(const List& list, int tile, AddUp add_up) : list(list), first(tile * TOPK_TILE) {
+    __shared__ alignas(16) int room[MAX_TOPK];
+    KeyTile own{{}, min(list.count - first, TOPK_TILE)};
+    // Loads stay within the tile instead of being skipped, since branches would keep them from overlapping.
+    const auto set_keys = [&](auto key_from) {
+      const int index = own.first_index();
+      if (index >= own.count) return;
+      list.read([&](auto at) {
+#pragma unroll
+        for (int j = 0; j < OWN_KEYS; ++j) {
+          const unsigned key = key_from(at(first + min(index + 32 * j, own.count - 1)), own.keys[j]);
+          own.keys[j] = index + 32 * j < own.count ? key : 0;
+        }
+      });
+    };
+    set_keys([](Candidate candidate, unsigned) { return unsigned(candidate >> 32); });
+    // Scores that tie at the threshold get a second round, in which their positions are the keys.
+    Threshold threshold;
+#pragma unroll 1
+    for (int round = 0;; ++round) {
+      threshold = own.threshold(list.ranking.k.value, add_up);
+      if (round || !threshold.is_tied) break;
+      set_keys([tie = threshold.least](Candidate candidate, unsigned key) {
+        return key == tie ? unsigned(candidate) : key > tie ? ~0u : 0;
+      });
+    }
+    count = own.compact(threshold.least, list.ranking.k.value, indices = room);
+  }
+
+  __device__ Winners(const List& list, int tile = 0) : Winners(list, tile, [](int*) {}) {}
+
+  __device__ Candidate operator[](int place) const {
+    return place < count ? list[first + indices[place]] : 0;
+  }
+
+  __device__ void write(Candidate* to) const {
+    for (int place = threadIdx.x; place < list.ranking.k.value; place += THREADS) to[place] = (*this)[place];
+  }
+};

@@ -1,0 +1,75 @@
+// An indexer's keys in shared memory, as they are stored, and their way from there to the tensor cores.
+#pragma once
+
+#include "kv/widen.cuh"
+#include "select/index_keys.cuh"
+#include "select/index_queries.cuh"
+
+static_assert(IS_HALF<Elem>, "keys widen to float16");
+constexpr int BLOCK_BYTES = MXFP4 ? 8 : 16, SCALE_BYTES = MXFP4 ? DIM / 32 : 4;
+
+// The scales also move each row on to other banks.
+struct alignas(16) KeyRow {
+  static constexpr int VECTORS = STEPS * BLOCK_BYTES / 16;
+  // MXFP4's scales may lie outside float16's range, so a key's largest becomes 2**LIFT, and `scale` undoes
+  // that.
+  static constexpr int LIFT = 12;
+  uint4 values[VECTORS];
+  unsigned scales[4];
+
+  // A warp starts to copy 32 rows, from this one on. Lane i has key i. Bytes that are not `aligned` for
+  // cp.async are copied one by one.
+  __device__ void fill(const IndexKey& key, bool aligned, const char* any_address,
+                       unsigned long long policy) {
+    const int lane = threadIdx.x % 32;
+    if (!aligned) {
+#pragma unroll 1
+      for (int vector = 0; vector < VECTORS; ++vector)
+        this[lane].values[vector] =
+            RowOf<char>{key.values, 1, key.values ? DIM / 16 * BLOCK_BYTES : 0}.load(16 * vector);
+    } else {
+#pragma unroll
+      for (int i = 0; i < VECTORS; ++i) {
+        const unsigned row = (32u * i + lane) / VECTORS, vector = (32u * i + lane) % VECTORS;
+        const char* from = (const char*)__shfl_sync(WHOLE_WARP, (long long)key.values, row);
+        const bool wanted = from && vector < DIM / 16 * BLOCK_BYTES / 16;
+        cp_async(shared_address(&this[row].values[vector]), wanted ? from + 16 * vector : any_address, wanted,
+                 policy);
+      }
+    }
+    if (!aligned || SCALE_BYTES % 4) {
+      *reinterpret_cast<uint4*>(this[lane].scales) =
+          RowOf<char>{key.scales, 1, key.scales ? SCALE_BYTES : 0}.load(0);
+    } else {
+#pragma unroll
+      for (int at = 0; at < SCALE_BYTES; at += 4)
+        cp_async_word(shared_address(this[lane].scales) + at, key.scales ? key.scales + at : any_address,
+                      key.scales);
+    }
+  }
+
+  // What multiplies a score of the widened key. It is never negative, so it commutes with relu.
+  __device__ float scaled(float score) const {
+    return MXFP4 ? score * power_of_two(-LIFT) * from_e8m0(top_exponent())
+                 : score * fabsf(__uint_as_float(scales[0]));
+  }
+
+  __device__ Block widen(int block) const {
+    if (MXFP4) {
+      const int exponent = reinterpret_cast<const unsigned char*>(scales)[block / 2] - top_exponent();
+      return widen_e2m1(reinterpret_cast<const uint2*>(values)[block],
+                        power_of_two(max(exponent + LIFT, -126)));
+    }
+    const unsigned signs = prmt(scales[0], 0, 0xbbbb) & 0x80808080;
+    const uint4 bytes = values[block];
+    return widen_e4m3({bytes.x ^ signs, bytes.y ^ signs, bytes.z ^ signs, bytes.w ^ signs});
+  }
+
+ private:
+  __device__ int top_exponent() const {
+    int top = 0;
+#pragma unroll
+    for (int i = 0; i < SCALE_BYTES; ++i) top = max(top, scales[i / 4] >> i % 4 * 8 & 255);
+    return top;
+  }
+};
