@@ -3,11 +3,11 @@
 import functools
 from collections.abc import Sequence
 
+import numpy as np
+
 from dcp_cupy._arena import Request, footprint
 from dcp_cupy._arrays import BYTE, Array, DType, Shape
-from dcp_cupy._attention import workspace
 from dcp_cupy._attention.spec import MLA, Spec
-from dcp_cupy._errors import MOST_BYTES
 from dcp_cupy._exchange.kv import gather_spans, scratch_for_spans
 from dcp_cupy._formats import Scales
 from dcp_cupy._groups.context import Context
@@ -34,28 +34,41 @@ class Gatherer:
             shapes = [(1, self._format.row_bytes), (1, 0)]
         self._stored = [(shape, BYTE) for shape in shapes] if self._format.name else self.token
 
-    def stored_scratch(self, tokens: int) -> tuple[Request, ...]:
-        """A cache with a page for each token."""
-        dtype = BYTE if self._format.name else self._spec.dtype
-        return tuple(((tokens, 1, *shape), dtype) for shape in self._spec._slot_shapes().values())
-
-    def transit_bytes(self, spans: Spans) -> int:
-        return footprint(scratch_for_spans(spans, self._stored))
-
     def scratch_bytes(self, spans: Spans) -> int:
         """For `build`."""
-        return self.transit_bytes(spans) + footprint(self.stored_scratch(spans.tokens)) * bool(
-            self._format.name
+        return (
+            self.in_order_bytes(spans)
+            if self._format.name
+            else footprint(scratch_for_spans(spans, self._stored))
         )
 
-    def as_stored(
-        self, launches: LaunchList, pages: Pages, spans: Spans, transit_bytes: int = MOST_BYTES
-    ) -> Pages:
-        """The spans as a cache in scratch memory. They travel in pieces, within `transit_bytes`."""
-        held = Pages(*self._spec._views(launches.scratch(*self.stored_scratch(spans.tokens))), pages.scales)
-        for row, piece in workspace.chunks(spans, self.transit_bytes, transit_bytes):
-            self._move(launches, pages, piece, [part[row : row + piece.tokens, 0] for part in held.parts])
+    def in_order_bytes(self, spans: Spans) -> int:
+        return footprint(self._room(spans.tokens) + scratch_for_spans(spans, self._stored))
+
+    def by_rank_bytes(self, spans: Spans) -> int:
+        return footprint(self._room(max(spans.totals)) + self._room(self._others(spans)))
+
+    def in_order(self, launches: LaunchList, pages: Pages, spans: Spans) -> Pages:
+        """The spans as they are stored, in scratch memory, with a page for each token."""
+        held = Pages(*self._spec._views(launches.scratch(*self._room(spans.tokens))), pages.scales)
+        self._move(launches, pages, spans, [part[:, 0] for part in held.parts])
         return held
+
+    def by_rank(self, launches: LaunchList, pages: Pages, spans: Spans) -> Pages:
+        """The same, left as the all-gather brings them, which saves a pass. `places` says where each is."""
+        ctx, own = self._ctx, launches.scratch(*self._room(max(spans.totals)))
+        parts = [part[: spans.totals[ctx.rank], 0] for part in self._spec._views(own)[2]]
+        self._pager.read(launches, pages, spans, parts)
+        everyone = launches.scratch(*self._room(self._others(spans))) if ctx.size > 1 else own
+        for sent, received in zip(own, everyone, strict=True) if ctx.size > 1 else ():
+            launches.call(ctx.transport.all_gather, sent, received)
+        return Pages(*self._spec._views(everyone), pages.scales)
+
+    @staticmethod
+    def places(spans: Spans) -> Array:
+        """A row of `Gathered.table` for each request."""
+        slots = np.arange(spans.layout.size)[:, None] * max(spans.totals)
+        return np.vstack([spans.starts, spans.lens, slots + spans.row_shifts]).T
 
     def build(
         self, launches: LaunchList, pages: Pages, spans: Spans, outs: Sequence[Array], scales: Scales
@@ -64,8 +77,16 @@ class Gatherer:
         if not self._format.name:
             return self._move(launches, pages, spans, outs)
         with launches.scope():
-            stored = [part[:, 0] for part in self.as_stored(launches, pages, spans).parts]
+            stored = [part[:, 0] for part in self.in_order(launches, pages, spans).parts]
             self._ctx.ops.dequantise(launches, self._format, stored, scales, outs)
+
+    def _room(self, tokens: int) -> tuple[Request, ...]:
+        dtype = BYTE if self._format.name else self._spec.dtype
+        return tuple(((tokens, 1, *shape), dtype) for shape in self._spec._slot_shapes().values())
+
+    def _others(self, spans: Spans) -> int:
+        """The rows of a receive buffer, which one rank does without."""
+        return self._ctx.size * max(spans.totals) * (self._ctx.size > 1)
 
     def _move(self, launches: LaunchList, pages: Pages, spans: Spans, outs: Sequence[Array]) -> None:
         gather_spans(

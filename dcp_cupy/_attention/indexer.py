@@ -237,8 +237,8 @@ class Indexer(PagedLayer):
         return ((rows, self.topk), INT32), ((self.group.size * rows, self.topk), INT32)
 
     def _row_scratch(self, rows: int, columns: int) -> tuple[Request, ...]:
-        """The queries as tiles of float16 with their weights, the scores, and how many each row has."""
-        packed = (rows, round_up(self.heads, 64), 2 * round_up(self.head_dim, 64) + 4), BYTE
+        """The queries in float16 with their weights, the scores, and how many each row has."""
+        packed = (rows, round_up(self.heads, 64), 2 * round_up(self.head_dim, 64) + 16), BYTE
         return packed, ((rows, columns), FLOAT32), ((rows,), INT32)
 
     def _row_bytes(self, rows: int, columns: int, layout: Layout) -> int:

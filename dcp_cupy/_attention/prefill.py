@@ -17,22 +17,15 @@ from dcp_cupy._formats import PLAIN, UNSCALED
 from dcp_cupy._groups.context import Context
 from dcp_cupy._launches import LaunchList
 from dcp_cupy._layout import Layout
-from dcp_cupy._ops.operands import Pages, Picks, Queries, Result, Rows, Store
+from dcp_cupy._ops.operands import Gathered, Pages, Picks, Queries, Result, Rows, Store
 from dcp_cupy._spans import Spans
 from dcp_cupy._step import Geometry, Step
-
-_TRANSIT_SHARE = 4  # tokens that stay as they are stored travel in pieces, within this part of their room
 
 
 class Chunk(NamedTuple):
     spans: Spans
     step: Step  # of the requests that have keys in it, with positions that count from each span's start
     first_row: int  # of their queries
-
-    def span_of_each_row(self) -> Array:
-        """[rows, 2]: where the span of a query's request starts, and its length."""
-        spans = np.stack([self.spans.starts, self.spans.lens], axis=1)
-        return spans[self.spans.lens > 0].repeat(self.step.q_lens, axis=0)
 
 
 def gathered(g: Geometry, heads: int, widths: tuple[int, int] | None = None) -> Geometry:
@@ -65,12 +58,13 @@ class Prefiller:
             )
         self._geometry = dataclasses.replace(g, chunk_rows=rows, split_bytes=rest - row_bytes(rows))
         self._attender = ctx.ops.attender(self._geometry, ctx.errors, ctx.log_once)
+        self._planned: Step | None = None
 
     def build(
         self, launches: LaunchList, step: Step, q: Queries, up_proj: Sequence[Array], indices: Array,
         pages: Pages, result: Result,
     ) -> None:  # fmt: skip
-        g, chunks, running = self._geometry, list(self._chunks(step)), None
+        g, chunks, running = self._geometry, list(self._chunks(step, is_sparse := indices is not None)), None
         launches.budget = self._budget
         if len(chunks) > 1:  # in float32, or every chunk would add a rounding
             shapes = [(step.tokens, g.q_heads, width) for width in (g.v_dim, 2)]
@@ -82,12 +76,13 @@ class Prefiller:
         weights = self._side_by_side(launches, *up_proj) if up_proj else None
         for chunk in chunks:
             with launches.scope():
-                keys = self._gather(launches, pages, chunk.spans, weights)
+                keys = self._gather(launches, pages, chunk.spans, weights, is_sparse)
                 self._attend(launches, chunk, q, indices, keys.for_queries(q), running, result)
 
-    def _chunks(self, step: Step) -> Iterator[Chunk]:
+    def _chunks(self, step: Step, is_sparse: bool) -> Iterator[Chunk]:
         context = Spans(self._gatherer.layout, *step.context(self._geometry.scoring))
-        for _, spans in workspace.chunks(context, self._chunk_bytes, self._context_bytes):
+        chunk_bytes = self._gatherer.by_rank_bytes if is_sparse else self._chunk_bytes
+        for _, spans in workspace.chunks(context, chunk_bytes, self._context_bytes):
             present = np.flatnonzero(spans.lens)
             local = Step((step.seq_lens - spans.starts)[present], step.q_lens[present], spans.lens[present])
             yield Chunk(spans, local, int(step.first_rows[present[0]]))
@@ -110,15 +105,15 @@ class Prefiller:
         return *parts, ((tokens, g.q_heads, projected), g.dtype), ((1, tokens, g.q_heads, g.qk_dim), g.dtype)
 
     def _chunk_bytes(self, spans: Spans) -> int:
-        gatherer = self._gatherer
-        if self._expands:
-            return footprint(self._expanded_scratch(spans.tokens)) + gatherer.scratch_bytes(spans)
-        transit = min(gatherer.transit_bytes(spans), self._context_bytes // _TRANSIT_SHARE)
-        return footprint(gatherer.stored_scratch(spans.tokens)) + transit
-
-    def _gather(self, launches: LaunchList, pages: Pages, spans: Spans, weights: Array) -> Pages:
         if not self._expands:
-            return self._gatherer.as_stored(launches, pages, spans, self._context_bytes // _TRANSIT_SHARE)
+            return self._gatherer.in_order_bytes(spans)
+        return footprint(self._expanded_scratch(spans.tokens)) + self._gatherer.scratch_bytes(spans)
+
+    def _gather(
+        self, launches: LaunchList, pages: Pages, spans: Spans, weights: Array, is_sparse: bool
+    ) -> Pages:
+        if not self._expands:
+            return (self._gatherer.by_rank if is_sparse else self._gatherer.in_order)(launches, pages, spans)
         parts = launches.scratch(*self._expanded_scratch(spans.tokens))
         # Without the cache's scales e4m3 fits the data type exactly, so attention applies them.
         self._gatherer.build(launches, pages, spans, parts[:2], UNSCALED)
@@ -146,18 +141,21 @@ class Prefiller:
         self, launches: LaunchList, chunk: Chunk, q: Queries, indices: Array, pages: Pages,
         running: Result | None, result: Result,
     ) -> None:  # fmt: skip
-        ctx, g, attender, (_, local, base) = self._ctx, self._geometry, self._attender, chunk
-        launches.call(attender.plan, local)
+        ctx, g, attender, (spans, local, base) = self._ctx, self._geometry, self._attender, chunk
+        launches.call(self._plan, local)
         variant = attender.variant_for(local)
-        spans: Array = None if indices is None else chunk.span_of_each_row()
+        if indices is not None:
+            places = self._gatherer.places(spans)[spans.lens > 0].repeat(local.q_lens, axis=0)
         for first in range(0, local.tokens, g.chunk_rows):
             count = min(g.chunk_rows, local.tokens - first)
             rows, batch = slice(base + first, base + first + count), Rows(first, local.tokens)
             merged = result.rows(rows)
             with launches.scope(*self._row_scratch(g, count)) as (queries, picked, out, stats, *splits):
-                picks = (
-                    None if indices is None else Picks(indices[rows], picked, batch, spans[first:][:count])
-                )
+                picks = None
+                if indices is not None:
+                    picks = Picks(
+                        indices[rows], picked, batch, Gathered(spans.layout, places[first:][:count])
+                    )
                 store = Store(attender, pages, (), picks)
                 queries = deliver(launches, ctx, g, "local", q.rows(rows), None, queries, store)
                 if running is None and workspace.can_hold_splits(attender, g, merged):
@@ -170,6 +168,12 @@ class Prefiller:
                 else:
                     ctx.ops.reduce(launches, partials, part := Result(g.unpadded(out), stats=stats))
                     ctx.ops.accumulate(launches, part, running.rows(rows), merged)
+
+    def _plan(self, step: Step) -> None:
+        """If the context is one chunk, the first layer's schedule serves all."""
+        if step is not self._planned:
+            self._attender.plan(step)
+            self._planned = step
 
 
 def _clear(launches: LaunchList, state: Result) -> None:

@@ -78,13 +78,22 @@ class Rows(NamedTuple):
     batch: int  # all rows, padding included
 
 
+class Gathered(NamedTuple):
+    """Where the keys of sparse attention lie, if all ranks' have been gathered with a page for each."""
+
+    layout: Layout
+    # On the host, for each row: the first position that was gathered, how many were, and for each rank what
+    # turns a local index into a page.
+    table: Array
+
+
 class Picks(NamedTuple):
     """The keys of sparse attention for a chunk of rows."""
 
     indices: Array  # int32 [T, k]
     room: Array  # int32 [T, 1 + max_topk, 2], for this rank's share of them
     rows: Rows
-    spans: Array = None  # for gathered keys, on the host: [T, 2], each row's first position and their number
+    gathered: Gathered | None = None
 
 
 class Ranking(NamedTuple):

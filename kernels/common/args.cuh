@@ -42,6 +42,25 @@ __device__ inline int operator/(unsigned n, const Divisor& d) {
 }
 __device__ inline int operator%(unsigned n, const Divisor& d) { return n - n / d * d.value; }
 
+// Positions are dealt to the ranks in turn, `interleave` at a time.
+struct Dealing {
+  Divisor ranks;
+  Divisor interleave;
+  int rank;
+};
+
+__device__ inline int owner_of(const Dealing& d, unsigned position) {
+  return position / d.interleave % d.ranks;
+}
+
+__device__ inline int local_index(const Dealing& d, unsigned position) {
+  return position / d.interleave / d.ranks * d.interleave.value + position % d.interleave;
+}
+
+__device__ inline int position_of(const Dealing& d, int rank, unsigned index) {
+  return index + (index / d.interleave * (d.ranks.value - 1u) + rank) * d.interleave.value;
+}
+
 // A buffer that every rank has alike. Message p goes to rank p, and slot p of `recv` comes from rank p.
 struct SymmetricBuffer {
   unsigned long long peers[MAX_PEERS];  // with peer memory: this rank's slot in each rank's `recv`
@@ -122,11 +141,14 @@ struct Rows {
 // The positions that sparse attention is limited to, and where this rank's share of them goes.
 struct Picking {
   View<int, 2> positions;
-  View<long long, 2> spans;  // for gathered keys: the first position of each row's, and how many they are
+  // If the keys have been gathered, for each row: the first position of them, their number, and for each rank
+  // what turns a local index into a page.
+  View<long long, 2> gathered;
   Rows rows;
   int count;  // of rows
   int width;
   int window;
+  Dealing dealing;
 };
 
 // How a dot product becomes a score, and which keys a query sees.
@@ -174,9 +196,7 @@ struct Ranking {
   int rows;
   int width;
   Divisor k;
-  int ranks;
-  int rank;
-  Divisor interleave;
+  Dealing dealing;
 };
 
 // The driver's description of an array, for TMA.

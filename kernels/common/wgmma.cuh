@@ -154,3 +154,13 @@ __device__ inline void wgmma_strip_by_rows(float (&c)[8][4], const Strip& a, Ope
                : TIE_32(c)
                : "l"(strip), "l"(b.descriptor()));
 }
+
+// c (+)= a b^T, where `b` points at two 8 x 8 matrices with no swizzle: 16 columns of 8 rows. Each next 8 of
+// its 64 rows are PITCH bytes on.
+template <bool KEEP, int PITCH>
+__device__ inline void wgmma_registers_by_matrices(float (&c)[8][4], const unsigned (&a)[4], const void* b) {
+  const unsigned long long matrices = (shared_address(b) & 0x3ffff) >> 4 | 8ull << 16 | PITCH / 16ull << 32;
+  asm volatile(WGMMA(64) " {" FIRST_32 "}, {%32, %33, %34, %35}, %36, %37, 1, 1, 0;"
+               : TIE_32(c)
+               : READ_4(a), "l"(matrices), "n"(int(KEEP)));
+}

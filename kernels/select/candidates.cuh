@@ -3,6 +3,7 @@
 
 #include "common/args.cuh"
 #include "common/status.cuh"
+#include "common/vector.cuh"
 #include "select/radix.cuh"
 
 // It sorts as the rule says: by the score's place among floats, and then by the position reversed. So no two
@@ -15,15 +16,6 @@ __device__ inline unsigned order_of(float score) {
 }
 
 __device__ inline int position_of(Candidate candidate) { return ~unsigned(candidate); }  // -1 for none
-
-__device__ inline int position_of(const Ranking& ranking, int rank, unsigned key) {
-  return key + (key / ranking.interleave * (ranking.ranks - 1u) + rank) * ranking.interleave.value;
-}
-
-__device__ inline int local_index(const Ranking& ranking, unsigned position) {
-  return unsigned(position / ranking.interleave) / ranking.ranks * ranking.interleave.value +
-         position % ranking.interleave;
-}
 
 // Level 0 is a row's scores, or the candidates that the ranks have gathered. Each further level is the best k
 // of every tile of the level before, and lies behind it in `ranking.lists`.
@@ -44,21 +36,47 @@ struct List {
   __device__ int tiles() const { return (count + (TOPK_TILE - 1u)) / TOPK_TILE; }
   __device__ int next_start() const { return level ? start + count : 0; }
 
-  // Calls `use(at)`, where `at(i)` is candidate i. The choice is made once, so that loads can run together.
-  template <class Use>
-  __device__ auto read(Use use) const {
+  __device__ bool has_scores() const { return !level && !ranking.gathered; }
+
+  __device__ const Candidate* address(unsigned i) const {
     const Ranking& r = ranking;
-    if (level) return use([&](unsigned i) { return r.lists[row * r.pitch + start + i]; });
-    if (r.gathered)
-      return use(
-          [&](unsigned i) { return r.gathered[(1ll * (i / r.k) * r.rows + row) * r.k.value + i % r.k]; });
-    return use([&](unsigned i) {
-      return Candidate(order_of(float(r.scores(row, i)))) << 32 | ~unsigned(position_of(r, r.rank, i));
-    });
+    if (level) return r.lists + row * r.pitch + start + i;
+    return r.gathered + (1ll * (i / r.k) * r.rows + row) * r.k.value + i % r.k;
   }
 
-  __device__ Candidate operator[](int i) const {
-    return read([&](auto at) { return at(i); });
+  __device__ Candidate operator[](unsigned i) const {
+    if (!has_scores()) return *address(i);
+    return Candidate(order_of(float(ranking.scores(row, i)))) << 32 |
+           ~unsigned(position_of(ranking.dealing, ranking.dealing.rank, i));
+  }
+
+  // The upper halves of a tile's candidates. No load may depend on a branch of its own, or they would not
+  // overlap.
+  __device__ KeyTile orders(int tile) const {
+    KeyTile own{{}, min(count - tile * TOPK_TILE, TOPK_TILE)};
+    const unsigned first = tile * TOPK_TILE + own.first_index();
+    const int left = own.count - own.first_index();
+    const auto each = [&](auto load) {
+#pragma unroll
+      for (int j = 0; j < OWN_KEYS; ++j)
+        if (32 * j < left) load(own.keys[j], 32 * j);
+    };
+    if (has_scores()) {
+      const char* from = ranking.scores.at(row, first);
+      each([&](unsigned& key, int i) {
+        key = *reinterpret_cast<const Row::Bits*>(from + i * ranking.scores.stride[1]);
+      });
+      each([](unsigned& key, int) {
+        float x[2];
+        unpack_word(key, x);
+        key = order_of(x[0]);
+      });
+    } else if (level) {
+      each([from = address(first)](unsigned& key, int i) { key = from[i] >> 32; });
+    } else {
+      each([&](unsigned& key, int i) { key = *address(first + i) >> 32; });
+    }
+    return own;
   }
 };
 
@@ -72,29 +90,19 @@ struct Winners {
   template <class AddUp>
   __device__ Winners(const List& list, int tile, AddUp add_up) : list(list), first(tile * TOPK_TILE) {
     __shared__ alignas(16) int room[MAX_TOPK];
-    KeyTile own{{}, min(list.count - first, TOPK_TILE)};
-    // Loads stay within the tile instead of being skipped, since branches would keep them from overlapping.
-    const auto set_keys = [&](auto key_from) {
-      const int index = own.first_index();
-      if (index >= own.count) return;
-      list.read([&](auto at) {
-#pragma unroll
-        for (int j = 0; j < OWN_KEYS; ++j) {
-          const unsigned key = key_from(at(first + min(index + 32 * j, own.count - 1)), own.keys[j]);
-          own.keys[j] = index + 32 * j < own.count ? key : 0;
-        }
-      });
-    };
-    set_keys([](Candidate candidate, unsigned) { return unsigned(candidate >> 32); });
+    KeyTile own = list.orders(tile);
     // Scores that tie at the threshold get a second round, in which their positions are the keys.
     Threshold threshold;
 #pragma unroll 1
     for (int round = 0;; ++round) {
       threshold = own.threshold(list.ranking.k.value, add_up);
       if (round || !threshold.is_tied) break;
-      set_keys([tie = threshold.least](Candidate candidate, unsigned key) {
-        return key == tie ? unsigned(candidate) : key > tie ? ~0u : 0;
-      });
+      const int index = first + own.first_index();
+#pragma unroll
+      for (int j = 0; j < OWN_KEYS; ++j) {
+        unsigned& key = own.keys[j];
+        key = key == threshold.least ? unsigned(list[index + 32 * j]) : key > threshold.least ? ~0u : 0;
+      }
     }
     count = own.compact(threshold.least, list.ranking.k.value, indices = room);
   }

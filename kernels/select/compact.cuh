@@ -5,19 +5,18 @@
 #include "common/scan.cuh"
 #include "common/work.cuh"
 
-// Calls `write(place, look_up(local index))` for the positions in [begin, end), and returns how many they
-// are.
-template <int THREADS, class LookUp, class Write>
-__device__ int compact(const View<int, 2>& positions, int row, int width, int begin, int end, int ranks,
-                       int rank, int interleave, int* status, LookUp look_up, Write write) {
+// Calls `write(place, look_up(position))` for the positions that it `keeps`, and returns how many they are.
+template <int THREADS, class Keeps, class LookUp, class Write>
+__device__ int compact(const View<int, 2>& positions, int row, int width, int* status, Keeps keeps,
+                       LookUp look_up, Write write) {
   constexpr int MOST = 8;
-  const int each = min(ceil_div(width, THREADS), MOST);
+  const int each = min(ceil_div(width, THREADS), MOST), lane = threadIdx.x % 32;
   int count = 0;
   for (int first = 0; first < width; first += THREADS * each) {
     int wanted[MOST];
 #pragma unroll
-    for (int i = 0; i < MOST; ++i) {
-      const int column = first + threadIdx.x * each + i;
+    for (int i = 0; i < MOST; ++i) {  // a warp reads, and then writes, side by side
+      const int column = first + (threadIdx.x / 32 * each + i) * 32 + lane;
       wanted[i] = i < each && column < width ? positions(row, column) : -1;
     }
     decltype(look_up(0)) found[MOST];
@@ -25,15 +24,17 @@ __device__ int compact(const View<int, 2>& positions, int row, int width, int be
 #pragma unroll
     for (int i = 0; i < MOST && i < each; ++i) {
       if (wanted[i] < -1) report(status, BAD_INDEX);
-      const unsigned run = unsigned(wanted[i]) / interleave, turn = run / ranks;
-      if (wanted[i] < begin || wanted[i] >= end || run - turn * ranks != rank) continue;
-      found[i] = look_up(wanted[i] - int(run - turn) * interleave);
+      if (wanted[i] < 0 || !keeps(wanted[i])) continue;
+      found[i] = look_up(wanted[i]);
       kept |= 1 << i;
     }
-    int place = sum_before(__popc(kept), count);
+    int place = __shfl_sync(WHOLE_WARP, sum_before(__popc(kept), count), 0);
 #pragma unroll
-    for (int i = 0; i < MOST; ++i)
-      if (kept >> i & 1) write(place++, found[i]);
+    for (int i = 0; i < MOST && i < each; ++i) {
+      const unsigned lanes = __ballot_sync(WHOLE_WARP, kept >> i & 1);
+      if (kept >> i & 1) write(place + __popc(lanes & (1u << lane) - 1), found[i]);
+      place += __popc(lanes);
+    }
   }
   return count;
 }
@@ -41,17 +42,25 @@ __device__ int compact(const View<int, 2>& positions, int row, int width, int be
 // For our attention kernels: the keys that a query may see, as `Rows` describes them.
 template <int THREADS>
 __device__ void pick(const Picking& picking, int row, const Plan& plan) {
-  const auto& [positions, spans, rows, row_count, width, window] = picking;
-  const Token token = token_in(plan, rows.first + row, rows.batch);
+  const Dealing& dealing = picking.dealing;
+  const Token token = token_in(plan, picking.rows.first + row, picking.rows.batch);
   // Gathered keys are a span of the request, and the plan's positions count from its start.
-  const int first = spans.data ? spans(row, 0) : 0, seen = token.position + 1;
-  const int end = spans.data ? min(seen, int(spans(row, 1))) : seen;
-  int2* picks = picks_of(rows, row);
+  const long long* span = picking.gathered.data ? &picking.gathered(row, 0) : nullptr;
+  const int first = span ? span[0] : 0, seen = token.position + 1;
+  const int begin = first + max(seen - picking.window, 0),
+            end = first + (span ? min(seen, int(span[1])) : seen);
+  int2* picks = picks_of(picking.rows, row);
   pdl_wait();
   const int count = compact<THREADS>(
-      positions, row, end > 0 ? width : 0, first + max(seen - window, 0), first + end, plan.ranks, plan.rank,
-      plan.interleave.value, plan.status,
-      [&](int key) { return int2{page_of(plan, token.table, key - first), key - first}; },
+      picking.positions, row, seen > 0 ? picking.width : 0, plan.status,
+      [&](int position) {
+        return position >= begin && position < end && (span || owner_of(dealing, position) == dealing.rank);
+      },
+      [&](int position) {
+        const int key = local_index(dealing, position);
+        if (span) return int2{key + int(span[2 + owner_of(dealing, position)]), position - first};
+        return int2{page_of(plan, token.table, key), key};
+      },
       [&](int place, int2 found) { picks[place] = found; });
   if (threadIdx.x == 0) picks[-1].x = count;
 }

@@ -49,23 +49,29 @@ struct alignas(16) KeyRow {
   }
 
   // What multiplies a score of the widened key. It is never negative, so it commutes with relu.
-  __device__ float scaled(float score) const {
-    return MXFP4 ? score * power_of_two(-LIFT) * from_e8m0(top_exponent())
-                 : score * fabsf(__uint_as_float(scales[0]));
+  __device__ float scale() const {
+    return MXFP4 ? from_e8m0(top_exponent()) * power_of_two(-LIFT) : fabsf(__uint_as_float(scales[0]));
   }
 
-  __device__ Block widen(int block) const {
+  // This lane's quarter of the key, in pairs.
+  __device__ void widen(unsigned (&words)[STEPS][2]) const {
+#pragma unroll
+    for (int unit = 0; unit < UNITS; ++unit)
+      reinterpret_cast<Block&>(words[4 * unit]) = widen_block(threadIdx.x % 4 * UNITS + unit);
+  }
+
+ private:
+  __device__ Block widen_block(int block) const {
     if (MXFP4) {
       const int exponent = reinterpret_cast<const unsigned char*>(scales)[block / 2] - top_exponent();
       return widen_e2m1(reinterpret_cast<const uint2*>(values)[block],
                         power_of_two(max(exponent + LIFT, -126)));
     }
-    const unsigned signs = prmt(scales[0], 0, 0xbbbb) & 0x80808080;
+    const unsigned signs = prmt(scales[0], 0, 0xbbbb) & 0x80808080;  // the scale's, in every byte
     const uint4 bytes = values[block];
     return widen_e4m3({bytes.x ^ signs, bytes.y ^ signs, bytes.z ^ signs, bytes.w ^ signs});
   }
 
- private:
   __device__ int top_exponent() const {
     int top = 0;
 #pragma unroll

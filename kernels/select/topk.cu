@@ -70,14 +70,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     const List list(ranking, row);
     const Winners own(list, 0, [&](int* counts) { peers.add_up(counts); });
     for (int place = threadIdx.x; list.level && place < own.count; place += THREADS)
-      own.indices[place] = local_index(ranking, position_of(own[place]));
+      own.indices[place] = local_index(ranking.dealing, position_of(own[place]));
     __syncthreads();
     peers.all_gather(own.indices, own.count, [&](int rank, uint4 data, int count) {
       const unsigned indices[4] = {data.x, data.y, data.z, data.w};
       const int place = atomicAdd(&filled, count);
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        if (i < count && place + i < k) positions[place + i] = position_of(ranking, rank, indices[i]);
+        if (i < count && place + i < k) positions[place + i] = position_of(ranking.dealing, rank, indices[i]);
     });
     const int count = __syncthreads_or(channel.failed) ? 0 : min(filled, k);
     sort_in_shared(positions, count);

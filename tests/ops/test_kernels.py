@@ -78,6 +78,7 @@ def test_the_launcher_lays_out_structs_as_the_compiler_does(monkeypatch):
     checks = ['#include "common/args.cuh"']
     for name in (
         "Divisor",
+        "Dealing",
         "TmaMaps",
         "SymmetricBuffer",
         "Chunks",

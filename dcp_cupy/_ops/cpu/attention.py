@@ -13,14 +13,9 @@ from dcp_cupy._ops.cpu.softmax import Softmax
 from dcp_cupy._ops.operands import LOG2_E, Pages, Partials, Picks, Rows
 from dcp_cupy._step import Step
 
+KeyBlock = tuple[Array, Array, Array]  # local keys, with their pages and slots
 _BLOCK_KEYS = 1024
 _BLOCK_ROWS = 2048  # tokens times heads
-
-
-def _positions(picks: Picks, row: int) -> Array:
-    """A row's indices. Gathered keys are a span of the request, and positions then count from its start."""
-    given, first = picks.indices[row], 0 if picks.spans is None else picks.spans[row, 0]
-    return np.where(given >= first, given - first, np.minimum(given, -1))
 
 
 class CpuAttender(CpuPager):
@@ -59,20 +54,32 @@ class CpuAttender(CpuPager):
             for first in range(0, count, block):
                 positions = step.seq_lens[request] - count + np.arange(first, min(first + block, count))
                 rows = slice(row + first, row + first + len(positions))
-                picked = None if picks is None else _positions(picks, rows.start)
-                out[rows], stats[rows] = self._attend_block(q[:, rows], request, positions, pages, picked)
+                blocks = self._key_blocks(request, positions, picks, rows.start)
+                out[rows], stats[rows] = self._attend_block(q[:, rows], request, positions, pages, blocks)
 
-    def _key_blocks(self, begin: int, end: int, picked: Array) -> Iterator[Array]:
-        """The local keys in [begin, end), or only those at the positions `picked`; ascending."""
-        if picked is None:
-            return (np.arange(at, min(at + _BLOCK_KEYS, end)) for at in range(begin, end, _BLOCK_KEYS))
-        keys = np.sort(select.own_keys(picked, self._geometry.layout, self._geometry.rank, self._errors))
-        keys = keys[(keys >= begin) & (keys < end)]
-        return (keys[first : first + _BLOCK_KEYS] for first in range(0, len(keys), _BLOCK_KEYS))
+    def _key_blocks(
+        self, request: int, positions: Array, picks: Picks | None, row: int
+    ) -> Iterator[KeyBlock]:
+        """The local keys that these queries see, or only those that `row` has picked; ascending."""
+        g, (begins, ends) = self._geometry, self._step.visible_keys(self._geometry, request, positions)
+        if picks is None:
+            for at in range(begins[0], ends[-1], _BLOCK_KEYS):
+                keys = np.arange(at, min(at + _BLOCK_KEYS, ends[-1]))
+                yield keys, *self._locate(request, keys)
+            return
+        picked = np.sort(select.own_keys(picks.indices[row], g.layout, g.rank, self._errors))
+        first = picks.gathered.table[row, 0] if picks.gathered else 0  # which the step's positions count from
+        picked = picked[(picked >= first + begins[0]) & (picked < first + ends[-1])]
+        for keys in (picked[at : at + _BLOCK_KEYS] for at in range(0, len(picked), _BLOCK_KEYS)):
+            if picks.gathered:
+                layout, table = picks.gathered
+                yield keys - first, layout.local_index(keys) + table[row, 2 + layout.owner(keys)], 0
+            else:
+                yield keys, *self._locate(request, keys)
 
     @np.errstate(all="ignore")
     def _attend_block(
-        self, q: Array, request: int, positions: Array, pages: Pages, picked: Array
+        self, q: Array, request: int, positions: Array, pages: Pages, blocks: Iterator[KeyBlock]
     ) -> tuple[Array, Array]:
         g, tokens = self._geometry, len(positions)
         groups = len(kv_heads := g.kv_head(np.arange(0, g.q_heads, g.head_group)))
@@ -83,8 +90,8 @@ class CpuAttender(CpuPager):
         softmax = Softmax(queries.shape[:2])
         total = np.zeros((*queries.shape[:2], g.v_dim), FLOAT32)
 
-        for keys in self._key_blocks(begins[0], ends[-1], picked):
-            where = *self._locate(request, keys), kv_heads[:, None]
+        for keys, page, slot in blocks:
+            where = page, slot, kv_heads[:, None]
             k = codecs.decode(g.format, g.dtype, pages.k[where])
             v = k[..., : g.v_dim] if g.values_in_keys else codecs.decode(g.format, g.dtype, pages.v[where])
             scores = queries @ k.swapaxes(1, 2)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from dcp_cupy._arrays import DType
+from dcp_cupy._layout import Layout
 from dcp_cupy._ops.cuda.compiler import C_TYPES, CONSTANTS, Program, read_source
 from dcp_cupy._refs import Ref
 
@@ -44,6 +45,10 @@ class Record:
 def divisor(value: int) -> Record:
     shift = (value - 1).bit_length()
     return Record("Divisor", value=value, multiplier=((2**shift - value) << 32) // value + 1, shift=shift)
+
+
+def dealing(layout: Layout, rank: int) -> Record:
+    return Record("Dealing", ranks=divisor(layout.size), interleave=divisor(layout.interleave), rank=rank)
 
 
 class _Type(NamedTuple):

@@ -8,7 +8,7 @@ from dcp_cupy._error_state import ErrorState
 from dcp_cupy._formats import Scales
 from dcp_cupy._launches import LaunchList
 from dcp_cupy._ops.cuda import dispatch, launcher, memory, tma
-from dcp_cupy._ops.cuda.abi import Record
+from dcp_cupy._ops.cuda.abi import Record, dealing
 from dcp_cupy._ops.cuda.dispatch import SHORT_ROWS, Choice
 from dcp_cupy._ops.cuda.gather import cache_record
 from dcp_cupy._ops.cuda.paging import CudaPager
@@ -70,13 +70,13 @@ class CudaAttender(CudaPager):
         return self._fitted(self.choices[sparse][_TALL], sparse, pages)[0].fp8_products
 
     def picking(self, picks: Picks) -> Record:
-        (count, width), window = picks.indices.shape, self.geometry.scoring.window
-        rows, spans = (
-            self._rows(picks.rows, picks),
-            None if picks.spans is None else memory.upload(picks.spans),
-        )
-        sizes = {"count": count, "width": width, "window": window}
-        return Record("Picking", positions=picks.indices, spans=spans, rows=rows, **sizes)
+        g, (count, width) = self.geometry, picks.indices.shape
+        layout, table = picks.gathered or (g.layout, None)
+        return Record(
+            "Picking", positions=picks.indices, gathered=None if table is None else memory.upload(table),
+            rows=self._rows(picks.rows, picks), count=count, width=width, window=g.scoring.window,
+            dealing=dealing(layout, g.rank),
+        )  # fmt: skip
 
     def attend(
         self, launches: LaunchList, q: Array, pages: Pages, rows: Rows, variant: int, out: Array,

@@ -10,7 +10,7 @@ from dcp_cupy._constants import STATS_BYTES
 from dcp_cupy._formats import FP8
 from dcp_cupy._ops.cuda import kernels, tilings
 from dcp_cupy._ops.cuda.compiler import Program
-from dcp_cupy._ops.cuda.kernels import ATTENTION, MMA, PORTABLE, AttentionSource
+from dcp_cupy._ops.cuda.kernels import ATTENTION, MMA, PORTABLE, SCORERS, AttentionSource, ScorerSource
 from dcp_cupy._ops.cuda.tilings import Device, Tiling
 from dcp_cupy._step import Geometry
 
@@ -135,12 +135,20 @@ def for_attention(device: Device, g: Geometry) -> list[Program]:
     return [*found, kernels.combine(g.dtype, True, g.layout.size)]
 
 
+def _scorer(device: Device, g: Geometry) -> ScorerSource:
+    tensor_cores = not tensor_cores_need(device, g)
+    return next(x for x in SCORERS if device.arch in x.archs and x.tensor_cores == tensor_cores)
+
+
+def scorer_tiling(device: Device, g: Geometry) -> Tiling:
+    return _scorer(device, g).tiling(device, g)
+
+
 def for_indexer(device: Device, g: Geometry) -> tuple[Program, Program]:
     """What readies the queries and stores the keys, and what scores."""
-    tiling = tilings.indexer(device, g)
-    defines = {"DIM": g.qk_dim, **dict(tiling.defines)}
-    prepare = kernels.INDEX_PREPARE.program(g.dtype, g.format, **defines)
-    if tensor_cores_need(device, g):
-        return prepare, kernels.INDEX_SCORE_PORTABLE.program(g.dtype, g.format, **defines)
-    score = kernels.INDEX_SCORE.program(FLOAT16, g.format, **defines)  # for queries of any type
+    source, tiling = _scorer(device, g), scorer_tiling(device, g)
+    sizes = {"DIM": g.qk_dim, "HELD_HEADS": tilings.held_heads(g)}
+    dtype = FLOAT16 if source.tensor_cores else g.dtype  # which is what prepare.cu makes of any type
+    score = source.program(dtype, g.format, **sizes, **dict(tiling.defines))
+    prepare = kernels.INDEX_PREPARE.program(g.dtype, g.format, **sizes)
     return prepare, dataclasses.replace(score, shared_bytes=tiling.shared_bytes)

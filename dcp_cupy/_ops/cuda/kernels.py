@@ -108,6 +108,22 @@ ATTENTION = (
     ),
 )  # fmt: skip
 
+
+@dataclass(frozen=True, kw_only=True)
+class ScorerSource(Source):
+    tiling: Callable[[Device, Geometry], Tiling]
+    tensor_cores: bool = True
+
+
+# An indexer gets the first of these that takes it.
+SCORERS = (
+    ScorerSource("select/score_sm90.cu", True, _INDEX_FORMATS, _HOPPER, tiling=tilings.score_sm90),
+    ScorerSource("select/score_mma.cu", True, _INDEX_FORMATS, _FROM_AMPERE, tiling=tilings.score_mma),
+    ScorerSource(
+        "select/score_portable.cu", True, _INDEX_FORMATS, tiling=tilings.score_portable, tensor_cores=False
+    ),
+)
+
 SOURCES = (
     *ATTENTION,
     SCHEDULE := Source("plan/schedule.cu", pdl=False),
@@ -119,8 +135,7 @@ SOURCES = (
     TOKENS := Source("exchange/tokens.cu", pdl=False),
     DEQUANTISE := Source("kv/dequantise.cu", pdl=False, formats=_KV_FORMATS),
     INDEX_PREPARE := Source("select/prepare.cu", pdl=True, formats=_INDEX_FORMATS),
-    INDEX_SCORE := Source("select/score.cu", pdl=True, formats=_INDEX_FORMATS, archs=_FROM_AMPERE),
-    INDEX_SCORE_PORTABLE := Source("select/score_portable.cu", pdl=True, formats=_INDEX_FORMATS),
+    *SCORERS,
     TOPK := Source("select/topk.cu", pdl=True),
     LOCALISE := Source("select/localise.cu", pdl=True),
 )

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from dcp_cupy._arrays import BYTE, Array, ceil_div
+from dcp_cupy._arrays import BYTE, Array, ceil_div, round_up
 from dcp_cupy._constants import BLOCK_THREADS
 from dcp_cupy._error_state import ErrorState
 from dcp_cupy._launches import LaunchList
@@ -23,7 +23,8 @@ class CudaScorer(CudaPager):
         device, self._heads, self._warn = launcher.device(), geometry.q_heads, warn
         prepare, score = map(launcher.load, dispatch.for_indexer(device, geometry))
         self._prepare, self._score = prepare["prepare"], score["score"]
-        self._tiling = tilings.indexer(device, geometry)
+        self._tiling = dispatch.scorer_tiling(device, geometry)
+        self._head_groups = round_up(self._heads, tilings.held_heads(geometry)) // 8
         self._scheduler = Scheduler(self.geometry, [self._tiling], self.plan_record)
         self.plan_record = self._scheduler.plan
         launcher.load(kernels.TOPK.program())
@@ -61,8 +62,8 @@ class CudaScorer(CudaPager):
         self, launches: LaunchList, queries: Record, rows: Record | None, packed: Array, lengths: Array,
         keys: Array, pages: Pages,
     ) -> None:  # fmt: skip
-        held, new_rows = dict(self._tiling.defines)["HELD_TILES"], 0 if keys is None else len(keys)
-        warps = queries.fields["rows"] * ceil_div(self._heads, 16 * held) * held + new_rows
+        new_rows = 0 if keys is None else len(keys)
+        warps = queries.fields["rows"] * self._head_groups + new_rows
         storing = keys, new_rows, cache_record(pages.k, pages.v, pages.scales), self.plan_record
         self._prepare(launches, ceil_div(32 * warps, BLOCK_THREADS), queries, rows, packed, lengths, *storing)
 

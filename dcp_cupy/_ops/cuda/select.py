@@ -9,13 +9,13 @@ from dcp_cupy._launches import LaunchList
 from dcp_cupy._layout import Layout
 from dcp_cupy._messages import SymmetricBuffer
 from dcp_cupy._ops.cuda import kernels, launcher, memory
-from dcp_cupy._ops.cuda.abi import Record, divisor
+from dcp_cupy._ops.cuda.abi import Record, dealing, divisor
 from dcp_cupy._ops.cuda.exchange import buffer_record
 from dcp_cupy._ops.operands import Ranking, narrowed
 
 _topk = launcher.loader(kernels.TOPK.program)
 _localise = launcher.loader(kernels.LOCALISE.program)
-_ABSENT = dict.fromkeys(["scores", "lengths", "gathered", "status", "interleave"]) | {"ranks": 0, "rank": 0}
+_ABSENT = dict.fromkeys(["scores", "lengths", "gathered", "status", "dealing"])
 
 
 def _narrow(launches: LaunchList, dtype: DType, lists: Array, width: int, k: int, **source: Any) -> Record:
@@ -32,8 +32,8 @@ def _narrow(launches: LaunchList, dtype: DType, lists: Array, width: int, k: int
 def _narrow_scores(launches: LaunchList, ranking: Ranking, lists: Array, k: int) -> Record:
     scores, lengths, layout, rank, errors = ranking
     return _narrow(
-        launches, scores.dtype, lists, scores.shape[1], k, scores=scores, lengths=lengths, ranks=layout.size,
-        rank=rank, interleave=divisor(layout.interleave), status=memory.seen_from_device(errors.status),
+        launches, scores.dtype, lists, scores.shape[1], k, scores=scores, lengths=lengths,
+        dealing=dealing(layout, rank), status=memory.seen_from_device(errors.status),
     )  # fmt: skip
 
 
@@ -63,5 +63,5 @@ def localise(
     launches: LaunchList, positions: Array, layout: Layout, rank: int, out: Array, counts: Array,
     errors: ErrorState,
 ) -> None:  # fmt: skip
-    place = layout.size, rank, layout.interleave, memory.seen_from_device(errors.status)
+    place = dealing(layout, rank), memory.seen_from_device(errors.status)
     _localise()["localise"](launches, len(positions), positions, positions.shape[1], *place, out, counts)

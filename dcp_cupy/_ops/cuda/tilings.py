@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 from dcp_cupy._arrays import round_up
-from dcp_cupy._constants import INDEX_TILE_KEYS, MAX_CTAS
+from dcp_cupy._constants import INDEX_QUERIES, MAX_CTAS
 from dcp_cupy._formats import index_bytes
 from dcp_cupy._step import Geometry
 
@@ -123,12 +123,28 @@ def portable(device: Device, g: Geometry) -> Tiling:
     return Tiling(min(4 * device.sms, MAX_CTAS), 32, 32, 32)
 
 
-def indexer(device: Device, g: Geometry) -> Tiling:
+def held_heads(g: Geometry) -> int:
+    """Of an indexer's query, in one pass over the keys: up to 16 KiB, which is 128 registers of a warp."""
+    most = 64 if g.qk_dim <= 128 else 32
+    return next((heads for heads in (16, 32) if heads >= min(g.q_heads, most)), most)
+
+
+def _scorer(device: Device, g: Geometry, threads: int, ctas_per_sm: int, fixed_bytes: int) -> Tiling:
+    stage_bytes = threads * (index_bytes(g.format, round_up(g.qk_dim, 64))[0] + 16)
+    room = device.shared_bytes // ctas_per_sm - fixed_bytes - _SMALL_BYTES
+    stages = min(5, max(2, room // stage_bytes))
+    defines, shared_bytes = (("THREADS", threads), ("STAGES", stages)), fixed_bytes + stages * stage_bytes
+    return Tiling(ctas_per_sm * device.sms, INDEX_QUERIES, 1, 128, 0, 128, shared_bytes, defines)
+
+
+def score_sm90(device: Device, g: Geometry) -> Tiling:
+    return _scorer(device, g, 256, 1, INDEX_QUERIES * held_heads(g) * (2 * round_up(g.qk_dim, 64) + 16))
+
+
+def score_mma(device: Device, g: Geometry) -> Tiling:
     """Two CTAs share an SM where they fit, so that one multiplies while the other waits at a barrier."""
-    keys, dim = INDEX_TILE_KEYS, round_up(g.qk_dim, 64)
-    stage_bytes = keys * (index_bytes(g.format, dim)[0] + 16)
-    stages = min(5, max(2, (device.shared_bytes // 2 - _SMALL_BYTES) // stage_bytes))
-    # Tiles of 16 heads that a warp holds, in up to 128 registers.
-    held = min(1 if g.q_heads <= 16 else 2 if g.q_heads <= 32 else 4, 512 // dim)
-    defines = ("STAGES", stages), ("HELD_TILES", held)
-    return Tiling(2 * device.sms, keys // 32, 1, keys, 0, keys, stages * stage_bytes, defines)
+    return _scorer(device, g, 32 * INDEX_QUERIES, 2, 0)
+
+
+def score_portable(device: Device, g: Geometry) -> Tiling:
+    return Tiling(min(4 * device.sms, MAX_CTAS), INDEX_QUERIES, 1, 128, defines=(("THREADS", 128),))
