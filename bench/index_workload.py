@@ -50,6 +50,12 @@ class IndexWorkload:
             for _ in range(layers)
         ]
 
+        self._projected = self.weights.copy()
+
+    def write_weights(self) -> None:
+        """An ordinary kernel before each layer, as in a model, so that layers cannot overlap."""
+        tools.copy(self._projected, self.weights)
+
     def layers(self, stores: bool = True, max_context: int = 0) -> list[Call]:
         """One layer's call on each cache. The first has been checked, and `top` holds its result."""
         ranks, length = self.group.size, self.context * self.group.size
@@ -58,8 +64,12 @@ class IndexWorkload:
             max_requests=self.requests, max_context=max_context or length, page_size=PAGE,
         )  # fmt: skip
         indexer.plan([length] * self.requests, [self.q_len] * self.requests, self.table)
-        run = functools.partial(indexer.run, self.q, self.weights, self.new if stores else None, out=self.top)
-        calls: list[Call] = [functools.partial(run, indexer.wrap_cache(cache)) for cache in self.caches]
+
+        def layer(cache: dcp.Cache) -> None:
+            self.write_weights()
+            indexer.run(self.q, self.weights, self.new if stores else None, cache, out=self.top)
+
+        calls: list[Call] = [functools.partial(layer, indexer.wrap_cache(cache)) for cache in self.caches]
         calls[0]()
         for row in {0, len(self.q) - 1}:  # over a free wire, every rank seems to have this rank's scores
             require_best("our indexer", self.top[row, ranks - 1 :: ranks] // ranks, self.reference(row))

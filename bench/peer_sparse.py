@@ -43,6 +43,7 @@ def indexers(work: IndexWorkload) -> dict[str, list[Call]]:
     rest = torch.from_dlpack(work.weights), lengths, ints(work.table), schedule, work.context
 
     def layer(select: Callable[[Any], Any], cache: Any) -> Any:
+        work.write_weights()
         return select(deep_gemm.fp8_fp4_paged_mqa_logits(q, cache, *rest))
 
     return {

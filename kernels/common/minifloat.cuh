@@ -54,6 +54,13 @@ __device__ inline unsigned e4m3_pair_to_halves(unsigned short pair) {
   return halves;
 }
 
+// The same for the lower or the upper pair of a word. The instruction reads either where it lies.
+__device__ inline unsigned e4m3_pair_to_halves(unsigned word, bool upper) {
+  unsigned short pairs[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(pairs[0]), "=h"(pairs[1]) : "r"(word));
+  return e4m3_pair_to_halves(pairs[upper]);
+}
+
 // The four e4m3 values of a word.
 __device__ inline void from_e4m3(unsigned word, float* x) {
   unpack_word<Half>(e4m3_pair_to_halves(word), x);

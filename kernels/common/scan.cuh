@@ -13,6 +13,15 @@ __device__ inline T sum_through_lane(T x) {
   return x;
 }
 
+template <class T>
+__device__ inline T sum_of_warp(T x) {
+#if __CUDA_ARCH__ >= 800
+  if (sizeof(T) == 4) return __reduce_add_sync(WHOLE_WARP, int(x));
+#endif
+  for (int bit = 1; bit < 32; bit *= 2) x += __shfl_xor_sync(WHOLE_WARP, x, bit);
+  return x;
+}
+
 // The sum of `x` over the threads before this one, on top of `total`, which then grows by the whole block's.
 // Every thread must call it.
 template <class T>
@@ -22,10 +31,9 @@ __device__ inline T sum_before(T x, T& total) {
   __syncthreads();  // the call before has been read
   if (threadIdx.x % 32 == 31) of_warp[threadIdx.x / 32] = in_warp;
   __syncthreads();
-  const T own = threadIdx.x % 32 < blockDim.x / 32 ? of_warp[threadIdx.x % 32] : 0,
-          warps = sum_through_lane(own);
-  const T before = total + __shfl_sync(WHOLE_WARP, warps - own, threadIdx.x / 32) + in_warp - x;
-  total += __shfl_sync(WHOLE_WARP, warps, 31);
+  const T own = threadIdx.x % 32 < blockDim.x / 32 ? of_warp[threadIdx.x % 32] : 0;
+  const T before = total + sum_of_warp(threadIdx.x % 32 < threadIdx.x / 32 ? own : 0) + in_warp - x;
+  total += sum_of_warp(own);
   return before;
 }
 

@@ -48,7 +48,7 @@ __device__ inline Block widen_quickly(uint4 stored, unsigned factors) {
   if (!IS_HALF<Elem> && nans & 0x80808080) factors = nan_vector().x;
   const auto pair = [&](unsigned word, int half) {
     if (IS_HALF<Elem>) {
-      const unsigned halves = e4m3_pair_to_halves(word >> 16 * half);
+      const unsigned halves = e4m3_pair_to_halves(word, half);
       return SCALED ? multiply_pairs(halves, factors) : halves;
     }
     return multiply_pairs(prmt(word, 0, half ? 0xb3a2 : 0x9180) << 4 & 0x87f087f0, factors);

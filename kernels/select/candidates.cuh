@@ -3,7 +3,6 @@
 
 #include "common/args.cuh"
 #include "common/status.cuh"
-#include "common/vector.cuh"
 #include "select/radix.cuh"
 
 // It sorts as the rule says: by the score's place among floats, and then by the position reversed. So no two
@@ -21,16 +20,16 @@ __device__ inline int position_of(Candidate candidate) { return ~unsigned(candid
 // of every tile of the level before, and lies behind it in `ranking.lists`.
 struct List {
   const Ranking& ranking;
-  int row, count;
-  int level = 0, start = 0;
+  int row = 0, count = 0, level = 0, start = 0;
 
   // The row's list at this level, or at the first that fits one tile.
-  __device__ List(const Ranking& ranking, int row, int wanted_level = 1 << 30) : ranking(ranking), row(row) {
+  __device__ static List of(const Ranking& ranking, int row, int level = 1 << 30) {
     const int given = ranking.lengths.data ? ranking.lengths(row) : ranking.width;
-    count = min(max(given, 0), ranking.width);
-    if (count != given) report(ranking.status, BAD_LENGTH);
-    for (; level < wanted_level && count > TOPK_TILE; ++level)
-      start = next_start(), count = tiles() * ranking.k.value;
+    List list{ranking, row, min(max(given, 0), ranking.width)};
+    if (list.count != given) report(ranking.status, BAD_LENGTH);
+    for (; list.level < level && list.count > TOPK_TILE; ++list.level)
+      list.start = list.next_start(), list.count = list.tiles() * ranking.k.value;
+    return list;
   }
 
   __device__ int tiles() const { return (count + (TOPK_TILE - 1u)) / TOPK_TILE; }
@@ -40,8 +39,8 @@ struct List {
 
   __device__ const Candidate* address(unsigned i) const {
     const Ranking& r = ranking;
-    if (level) return r.lists + row * r.pitch + start + i;
-    return r.gathered + (1ll * (i / r.k) * r.rows + row) * r.k.value + i % r.k;
+    const long long in_gathered = (1ll * (i / r.k) * r.rows + row) * r.k.value + i % r.k;
+    return level ? r.lists + row * r.pitch + start + i : r.gathered + in_gathered;
   }
 
   __device__ Candidate operator[](unsigned i) const {
@@ -50,31 +49,31 @@ struct List {
            ~unsigned(position_of(ranking.dealing, ranking.dealing.rank, i));
   }
 
-  // The upper halves of a tile's candidates. No load may depend on a branch of its own, or they would not
-  // overlap.
+  // The upper halves of a tile's candidates.
   __device__ KeyTile orders(int tile) const {
     KeyTile own{{}, min(count - tile * TOPK_TILE, TOPK_TILE)};
     const unsigned first = tile * TOPK_TILE + own.first_index();
     const int left = own.count - own.first_index();
-    const auto each = [&](auto load) {
+    const auto load_all = [&](auto order_at) {
 #pragma unroll
-      for (int j = 0; j < OWN_KEYS; ++j)
-        if (32 * j < left) load(own.keys[j], 32 * j);
+      for (int j = 0; j < OWN_KEYS; ++j) own.keys[j] = order_at(32 * j);
     };
-    if (has_scores()) {
-      const char* from = ranking.scores.at(row, first);
-      each([&](unsigned& key, int i) {
-        key = *reinterpret_cast<const Row::Bits*>(from + i * ranking.scores.stride[1]);
-      });
-      each([](unsigned& key, int) {
-        float x[2];
-        unpack_word(key, x);
-        key = order_of(x[0]);
-      });
-    } else if (level) {
-      each([from = address(first)](unsigned& key, int i) { key = from[i] >> 32; });
+    // Past the end it reads the last one again, since a branch around each load would keep them from
+    // overlapping.
+    const auto load_some = [&](auto order_at) {
+      load_all([&](int i) { return order_at(first + min(i, left - 1)) * (i < left); });
+    };
+    if (left <= 0) return own;
+    const bool has_all = left + threadIdx.x % 32 >= 32 * OWN_KEYS;  // in the whole warp
+    if (!has_scores()) {
+      if (has_all && level)
+        load_all([from = address(first)](int i) { return unsigned(from[i] >> 32); });
+      else
+        load_some([&](unsigned i) { return unsigned(*address(i) >> 32); });
+    } else if (has_all && ranking.scores.stride[1] == sizeof(Elem)) {
+      load_all([from = &ranking.scores(row, first)](int i) { return order_of(float(from[i])); });
     } else {
-      each([&](unsigned& key, int i) { key = *address(first + i) >> 32; });
+      load_some([&](unsigned i) { return order_of(float(ranking.scores(row, i))); });
     }
     return own;
   }

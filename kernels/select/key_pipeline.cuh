@@ -34,51 +34,50 @@ __device__ inline void add_score(float& total, float score, int first_group) {
   total = first_group ? total + score : score;
 }
 
-// Each thread finds one key of every tile.
+// Each thread finds one key of every tile, and its warp copies those 32. AHEAD tiles are on their way.
+template <int AHEAD>
 struct KeyPipeline {
   KeyRow* stages;
   PagedRows paged;
   bool aligned;
   int2 next;  // this thread's key of the next tile to copy
 
-  __device__ KeyRow* stage(int tile) const { return stages + tile % STAGES * THREADS; }
+  __device__ KeyRow* stage(int tile) const { return stages + unsigned(tile) % STAGES * THREADS; }
   __device__ int first_key(int tile) const { return paged.split.begin + tile * THREADS; }
-  __device__ bool has(int tile) const { return first_key(tile) < paged.split.end; }
+  __device__ int2 find(int tile) const { return paged.find(first_key(tile) + threadIdx.x); }
 
-  // Only L2 may be touched before the previous kernel has ended. Copies that `first` starts land with tile 0.
-  template <class First>
-  __device__ void start(bool is_first, First first) {
-    int2 found[STAGES];
+  // Only L2 may be touched before the previous kernel has ended.
+  __device__ void prefetch() const {
+    int2 found[AHEAD];
 #pragma unroll
-    for (int tile = 0; tile < STAGES; ++tile) found[tile] = paged.find(first_key(tile) + threadIdx.x);
+    for (int tile = 0; tile < AHEAD; ++tile) found[tile] = find(tile);
 #pragma unroll
-    for (int tile = 0; is_first && tile < STAGES - 1; ++tile) {
-      const IndexKey key = key_at(paged, found[tile]);
-      for (int at = 0; key.values && at < DIM / 16 * BLOCK_BYTES; at += 128) prefetch_to_l2(key.values + at);
+    for (const int2& each : found) {
+      const IndexKey key = key_at(paged, each);
+      for (int at = 0; key.values && at < VALUE_BYTES; at += 128) prefetch_to_l2(key.values + at);
       if (key.scales && threadIdx.x % 8 == 0) prefetch_to_l2(key.scales);
     }
-    pdl_wait_and_launch_dependents();
-    first();
-#pragma unroll
-    for (int tile = 0; tile < STAGES - 1; ++tile) copy(tile, found[tile]);
-    next = found[STAGES - 1];
   }
 
-  // Waits for a tile, and refills the stage of the one before it. A warp that reads only the keys that it
-  // has found need not wait for the others.
-  template <bool WARPS_SHARE_KEYS>
-  __device__ const KeyRow* take(int tile) {
-    cp_async_wait<STAGES - 2>();
-    WARPS_SHARE_KEYS ? __syncthreads() : __syncwarp();
-    copy(tile + STAGES - 1, next);
-    next = paged.find(first_key(tile + STAGES) + threadIdx.x);
-    return stage(tile);
+  __device__ void start() {
+    next = find(0);
+#pragma unroll 1
+    for (int tile = 0; tile < AHEAD; ++tile) copy(tile);
   }
 
-  __device__ void copy(int tile, int2 found) const {
+  // Waits for this warp's keys of a tile.
+  __device__ void wait(int tile) const {
+    cp_async_wait<AHEAD - 1>();
+    __syncwarp();
+    stage(tile)[threadIdx.x].make_scale_positive();
+    __syncwarp();
+  }
+
+  __device__ void copy(int tile) {
     const unsigned long long policy = l2_policy(paged.split.reads_keys_alone(paged.plan));
-    if (has(tile))
-      stage(tile)[threadIdx.x / 32 * 32].fill(key_at(paged, found), aligned, paged.cache.k.data, policy);
+    if (first_key(tile) < paged.split.end && paged.cache.pages)
+      stage(tile)[threadIdx.x / 32 * 32].fill(key_at(paged, next), aligned, paged.cache.k.data, policy);
     cp_async_commit();
+    next = find(tile + 1);
   }
 };

@@ -6,7 +6,8 @@
 #include "select/index_queries.cuh"
 
 static_assert(IS_HALF<Elem>, "keys widen to float16");
-constexpr int BLOCK_BYTES = MXFP4 ? 8 : 16, SCALE_BYTES = MXFP4 ? DIM / 32 : 4;
+constexpr int BLOCK_BYTES = MXFP4 ? 8 : 16, VALUE_BYTES = DIM / 16 * BLOCK_BYTES,
+              SCALE_BYTES = MXFP4 ? DIM / 32 : 4;
 
 // The scales also move each row on to other banks.
 struct alignas(16) KeyRow {
@@ -17,23 +18,22 @@ struct alignas(16) KeyRow {
   uint4 values[VECTORS];
   unsigned scales[4];
 
-  // A warp starts to copy 32 rows, from this one on. Lane i has key i. Bytes that are not `aligned` for
-  // cp.async are copied one by one.
-  __device__ void fill(const IndexKey& key, bool aligned, const char* any_address,
-                       unsigned long long policy) {
-    const int lane = threadIdx.x % 32;
+  // A warp starts to copy 32 rows, from this one on. Lane i has key i. One that does not exist gets the
+  // values at `any_row`, and a scale of 0. Bytes that are not `aligned` for cp.async are copied one by one.
+  __device__ void fill(const IndexKey& key, bool aligned, char* any_row, unsigned long long policy) {
+    const unsigned lane = threadIdx.x % 32;
+    char* own = key.values ? key.values : any_row;
     if (!aligned) {
 #pragma unroll 1
       for (int vector = 0; vector < VECTORS; ++vector)
-        this[lane].values[vector] =
-            RowOf<char>{key.values, 1, key.values ? DIM / 16 * BLOCK_BYTES : 0}.load(16 * vector);
+        this[lane].values[vector] = RowOf<char>{own, 1, VALUE_BYTES}.load(16 * vector);
     } else {
 #pragma unroll
       for (int i = 0; i < VECTORS; ++i) {
-        const unsigned row = (32u * i + lane) / VECTORS, vector = (32u * i + lane) % VECTORS;
-        const char* from = (const char*)__shfl_sync(WHOLE_WARP, (long long)key.values, row);
-        const bool wanted = from && vector < DIM / 16 * BLOCK_BYTES / 16;
-        cp_async(shared_address(&this[row].values[vector]), wanted ? from + 16 * vector : any_address, wanted,
+        const unsigned row = (32 * i + lane) / VECTORS, vector = (32 * i + lane) % VECTORS;
+        const char* from = (const char*)__shfl_sync(WHOLE_WARP, (long long)own, row);
+        const bool wanted = DIM == PADDED_DIM || 16 * vector < VALUE_BYTES;
+        cp_async(shared_address(&this[row].values[vector]), from + (wanted ? 16 * vector : 0), wanted,
                  policy);
       }
     }
@@ -43,14 +43,22 @@ struct alignas(16) KeyRow {
     } else {
 #pragma unroll
       for (int at = 0; at < SCALE_BYTES; at += 4)
-        cp_async_word(shared_address(this[lane].scales) + at, key.scales ? key.scales + at : any_address,
+        cp_async_word(shared_address(this[lane].scales) + at, key.scales ? key.scales + at : any_row,
                       key.scales);
     }
   }
 
-  // What multiplies a score of the widened key. It is never negative, so it commutes with relu.
+  // Then it commutes with relu. Only another writer's scale can be negative.
+  __device__ void make_scale_positive() {
+    if (MXFP4 || int(scales[0]) >= 0) return;
+    scales[0] ^= 1u << 31;
+#pragma unroll 1
+    for (int i = 0; i < 4 * VECTORS; ++i) reinterpret_cast<unsigned*>(values)[i] ^= 0x80808080;
+  }
+
+  // What multiplies a score of the widened key.
   __device__ float scale() const {
-    return MXFP4 ? from_e8m0(top_exponent()) * power_of_two(-LIFT) : fabsf(__uint_as_float(scales[0]));
+    return MXFP4 ? from_e8m0(top_exponent()) * power_of_two(-LIFT) : __uint_as_float(scales[0]);
   }
 
   // This lane's quarter of the key, in pairs.
@@ -67,9 +75,7 @@ struct alignas(16) KeyRow {
       return widen_e2m1(reinterpret_cast<const uint2*>(values)[block],
                         power_of_two(max(exponent + LIFT, -126)));
     }
-    const unsigned signs = prmt(scales[0], 0, 0xbbbb) & 0x80808080;  // the scale's, in every byte
-    const uint4 bytes = values[block];
-    return widen_e4m3({bytes.x ^ signs, bytes.y ^ signs, bytes.z ^ signs, bytes.w ^ signs});
+    return widen_e4m3(values[block]);
   }
 
   __device__ int top_exponent() const {

@@ -37,38 +37,42 @@ struct RowExchange {
     used += HISTOGRAM_BYTES;
   }
 
-  // Sends `count` indices to every rank, and calls `take(rank, indices, how many)` for up to 4 at a time of
-  // each rank's. Every round starts with the count, so every peer is heard in it.
+  // Sends `count` indices to every rank, calls `take(place, rank, index)` for all of every rank's, and
+  // returns how many they are. Every round starts with the count, so every peer is heard in it.
   template <class Take>
-  __device__ void all_gather(const int* indices, int count, Take take) {
-    const int warp = threadIdx.x / 32, rank = warp % ranks, step = WARPS / ranks * 32;
-    const int first = warp / ranks * 32 + threadIdx.x % 32;  // among the threads that serve this rank
+  __device__ int all_gather(const int* indices, int count, Take take) {
+    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, rank = warp % ranks,
+              step = WARPS / ranks * 32;
+    const int first = warp / ranks * 32 + lane;  // among the threads that serve this rank
     for (int done = 0;; used = 0) {
       const int room = (CHUNK_BYTES - used) / 16 - 1;  // in vectors
-      const auto at = [&](int vector) { return used + 16 * (1 + min(vector, room - 1)); };
-      const auto left = [&](int vector, int total) { return vector < room ? total - done - 4 * vector : 0; };
-      int theirs = 0;
-      if (first < step) {
-        if (first == 0) channel.send(rank, used, uint2{unsigned(count), 0});
-        for (int vector = first; left(vector, count) > 0; vector += step)
-          channel.send(rank, at(vector), reinterpret_cast<const uint4*>(indices + done)[vector]);
-        for (int vector = first; vector == first || left(vector, theirs) > 0; vector += step) {
-          uint4 data;
-          channel.await([&] {
-            const uint2 header = channel.peek_pair(rank, used);
-            data = channel.peek_vector(rank, at(vector)), theirs = header.x;
-            return arrived(header) && (left(vector, theirs) <= 0 || arrived(data)) ? -1 : rank;
-          });
-          theirs = channel.failed ? 0 : min(theirs, MAX_TOPK);
-          if (left(vector, theirs) <= 0) break;
-          channel.reset_vector(rank, at(vector));
-          take(rank, data, min(left(vector, theirs), 4));
-        }
+      const auto at = [&](int vector) { return used + 16 * (1 + vector); };
+      const auto has = [&](int vector, int total) {
+        return first < step && vector < room && done + 4 * vector < total;
+      };
+      if (first == 0) channel.send(rank, used, uint2{unsigned(count), 0});
+      for (int vector = first; has(vector, count); vector += step)
+        channel.send(rank, at(vector), reinterpret_cast<const uint4*>(indices + done)[vector]);
+
+      uint2 header = {};  // of rank `lane`
+      if (lane < ranks)
+        channel.await([&] { return arrived(header = channel.peek_pair(lane, used)) ? -1 : lane; });
+      const int counted = channel.failed ? 0 : min(header.x, MAX_TOPK), through = sum_through_lane(counted);
+      const int theirs = __shfl_sync(WHOLE_WARP, counted, rank), end = __shfl_sync(WHOLE_WARP, through, rank);
+      const int total = __shfl_sync(WHOLE_WARP, through, 31);
+      for (int vector = first; has(vector, theirs); vector += step) {
+        uint4 data;
+        channel.await([&] { return arrived(data = channel.peek_vector(rank, at(vector))) ? -1 : rank; });
+        channel.reset_vector(rank, at(vector));
+        const unsigned words[4] = {data.x, data.y, data.z, data.w};
+#pragma unroll
+        for (int i = 0, place = end - theirs + done + 4 * vector; i < 4; ++i, ++place)
+          if (place < end) take(place, rank, words[i]);
       }
       done += 4 * room;
-      const bool has_more = __syncthreads_or(theirs > done);
+      const bool has_more = __syncthreads_or(counted > done);
       if (first == 0) channel.reset_pair(rank, used);
-      if (!has_more) return;
+      if (!has_more) return total;
       channel.next_round();
     }
   }

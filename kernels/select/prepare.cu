@@ -28,9 +28,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     prepare(IndexQueries q, Rows rows, unsigned char* packed, int* lengths, View<Elem, 2> keys, int new_rows,
             Cache cache, Plan plan) {
   const int warp = blockIdx.x * WARPS + threadIdx.x / 32, groups = head_groups(q.heads), row = warp / groups;
+  pdl_launch_dependents();
   if (row < q.rows) {
     const Token token = token_in(plan, rows.first + row, rows.batch);
-    pdl_wait_and_launch_dependents();
+    pdl_wait();
     if (warp % groups == 0) lengths[row] = local_length(plan, token.position + 1);
     if (token.position >= 0)
       pack_heads(q, row, warp % groups * 8, reinterpret_cast<HeadGroup*>(packed)[warp]);
@@ -38,7 +39,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   }
   const int new_row = warp - q.rows * groups;
   const Token token = new_row < new_rows ? token_in(plan, new_row, new_rows) : Token{-1};
-  pdl_wait_and_launch_dependents();
+  pdl_wait();
   if (token.page >= cache.pages) report(plan.status, PAGE_OUTSIDE);
   if (unsigned(token.page) < unsigned(cache.pages))
     IndexKey{cache.k.at(token.page, token.slot), cache.v.at(token.page, token.slot)}.store(

@@ -70,7 +70,8 @@ struct KeyTile {
     return {max(prefix, 1), prefix && wanted};
   }
 
-  // Lists the indices of up to `most` keys from `least` on, in order, and returns how many they are.
+  // Lists the indices of the keys from `least` on, in order, and returns how many they are. Only after a
+  // failed exchange can they be more than `most`, and then there are none.
   __device__ int compact(unsigned least, int most, int* winners) const {
     // The ballots hand each thread the verdicts on 16 keys in a row.
     unsigned wins = 0;
@@ -81,9 +82,13 @@ struct KeyTile {
     }
     wins = wins >> threadIdx.x % 2 * 16 & 0xffff;
     int total = 0;
-    for (int place = sum_before(__popc(wins), total); wins && place < most; wins &= wins - 1)
-      winners[place++] = OWN_KEYS * threadIdx.x + __ffs(wins) - 1;
+    const int own = __popc(wins), before = sum_before(own, total);
+    int* to = winners + before;
+    if (before + own > most) wins = 0;
+#pragma unroll
+    for (int i = 0; i < OWN_KEYS; ++i)
+      if (wins >> i & 1) *to++ = OWN_KEYS * threadIdx.x + i;
     __syncthreads();
-    return min(total, most);
+    return total > most ? 0 : total;
   }
 };

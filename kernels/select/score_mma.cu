@@ -56,20 +56,24 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
           View<float, 2> scores) {
   extern __shared__ KeyRow stages[];
   const int warp = threadIdx.x / 32, groups = head_groups(q.heads);
-  for_each_split(plan, rows, [&](const KvSplit& split, bool is_first) {
+  for_each_split(plan, rows, [&](const KvSplit& split, bool) {
     const int team = split.rows > 2 ? INDEX_QUERIES : split.rows;  // warps that read the same keys
     const int query = warp % team, row = split.token + min(query, split.rows - 1);
     for (int first_group = 0; first_group < groups; first_group += HELD_GROUPS) {
-      KeyPipeline pipeline{stages, {plan, cache, split}, bool(aligned)};
-      pipeline.start(is_first && !first_group, [] {});
+      KeyPipeline<STAGES - 1> pipeline{stages, {plan, cache, split}, bool(aligned)};
+      pipeline.prefetch();
+      pdl_wait_and_launch_dependents();
+      pipeline.start();
       HeldHeads heads;
       heads.load(reinterpret_cast<const HeadGroup*>(packed) + 1ll * row * groups + first_group);
-      for (int tile = 0; pipeline.has(tile); ++tile) {
-        const KeyRow* keys = pipeline.take<true>(tile);
+      for (int tile = 0; pipeline.first_key(tile) < split.end; ++tile) {
+        pipeline.wait(tile);
+        __syncthreads();
+        pipeline.copy(tile + STAGES - 1);
         const int count = query < split.rows ? min(split.end - pipeline.first_key(tile), THREADS) : 0;
 #pragma unroll 1
         for (int first = warp / team * 32; first < count; first += THREADS / team) {
-          const float score = heads.score(keys + first);
+          const float score = heads.score(pipeline.stage(tile) + first);
           if (const int key = first + heads.own_key(); key < count)
             add_score(scores(row, pipeline.first_key(tile) + key), score, first_group);
         }

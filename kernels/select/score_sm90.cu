@@ -8,8 +8,9 @@
 struct Shared {
   HeadGroup heads[INDEX_QUERIES * HELD_GROUPS];
   KeyRow stages[STAGES * THREADS];
+  Mbarrier heads_landed;
 };
-static_assert(sizeof(Shared) == SHARED_BYTES, "as tilings.py reserves");
+static_assert(sizeof(Shared) <= SHARED_BYTES, "as tilings.py reserves");
 
 // A product has 64 heads as its columns, which may be those of several queries.
 constexpr int PRODUCT_QUERIES = 64 / HELD_HEADS;
@@ -70,26 +71,34 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   extern __shared__ __align__(128) char bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(bytes);
   const int first = threadIdx.x / 32 * 32, groups = head_groups(q.heads);
-  for_each_split(plan, rows, [&](const KvSplit& split, bool is_first) {
+  if (threadIdx.x == 0) shared.heads_landed.init(1), fence_proxy_async();
+  unsigned passes = 0;
+  for_each_split(plan, rows, [&](const KvSplit& split, bool) {
     const int queries = __shfl_sync(WHOLE_WARP, split.rows, 0);  // so the compiler knows that a warp agrees
     const int tiles = __shfl_sync(
         WHOLE_WARP, ceil_div(split.end - split.begin - first / WARPGROUP * WARPGROUP, THREADS), 0);
     for (int first_group = 0; first_group < groups; first_group += HELD_GROUPS) {
-      KeyPipeline pipeline{shared.stages, {plan, cache, split}, bool(aligned)};
-      pipeline.start(is_first && !first_group, [&] {
-        for (int query = 0; query < queries; ++query) {
-          const unsigned char* from =
-              packed + ((1ll * split.token + query) * groups + first_group) * sizeof(HeadGroup);
-          for (int at = 16 * threadIdx.x; at < HELD_GROUPS * sizeof(HeadGroup); at += 16 * THREADS)
-            cp_async(shared_address(shared.heads + query * HELD_GROUPS) + at, from + at, true,
-                     l2_policy(false));
-        }
-      });
-      cp_async_wait<STAGES - 2>();
-      fence_proxy_async();
-      __syncthreads();
+      KeyPipeline<STAGES> pipeline{shared.stages, {plan, cache, split}, bool(aligned)};
+      pipeline.prefetch();
+      __syncthreads();  // all are done with the last pass's heads
+      pdl_wait_and_launch_dependents();
+      if (threadIdx.x == 0) {
+        constexpr int BYTES = HELD_GROUPS * sizeof(HeadGroup);
+        const HeadGroup* from =
+            reinterpret_cast<const HeadGroup*>(packed) + 1ll * split.token * groups + first_group;
+        shared.heads_landed.arrive_expect_tx(queries * BYTES);
+        for (int query = 0; query < queries; ++query)
+          tma_load_1d(shared_address(shared.heads) + query * BYTES, from + query * groups, BYTES,
+                      shared.heads_landed, l2_policy(false));
+      }
+      __syncwarp();
+      pipeline.start();
+      shared.heads_landed.wait(passes++);
       for (int tile = 0; tile < tiles; ++tile) {
-        const HeldKeys keys(pipeline.take<false>(tile) + first);
+        pipeline.wait(tile);
+        const HeldKeys keys(pipeline.stage(tile) + first);
+        __syncwarp();
+        pipeline.copy(tile + STAGES);
         const int key = pipeline.first_key(tile) + first + keys.own_key();
 #pragma unroll 1
         for (int query = 0; query < queries; query += PRODUCT_QUERIES) {
@@ -102,7 +111,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
         }
       }
       cp_async_wait<0>();
-      __syncthreads();
     }
   });
   pdl_wait_and_launch_dependents();

@@ -1,44 +1,46 @@
-// A bitonic sort by a block. A thread holds 4 neighbours, so that few steps go through shared memory.
+// Sorts distinct numbers without comparing them: a number's place is how many bits of a bitmap lie before its
+// own.
+//
+// A bitmap of all positions would not fit. So the first has a bit for each value of the numbers' 17 highest
+// bits, and each further one has a word for every bit that the last one has set, and tells 5 more bits apart.
 #pragma once
 
-#include "common/vector.cuh"
+#include "select/radix.cuh"
 
-// Sorts the first `count` values, for which there is room up to the next power of two, and at least 128.
-// The block must have passed a barrier since they were written.
+static_assert(MAX_TOPK == 4 * THREADS, "a thread has a vector of the bitmap");
+
+// The block calls it after a barrier, with `count` numbers below 2**31 in room for MAX_TOPK.
 __device__ inline void sort_in_shared(unsigned* values, int count) {
-  const int size = max(1 << 32 - __clz(max(count, 1) - 1), 128), first = 4 * threadIdx.x;
-  uint4* vectors = reinterpret_cast<uint4*>(values);
-  if (first < size) {
-    const uint4 given = vectors[threadIdx.x];
-    unsigned x[4] = {given.x, given.y, given.z, given.w};
+  __shared__ alignas(8) unsigned short before[MAX_TOPK];  // each word
+  unsigned own[4], places[4], all = 0;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) x[i] = first + i < count ? x[i] : ~0u;
-    const auto order = [&](int i, int j, bool rising) {
-      const unsigned low = min(x[i], x[j]), high = max(x[i], x[j]);
-      x[i] = rising ? low : high, x[j] = rising ? high : low;
-    };
-    order(0, 1, true), order(2, 3, false);
-    for (int run = 4; run <= size; run *= 2) {
-      const bool rising = !(first & run);
-      for (int apart = run / 8; apart; apart /= 2) {  // in threads
-        const bool keeps_low = !(threadIdx.x & apart) == rising;
-        const auto keep = [&](unsigned& own, unsigned other) {
-          own = keeps_low ? min(own, other) : max(own, other);
-        };
-        if (apart < 32) {
+  for (int i = 0; i < 4; ++i)
+    all |= own[i] = threadIdx.x + i * THREADS < count ? values[threadIdx.x + i * THREADS] : 0;
+  const auto each = [&](auto visit) {
 #pragma unroll
-          for (unsigned& own : x) keep(own, __shfl_xor_sync(WHOLE_WARP, own, apart));
-          continue;
-        }
-        vectors[threadIdx.x] = {x[0], x[1], x[2], x[3]};
-        named_barrier_sync(1, size / 4);
-        const uint4 other = vectors[threadIdx.x ^ apart];
-        named_barrier_sync(1, size / 4);
-        keep(x[0], other.x), keep(x[1], other.y), keep(x[2], other.z), keep(x[3], other.w);
-      }
-      order(0, 2, rising), order(1, 3, rising), order(0, 1, rising), order(2, 3, rising);
-    }
-    vectors[threadIdx.x] = {x[0], x[1], x[2], x[3]};
+    for (int i = 0; i < 4; ++i)
+      if (threadIdx.x + i * THREADS < count) visit(own[i], places[i]);
+  };
+  int shift = 0;
+  while (__syncthreads_or(all >> shift >= 32 * MAX_TOPK)) shift += 5;
+  each([&](unsigned value, unsigned& word) { word = value >> shift >> 5; });
+  for (; shift >= 0; shift -= 5) {
+    uint4& words = reinterpret_cast<uint4*>(values)[threadIdx.x];
+    words = {};
+    __syncthreads();
+    each([&](unsigned value, unsigned word) { atomicOr(values + word, 1u << (value >> shift) % 32); });
+    __syncthreads();
+    const uint4 bits = words;
+    const int one = __popc(bits.x), two = one + __popc(bits.y), three = two + __popc(bits.z);
+    int total = 0;
+    const unsigned first = sum_before(three + __popc(bits.w), total) * 0x10001;
+    reinterpret_cast<uint2*>(before)[threadIdx.x] = {first + (one << 16), first + two + (three << 16)};
+    __syncthreads();
+    each([&](unsigned value, unsigned& word) {
+      word = before[word] + __popc(values[word] & (1u << (value >> shift) % 32) - 1);
+    });
+    __syncthreads();
   }
+  each([&](unsigned value, unsigned place) { values[place] = value; });
   __syncthreads();
 }

@@ -55,6 +55,18 @@ def test_rows_that_are_narrowed_never_once_and_several_times(device, k):
     check_topk(device, 1, hard_rows(1, max(lengths))[::-1], lengths, k)
 
 
+@pytest.mark.parametrize("interleave", [2**16, 2**22, 2**28])
+def test_positions_far_apart_are_sorted(device, interleave):
+    scores = np.random.default_rng(0).standard_normal((4, 300), np.float32)
+
+    def body(group):
+        top = dcp.global_topk(put(group, scores[group.rank][None]), [300], 700, group, interleave=interleave)
+        ranks, indices = np.divmod(best(scores.ravel(), 700), 300)
+        assert host(top)[0].tolist() == (ranks * interleave + indices).tolist()
+
+    run(4, body, device)
+
+
 def test_more_rows_than_a_block_has_threads(device):
     scores, lengths = np.tile(hard_rows(2, 33000)[-1], (1030, 1)), [9] * 1028 + [33000] * 2
     check_topk(device, 2, scores.astype("bfloat16"), lengths, 4)

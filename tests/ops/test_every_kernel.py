@@ -157,7 +157,13 @@ def test_topk_with_other_ranks(has_peers, ran, monkeypatch):
     with free_wire_group(2) as group:
         scores = put(group, [np.arange(17000), np.zeros(17000)])
         top = host(dcp.global_topk(scores, [17000, 5000], 4096, group))
-    assert (top // 2).tolist() == [np.arange(first, first + 2048).repeat(2).tolist() for first in (14952, 0)]
+    for row, first in zip(
+        top, (14952, 0), strict=True
+    ):  # a free wire's all-gather repeats this rank's positions
+        expected = (
+            range(2 * first, 2 * first + 4096) if has_peers else range(2 * first + 1, 2 * first + 4096, 2)
+        )
+        assert row[: len(expected)].tolist() == list(expected)
     assert ran - {"send"} == {"narrow", *(["exchange_topk"] if has_peers else ["local_topk", "global_topk"])}
 
 

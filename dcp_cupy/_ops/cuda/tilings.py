@@ -138,7 +138,8 @@ def _scorer(device: Device, g: Geometry, threads: int, ctas_per_sm: int, fixed_b
 
 
 def score_sm90(device: Device, g: Geometry) -> Tiling:
-    return _scorer(device, g, 256, 1, INDEX_QUERIES * held_heads(g) * (2 * round_up(g.qk_dim, 64) + 16))
+    heads_bytes = INDEX_QUERIES * held_heads(g) * (2 * round_up(g.qk_dim, 64) + 16)
+    return _scorer(device, g, 256, 1, heads_bytes + _SMALL_BYTES)
 
 
 def score_mma(device: Device, g: Geometry) -> Tiling:
