@@ -15,12 +15,13 @@ __device__ inline T sum_through_lane(T x) {
 
 template <class T>
 __device__ inline T sum_of_warp(T x) {
-#if __CUDA_ARCH__ >= 800
-  if (sizeof(T) == 4) return __reduce_add_sync(WHOLE_WARP, int(x));
-#endif
   for (int bit = 1; bit < 32; bit *= 2) x += __shfl_xor_sync(WHOLE_WARP, x, bit);
   return x;
 }
+
+#if __CUDA_ARCH__ >= 800
+__device__ inline int sum_of_warp(int x) { return __reduce_add_sync(WHOLE_WARP, x); }
+#endif
 
 // The sum of `x` over the threads before this one, on top of `total`, which then grows by the whole block's.
 // Every thread must call it.

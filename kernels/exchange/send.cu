@@ -45,7 +45,7 @@ struct JoinedRows {
 // `planned` ones, if that is given, are padding and stay behind.
 __device__ void gather(const JoinedRows& q, const Chunks& chunks, int channels, const int* planned,
                        int first_row, const SymmetricBuffer& buffer, const View<Elem, 4>& out) {
-  const int tokens = planned ? *planned : first_row + chunks.tokens;
+  const int tokens = planned ? *planned - first_row : 0;
   // When a chunk is smaller than the block, the spare threads divide the ranks.
   const int first_rank = threadIdx.x >> chunks.log2_vectors, step = THREADS >> chunks.log2_vectors;
   const auto is_peer = [&](int rank) { return rank < buffer.ranks && rank != buffer.rank; };
@@ -56,8 +56,8 @@ __device__ void gather(const JoinedRows& q, const Chunks& chunks, int channels, 
     channel.start();
     const bool takes_part = vec.exists && first_rank < buffer.ranks;
     const uint4 mine = takes_part ? q.load(vec) : splat(0);
-    if (first_row + ChunkVector(chunks, chunk, 0).token >= tokens) return false;
-    if (!takes_part || first_row + vec.token >= tokens) return true;
+    if (planned && ChunkVector(chunks, chunk, 0).token >= tokens) return false;
+    if (!takes_part || (planned && vec.token >= tokens)) return true;
 #pragma unroll 1
     for (int rank = first_rank; rank < buffer.ranks; rank += step)
       if (rank != buffer.rank) channel.send(rank, vec.vector_at, mine);

@@ -37,10 +37,11 @@ struct List {
 
   __device__ bool has_scores() const { return !level && !ranking.gathered; }
 
+  __device__ const Candidate* narrowed() const { return ranking.lists + (row * ranking.pitch + start); }
+
   __device__ const Candidate* address(unsigned i) const {
     const Ranking& r = ranking;
-    const long long in_gathered = (1ll * (i / r.k) * r.rows + row) * r.k.value + i % r.k;
-    return level ? r.lists + row * r.pitch + start + i : r.gathered + in_gathered;
+    return level ? narrowed() + i : r.gathered + (1ll * (i / r.k) * r.rows + row) * r.k.value + i % r.k;
   }
 
   __device__ Candidate operator[](unsigned i) const {
@@ -67,7 +68,7 @@ struct List {
     const bool has_all = left + threadIdx.x % 32 >= 32 * OWN_KEYS;  // in the whole warp
     if (!has_scores()) {
       if (has_all && level)
-        load_all([from = address(first)](int i) { return unsigned(from[i] >> 32); });
+        load_all([from = narrowed() + first](int i) { return unsigned(from[i] >> 32); });
       else
         load_some([&](unsigned i) { return unsigned(*address(i) >> 32); });
     } else if (has_all && ranking.scores.stride[1] == sizeof(Elem)) {
@@ -113,6 +114,7 @@ struct Winners {
   }
 
   __device__ void write(Candidate* to) const {
+#pragma unroll 1
     for (int place = threadIdx.x; place < list.ranking.k.value; place += THREADS) to[place] = (*this)[place];
   }
 };

@@ -40,27 +40,14 @@ struct KeyPipeline {
   KeyRow* stages;
   PagedRows paged;
   bool aligned;
-  int2 next;  // this thread's key of the next tile to copy
+  int2 next = find(0);  // this thread's key of the next tile to copy
 
   __device__ KeyRow* stage(int tile) const { return stages + unsigned(tile) % STAGES * THREADS; }
   __device__ int first_key(int tile) const { return paged.split.begin + tile * THREADS; }
   __device__ int2 find(int tile) const { return paged.find(first_key(tile) + threadIdx.x); }
 
-  // Only L2 may be touched before the previous kernel has ended.
-  __device__ void prefetch() const {
-    int2 found[AHEAD];
-#pragma unroll
-    for (int tile = 0; tile < AHEAD; ++tile) found[tile] = find(tile);
-#pragma unroll
-    for (const int2& each : found) {
-      const IndexKey key = key_at(paged, each);
-      for (int at = 0; key.values && at < VALUE_BYTES; at += 128) prefetch_to_l2(key.values + at);
-      if (key.scales && threadIdx.x % 8 == 0) prefetch_to_l2(key.scales);
-    }
-  }
-
+  // Call it after pdl_wait(). The page ids of the first tile are asked for before, on construction.
   __device__ void start() {
-    next = find(0);
 #pragma unroll 1
     for (int tile = 0; tile < AHEAD; ++tile) copy(tile);
   }

@@ -51,6 +51,7 @@ struct RowExchange {
         return first < step && vector < room && done + 4 * vector < total;
       };
       if (first == 0) channel.send(rank, used, uint2{unsigned(count), 0});
+#pragma unroll 1
       for (int vector = first; has(vector, count); vector += step)
         channel.send(rank, at(vector), reinterpret_cast<const uint4*>(indices + done)[vector]);
 
@@ -60,6 +61,7 @@ struct RowExchange {
       const int counted = channel.failed ? 0 : min(header.x, MAX_TOPK), through = sum_through_lane(counted);
       const int theirs = __shfl_sync(WHOLE_WARP, counted, rank), end = __shfl_sync(WHOLE_WARP, through, rank);
       const int total = __shfl_sync(WHOLE_WARP, through, 31);
+#pragma unroll 1
       for (int vector = first; has(vector, theirs); vector += step) {
         uint4 data;
         channel.await([&] { return arrived(data = channel.peek_vector(rank, at(vector))) ? -1 : rank; });

@@ -74,21 +74,24 @@ struct KeyTile {
   // failed exchange can they be more than `most`, and then there are none.
   __device__ int compact(unsigned least, int most, int* winners) const {
     // The ballots hand each thread the verdicts on 16 keys in a row.
-    unsigned wins = 0;
+    __shared__ alignas(16) unsigned ballots[WARPS][OWN_KEYS];
+    unsigned found[OWN_KEYS];
 #pragma unroll
-    for (int j = 0; j < OWN_KEYS; ++j) {
-      const unsigned ballot = __ballot_sync(WHOLE_WARP, keys[j] >= least);
-      if (threadIdx.x % 32 / 2 == j) wins = ballot;
-    }
-    wins = wins >> threadIdx.x % 2 * 16 & 0xffff;
+    for (int j = 0; j < OWN_KEYS; ++j) found[j] = __ballot_sync(WHOLE_WARP, keys[j] >= least);
+#pragma unroll
+    for (int j = 0; j < OWN_KEYS; ++j)
+      if (threadIdx.x % 32 == 0) ballots[threadIdx.x / 32][j] = found[j];
+    __syncwarp();
+    unsigned wins = reinterpret_cast<const unsigned short*>(ballots)[threadIdx.x];
     int total = 0;
-    const int own = __popc(wins), before = sum_before(own, total);
-    int* to = winners + before;
-    if (before + own > most) wins = 0;
-#pragma unroll
-    for (int i = 0; i < OWN_KEYS; ++i)
-      if (wins >> i & 1) *to++ = OWN_KEYS * threadIdx.x + i;
+    const int own = __popc(wins), end = sum_before(own, total) + own;
+    if (total > most) return 0;
+#pragma unroll 1
+    for (int* to = winners + end; wins;) {
+      const int last = 31 - __clz(wins);
+      *--to = OWN_KEYS * threadIdx.x + last, wins ^= 1 << last;
+    }
     __syncthreads();
-    return total > most ? 0 : total;
+    return total;
   }
 };

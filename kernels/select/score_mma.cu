@@ -61,7 +61,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     const int query = warp % team, row = split.token + min(query, split.rows - 1);
     for (int first_group = 0; first_group < groups; first_group += HELD_GROUPS) {
       KeyPipeline<STAGES - 1> pipeline{stages, {plan, cache, split}, bool(aligned)};
-      pipeline.prefetch();
       pdl_wait_and_launch_dependents();
       pipeline.start();
       HeldHeads heads;

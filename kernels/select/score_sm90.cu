@@ -32,7 +32,8 @@ struct HeldKeys {
     }
   }
 
-  __device__ void score(const HeadGroup* heads, float (&scores)[PRODUCT_QUERIES]) const {
+  template <class Meanwhile>
+  __device__ void score(const HeadGroup* heads, float (&scores)[PRODUCT_QUERIES], Meanwhile meanwhile) const {
     float dots[2][8][4], sums[PRODUCT_QUERIES][4] = {};
     const auto start = [&](int half) {
       wgmma_start(dots[half], [&] {
@@ -45,15 +46,16 @@ struct HeldKeys {
       });
     };
     start(0), start(1);
-    float2 weights[8];
-#pragma unroll
-    for (int n = 0; n < 8; ++n)
-      weights[n] = reinterpret_cast<const float2*>(heads[n].weights)[threadIdx.x % 4];
+    meanwhile();
     const auto add = [&](int half) {
 #pragma unroll
-      for (int i = 0; i < 32; ++i) {
-        float& sum = sums[i / 4 / HELD_GROUPS][2 * half + i % 4 / 2];
-        sum = fmaf(i % 2 ? weights[i / 4].y : weights[i / 4].x, relu(dots[half][i / 4][i % 4]), sum);
+      for (int n = 0; n < 8; ++n) {
+        const float2 weights = reinterpret_cast<const float2*>(heads[n].weights)[threadIdx.x % 4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          float& sum = sums[n / HELD_GROUPS][2 * half + i / 2];
+          sum = fmaf(i % 2 ? weights.y : weights.x, relu(dots[half][n][i]), sum);
+        }
       }
     };
     wgmma_finish<1>(dots[0]), add(0);
@@ -79,7 +81,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
         WHOLE_WARP, ceil_div(split.end - split.begin - first / WARPGROUP * WARPGROUP, THREADS), 0);
     for (int first_group = 0; first_group < groups; first_group += HELD_GROUPS) {
       KeyPipeline<STAGES> pipeline{shared.stages, {plan, cache, split}, bool(aligned)};
-      pipeline.prefetch();
       __syncthreads();  // all are done with the last pass's heads
       pdl_wait_and_launch_dependents();
       if (threadIdx.x == 0) {
@@ -98,12 +99,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
         pipeline.wait(tile);
         const HeldKeys keys(pipeline.stage(tile) + first);
         __syncwarp();
-        pipeline.copy(tile + STAGES);
         const int key = pipeline.first_key(tile) + first + keys.own_key();
 #pragma unroll 1
         for (int query = 0; query < queries; query += PRODUCT_QUERIES) {
           float found[PRODUCT_QUERIES];
-          keys.score(shared.heads + query * HELD_GROUPS, found);
+          keys.score(shared.heads + query * HELD_GROUPS, found, [&] {
+            if (query == 0) pipeline.copy(tile + STAGES);
+          });
 #pragma unroll
           for (int i = 0; i < PRODUCT_QUERIES; ++i)
             if (query + i < queries && key < split.end)

@@ -36,9 +36,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   Winners(list).write(candidates + 1ll * blockIdx.x * ranking.k.value);
 }
 
-__device__ void write_row(const unsigned* positions, int count, int k, const View<int, 2>& out, int row) {
-  for (int place = threadIdx.x; place < k; place += THREADS)
-    out(row, place) = place < count ? int(positions[place]) : -1;
+template <class Position>
+__device__ void write_row(const View<int, 2>& out, int row, int count, int k, Position position_at) {
+#pragma unroll 1
+  for (unsigned place = threadIdx.x; place < k; place += THREADS)
+    out(row, place) = place < count ? position_at(place) : -1;
 }
 
 // One rank's scores are in the order of their positions, so only gathered candidates need sorting.
@@ -47,11 +49,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   pdl_wait_and_launch_dependents();
   const List list = List::of(ranking, blockIdx.x);
   const Winners winners(list);
-  unsigned* positions = reinterpret_cast<unsigned*>(winners.indices);
+  const auto position_at = [&](int place) { return position_of(winners[place]); };
+  if (!ranking.gathered) return write_row(out, blockIdx.x, winners.count, ranking.k.value, position_at);
+  int* positions = winners.indices;
   for (int place = threadIdx.x; place < winners.count; place += THREADS)
-    positions[place] = position_of(winners[place]);
-  if (ranking.gathered) __syncthreads(), sort_in_shared(positions, winners.count);
-  write_row(positions, winners.count, ranking.k.value, out, blockIdx.x);
+    positions[place] = position_at(place);
+  __syncthreads();
+  sort_in_shared(reinterpret_cast<unsigned*>(positions), winners.count);
+  write_row(out, blockIdx.x, winners.count, ranking.k.value, [&](int place) { return positions[place]; });
 }
 
 // If a wait expires, the row selects nothing.
@@ -66,6 +71,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     RowExchange peers{channel, buffer.ranks, buffer.rank};
     const List list = List::of(ranking, row);
     const Winners own(list, 0, [&](int* counts) { peers.add_up(counts); });
+#pragma unroll 1
     for (int place = threadIdx.x; list.level && place < own.count; place += THREADS)
       own.indices[place] = local_index(ranking.dealing, position_of(own[place]));
     __syncthreads();
@@ -74,7 +80,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     });
     const int count = __syncthreads_or(channel.failed) ? 0 : min(total, k);
     sort_in_shared(positions, count);
-    write_row(positions, count, k, out, row);
+    write_row(out, row, count, k, [&](int place) { return int(positions[place]); });
     return true;
   });
 }

@@ -129,22 +129,28 @@ def held_heads(g: Geometry) -> int:
     return next((heads for heads in (16, 32) if heads >= min(g.q_heads, most)), most)
 
 
-def _scorer(device: Device, g: Geometry, threads: int, ctas_per_sm: int, fixed_bytes: int) -> Tiling:
-    stage_bytes = threads * (index_bytes(g.format, round_up(g.qk_dim, 64))[0] + 16)
-    room = device.shared_bytes // ctas_per_sm - fixed_bytes - _SMALL_BYTES
-    stages = min(5, max(2, room // stage_bytes))
-    defines, shared_bytes = (("THREADS", threads), ("STAGES", stages)), fixed_bytes + stages * stage_bytes
-    return Tiling(ctas_per_sm * device.sms, INDEX_QUERIES, 1, 128, 0, 128, shared_bytes, defines)
+def _scorer(g: Geometry, ctas: int, threads: int, stages: int, fixed_bytes: int = 0) -> Tiling:
+    shared_bytes = fixed_bytes + stages * threads * _index_row_bytes(g)
+    return Tiling(
+        ctas, INDEX_QUERIES, 1, 128, 0, 128, shared_bytes, (("THREADS", threads), ("STAGES", stages))
+    )
+
+
+def _index_row_bytes(g: Geometry) -> int:
+    return index_bytes(g.format, round_up(g.qk_dim, 64))[0] + 16
 
 
 def score_sm90(device: Device, g: Geometry) -> Tiling:
+    """More stages are slower: a warp with many copies under way stalls at the next, and cannot multiply."""
     heads_bytes = INDEX_QUERIES * held_heads(g) * (2 * round_up(g.qk_dim, 64) + 16)
-    return _scorer(device, g, 256, 1, heads_bytes + _SMALL_BYTES)
+    return _scorer(g, device.sms, 256, 2, heads_bytes + _SMALL_BYTES)
 
 
 def score_mma(device: Device, g: Geometry) -> Tiling:
     """Two CTAs share an SM where they fit, so that one multiplies while the other waits at a barrier."""
-    return _scorer(device, g, 32 * INDEX_QUERIES, 2, 0)
+    threads = 32 * INDEX_QUERIES
+    has_room = 3 * threads * _index_row_bytes(g) <= device.shared_bytes // 2 - _SMALL_BYTES
+    return _scorer(g, 2 * device.sms, threads, 3 if has_room else 2)
 
 
 def score_portable(device: Device, g: Geometry) -> Tiling:
