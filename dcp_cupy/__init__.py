@@ -9,6 +9,7 @@ from dcp_cupy._attention.indexer import Indexer
 from dcp_cupy._attention.layer import Attention
 from dcp_cupy._attention.page_pool import PagePool
 from dcp_cupy._attention.paged_layer import Cache
+from dcp_cupy._attention.source import Source
 from dcp_cupy._attention.spec import GQA, MLA
 from dcp_cupy._errors import ArenaError, GroupError
 from dcp_cupy._exchange.combine import combine, merge_states
@@ -40,6 +41,7 @@ __all__ = [
     "Indexer",
     "Layout",
     "PagePool",
+    "Source",
     "combine",
     "connect",
     "from_dlpack",

@@ -8,6 +8,8 @@ MAX_PEERS = 32  # ranks that can use peer memory
 MAX_TOPK = 4096
 TOPK_TILE = 16384  # scores that a block of top-k holds in registers
 INDEX_QUERIES = 4  # of a request, that share the indexer's pass over its keys
+MAX_TREE = 64  # nodes of a draft tree, and tokens of an accepted path
+MAX_CACHES = 32  # that one launch of `accept` moves tokens in
 MAX_CTAS = 1024  # of an attention kernel
 MAX_STATES = 32  # that one launch of `merge_states` takes
 MAX_TARGETS = 4  # arrays that one launch of `deinterleave` fills
@@ -17,5 +19,6 @@ SEND_BLOCKS_PER_SM, MERGE_BLOCKS_PER_SM = 3, 2  # their launch bounds
 STATS_BYTES = 8  # a softmax's peak and sum, in float32
 CHUNK_BYTES = BLOCK_THREADS * (16 + STATS_BYTES)  # in peer memory: a vector and statistics for each thread
 
-TOKEN_WORDS, WORK_TILE_WORDS, CTA_RANGE_WORDS = 4, 8, 12  # the sizes of the schedule's structs
+# The sizes of a plan's structs.
+HEADER_WORDS, SLOT_WORDS, MASK_WORDS, QUERY_WORDS, WORK_TILE_WORDS, CTA_RANGE_WORDS = 3, 2, 4, 12, 8, 12
 LADDER_STEPS = 8  # ways to cut one message, each for half the rows of the last

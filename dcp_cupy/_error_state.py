@@ -17,7 +17,9 @@ class Status(enum.IntEnum):
 
     SILENT_RANK = 0  # 1 + a rank that a kernel gave up waiting for
     GIVE_UP = 1  # from the host: stop waiting for peers
-    TOO_FEW_ROWS, PAGE_OUTSIDE, BAD_INDEX, BAD_LENGTH, BAD_REJECTED = range(2, 7)
+    TOO_FEW_ROWS, PAGE_OUTSIDE, BAD_INDEX, BAD_LENGTH, BAD_REJECTED, BAD_RANGE, BAD_PARENT, BAD_PATH = range(
+        2, 10
+    )
 
 
 _COMPLAINTS = {
@@ -27,6 +29,11 @@ _COMPLAINTS = {
     Status.BAD_LENGTH: "local_lens must be from 0 to the width of scores, but one was not; it was clipped",
     Status.BAD_REJECTED: "rejected must be from 0 to a request's earlier tokens, but one was not; "
     "it was clipped",
+    Status.BAD_RANGE: "key_range must lie from 0 to a request's length, but one did not; its row is empty",
+    Status.BAD_PARENT: "parents must be -1 or an earlier query, and form a chain in a request of over 64 "
+    "queries, but one did not; its row is empty",
+    Status.BAD_PATH: "a row of path must hold ascending indices of its request's tokens and then -1, but one "
+    "did not; nothing of that request was moved",
 }
 _SILENT_RANK = int(Status.SILENT_RANK)  # read in every call, and an enum is slow to look up
 _SPIN_SECONDS = 0.02

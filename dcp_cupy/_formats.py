@@ -7,8 +7,10 @@ source and its row in _ops/cuda/kernels.py say so.
 from dataclasses import dataclass
 
 from dcp_cupy._arrays import one_of
+from dcp_cupy._constants import ROPE_DIM
 
-Scales = tuple[float, float]  # of a whole cache's keys, and of its values
+Scale = float | tuple[float, ...]  # for a whole cache, or for each of its KV heads
+Scales = tuple[Scale, Scale]  # of the keys, and of the values
 UNSCALED = (1.0, 1.0)
 INDEX_BLOCK = 32  # values that share a scale in mxfp4
 
@@ -20,6 +22,8 @@ class Format:
     layers: tuple[str, ...]
     has_cache_scales: bool = False  # whether it takes `k_scale` and `v_scale`
     row_bytes: int = 0  # if it holds DeepSeek's latent and rope part as one row
+    rope_dim: int = ROPE_DIM  # of such a row
+    scale_bytes: int = 0  # if such a row has its scales in a second array
 
 
 FORMATS = (
@@ -27,9 +31,14 @@ FORMATS = (
     FP8 := Format("FP8", "fp8", ("GQA", "MLA"), has_cache_scales=True),
     FP8_DS_MLA := Format("FP8_DS_MLA", "fp8_ds_mla", ("MLA",), row_bytes=656),
     NVFP4_DS_MLA := Format("NVFP4_DS_MLA", "nvfp4_ds_mla", ("MLA",), row_bytes=352),
+    FP8_DS_V4 := Format("FP8_DS_V4", "fp8_ds_v4", ("MLA",), row_bytes=576, rope_dim=0, scale_bytes=8),
     INDEX_FP8 := Format("INDEX_FP8", "fp8", ("Indexer",)),
     INDEX_MXFP4 := Format("INDEX_MXFP4", "mxfp4", ("Indexer",)),
 )
+
+
+def has_head_scales(scales: Scales) -> bool:
+    return isinstance(scales[0], tuple) or isinstance(scales[1], tuple)
 
 
 def names_for(layer: str) -> list[str]:

@@ -185,7 +185,7 @@ class Call:
         returns: the Ref, or the Refs, that the caller gets.
         operation: if the call is collective, its name in errors.
         rows: for a layer, the name and the rows of the input that must hold the planned tokens.
-        stores: for a layer, whether it writes new tokens into the cache.
+        stores: for each cache of a layer, the same of the input that holds its new tokens, or None.
     """
 
     def __init__(self, check: Check, slots: Slots, arguments: Sequence[Any], options: Sequence[Any]) -> None:
@@ -193,7 +193,7 @@ class Call:
         self.returns: Any = None
         self.operation: str | None = None
         self.rows: tuple[str, int] | None = None
-        self.stores = False
+        self.stores: list[tuple[str, int] | None] = []
         self._xp, self._launches = slots.ops.xp, LaunchList(len(slots.arrays))
         # Two slots, the distances between their addresses at which they may overlap, and their names.
         self.apart: list[tuple[int, int, int, int, tuple[str, str]]] = []

@@ -10,6 +10,7 @@ from dcp_cupy._arrays import INT32_MAX, Array, DType, round_up
 from dcp_cupy._constants import NO_WINDOW
 from dcp_cupy._formats import PLAIN, Format
 from dcp_cupy._layout import Layout, local_lens
+from dcp_cupy._masks import MaskRule, Masks, resolve
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class Geometry:
     max_context: int
     format: Format = PLAIN
     fp8_queries: bool = False  # whether queries are rounded to e4m3
+    rel_bias: bool = False  # whether a call has one; like the next, it picks a variant of the same kernel
+    head_scales: bool = False  # whether a cache has scales for each KV head
     max_topk: int = 0  # the most keys that sparse attention may name for a query
     chunk_rows: int = INT32_MAX  # the most query rows that attend at once
     split_bytes: int | None = None  # the most scratch that splitting the keys may take
@@ -79,9 +82,12 @@ class Step:
         key_counts: without pages, how many keys each request has here, which may be fewer than `seq_lens`.
             A query may then come before them all, at a position below 0.
         row_ends: where each request's rows end in the batch.
+        store_lens, store_ends, stores: as `q_lens`, `row_ends` and `tokens`, for the tokens that are stored.
+        rule: the mask that `plan` was given, if any.
+        masks: the same worked out, if that has been needed. Without either, the step is causal.
         table_starts: where each request's page ids start, or without pages its keys, and where the last end.
         top_page: the highest page id in use, if the host knows it.
-        is_exact: if not, the device has yet to subtract rejected tokens from `seq_lens`.
+        is_exact: if not, only the device knows the rejected tokens or the masks.
         overwrite: if storing the step's tokens would destroy one that is still seen, the error's text.
     """
 
@@ -89,44 +95,91 @@ class Step:
     top_page = -1
     is_exact = True
     overwrite = ""
+    rule: MaskRule | None = None
 
-    def __init__(self, seq_lens: Array, q_lens: Array, key_counts: Array = None) -> None:
-        self.seq_lens, self.q_lens, self.key_counts = seq_lens, q_lens, key_counts
+    def __init__(
+        self, seq_lens: Array, q_lens: Array, key_counts: Array = None, masks: Masks | None = None
+    ) -> None:
+        self.seq_lens, self.q_lens, self.key_counts, self.masks = seq_lens, q_lens, key_counts, masks
         if key_counts is not None:
             self.table_starts = np.concatenate([[0], key_counts.cumsum()])
         self.row_ends = q_lens.cumsum()
         self.tokens = int(self.row_ends[-1]) if len(q_lens) else 0
         self.most_queries = largest(q_lens)
+        self.store_lens, self.store_ends, self.stores = q_lens, self.row_ends, self.tokens
+
+    def set_store_lens(self, store_lens: Array) -> None:
+        self.store_lens, self.store_ends, self.stores = store_lens, store_lens.cumsum(), int(store_lens.sum())
+
+    @property
+    def has_store_lens(self) -> bool:
+        return self.store_lens is not self.q_lens
+
+    @property
+    def has_ranges(self) -> bool:
+        """Whether the host knows of a `key_range`, under which a query may see any positions or none."""
+        return self.is_exact and self.rule is not None and self.rule.end is not None
 
     @cached_property
     def first_rows(self) -> Array:
         return self.row_ends - self.q_lens
 
+    @cached_property
+    def requests(self) -> Array:
+        """Each row's."""
+        return np.arange(len(self.q_lens)).repeat(self.q_lens)
+
+    def positions(self) -> Array:
+        return np.arange(self.tokens) + (self.seq_lens - self.row_ends)[self.requests]
+
+    def all_masks(self, scoring: Scoring) -> Masks:
+        """Those of an exact step, even if it is causal."""
+        if self.masks is not None:
+            return self.masks
+        index, length = ragged(self.q_lens)[1], self.seq_lens[self.requests]
+        masks = resolve(self.rule or MaskRule(), self.positions(), index, length, scoring.window)
+        if self.rule:
+            self.masks = masks
+        return masks
+
+    def masks_in(self, scoring: Scoring, rows: slice) -> Masks | None:
+        """None if they are causal."""
+        return self.all_masks(scoring).rows(rows) if self.rule or self.masks else None
+
     def only_rows(self, first: int, count: int) -> "Step":
-        """The step of the queries in these rows alone."""
+        """The step of the queries in these rows alone. Any `rule` must have been worked out."""
         if first == 0 and count >= self.tokens:
             return self
         before, upto = clip_runs(self.first_rows, self.q_lens, first, count)
-        return Step(self.seq_lens - self.q_lens + upto, upto - before, self.key_counts)
+        masks = self.masks and self.masks.rows(slice(first, first + count))
+        return Step(self.seq_lens - self.q_lens + upto, upto - before, self.key_counts, masks)
 
     def own_tokens(self, g: Geometry) -> tuple[Array, Array, Array]:
         """The row, the request and the local index of each new token that this rank owns."""
-        request = np.arange(len(self.q_lens)).repeat(self.q_lens)
-        position = np.arange(self.tokens) + (self.seq_lens - self.row_ends)[request]
+        request = np.arange(len(self.store_lens)).repeat(self.store_lens)
+        position = np.arange(self.stores) + (self.seq_lens - self.store_ends)[request]
         (rows,) = (g.layout.owner(position) == g.rank).nonzero()
         return rows, request[rows], local_lens(g.layout, position[rows], g.rank)
 
     def context(self, scoring: Scoring) -> tuple[Array, Array]:
-        """The first position that any of a request's queries sees, and how many they see."""
-        starts = scoring.first_visible(self.seq_lens - self.q_lens)
-        return starts, (self.seq_lens - starts) * (self.q_lens > 0)
+        """The first position that any of a request's queries sees, and how many lie up to the last."""
+        if not self.has_ranges:
+            starts = scoring.first_visible(self.seq_lens - self.q_lens)
+            return starts, (self.seq_lens - starts) * (self.q_lens > 0)
+        _, begin, end, _ = self.all_masks(scoring)
+        starts, ends, sees = self.seq_lens.copy(), np.zeros_like(self.seq_lens), begin < end
+        np.minimum.at(starts, self.requests[sees], begin[sees])
+        np.maximum.at(ends, self.requests[sees], end[sees])
+        return starts, np.maximum(ends - starts, 0)
 
-    def visible_keys(self, g: Geometry, request: Array, position: Array) -> tuple[Array, Array]:
-        """The local keys [begin, end) that a query of this request at this position sees."""
-        bounds = np.array([g.scoring.first_visible(position), np.maximum(position + 1, 0)])
-        if not g.paged:
-            return tuple(np.minimum(bounds, self.key_counts[request]))
-        return tuple(local_lens(g.layout, bounds, g.rank))
+    def keys_before(self, g: Geometry, request: Array, position: Array) -> Array:
+        """How many keys this rank has of a request's positions before `position`."""
+        position = np.maximum(position, 0)
+        return (
+            local_lens(g.layout, position, g.rank)
+            if g.paged
+            else np.minimum(position, self.key_counts[request])
+        )
 
 
 def largest(values: Array) -> int:

@@ -2,18 +2,36 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from dcp_cupy._arena import Request, footprint
-from dcp_cupy._arrays import Array
 from dcp_cupy._attention import workspace
-from dcp_cupy._attention.queries import as_sent, deliver, picks_scratch, widening_scratch
+from dcp_cupy._attention.queries import (
+    as_sent,
+    attend,
+    deliver,
+    deliver_bias,
+    picks_scratch,
+    store_for,
+    widening_scratch,
+)
+from dcp_cupy._attention.source import Keys
 from dcp_cupy._exchange.merge import Job, merge_ranks
 from dcp_cupy._exchange.reserve import load_kernels, merge_bytes
 from dcp_cupy._exchange.strategy import choose
 from dcp_cupy._groups.context import Context
 from dcp_cupy._launches import LaunchList
-from dcp_cupy._ops.operands import Pages, Picks, Queries, Result, Rows, Store
+from dcp_cupy._ops import Attender
+from dcp_cupy._ops.operands import Queries, Result, Rows, Store
 from dcp_cupy._step import Geometry
+
+
+class Reader(NamedTuple):
+    """A cache, and what attends over it."""
+
+    attender: Attender
+    keys: Keys
+    variant: int
 
 
 class Decoder:
@@ -45,28 +63,42 @@ class Decoder:
         ctx.arena._reserve(workspace_bytes or self._scratch_bytes, **sizes)
 
     def build(
-        self, launches: LaunchList, q: Queries, kv: Sequence[Array], pages: Pages, indices: Array,
-        variant: int, scatter: bool, result: Result,
-    ) -> None:  # fmt: skip
-        """A decode layer's whole sequence. It is done once for each chunk of rows that fits the workspace."""
-        ctx, g, attender, (batch, heads, _) = self._ctx, self._geometry, self.attender, q.parts[0].shape
-        scaled = pages.for_queries(q)
-        for first in range(0, batch, g.chunk_rows):
-            chunk, rows = slice(first, first + g.chunk_rows), Rows(first, batch)
-            merged = result.rows(chunk)
-            with launches.scope(*self._scratch(len(merged.out), heads)) as (own, queries, picked, out, stats):
-                # 1. Store the new tokens and gather the queries. The first chunk stores for all, since a
-                # request may read a prefix that a later one writes.
-                picks = None if indices is None else Picks(indices[chunk], picked, rows)
-                store = Store(attender, pages, () if first else kv, picks, first)
-                queries = deliver(launches, ctx, g, self._strategy, q.rows(chunk), own, queries, store)
+        self, launches: LaunchList, q: Queries, caches: Sequence[Reader], scatter: bool, result: Result
+    ) -> None:
+        """A decode layer's whole sequence. It is done once for each chunk of rows that fits the workspace.
 
-                # 2. Attend with all heads over this rank's shard, in KV splits.
-                out = merged.out if ctx.size == 1 and workspace.can_hold_splits(attender, g, merged) else out
-                partials = attender.attend(launches, queries, scaled, rows, variant, out, stats, picks)
+        The first of the `caches` is this layer's own.
+        """
+        ctx, g, strategy, (batch, heads, _) = self._ctx, self._geometry, self._strategy, q.parts[0].shape
+        main, *extra = caches
+        for attender, keys, _ in () if batch else caches:
+            ctx.ops.store(launches, Store(attender, keys.pages, keys.kv))
+        for first in range(0, batch, g.chunk_rows):
+            chunk, rows = slice(first, first + g.chunk_rows), Rows(first, batch, g.chunk_rows)
+            count = len((merged := result.rows(chunk)).out)
+            with launches.scope(*self._scratch(count, heads)) as (own, queries, out, stats):
+                # 1. Store the new tokens and gather the queries.
+                store, *more = (store_for(launches, x.attender, x.keys, chunk, rows) for x in caches)
+                queries = deliver(launches, ctx, strategy, q.rows(chunk), own, queries, store)
+                bias = deliver_bias(launches, ctx, strategy, main.keys.bias, chunk, count, g.q_heads)
+                for each in more:
+                    ctx.ops.store(launches, each)
+
+                # 2. Attend with all heads over this rank's shard of each cache, in KV splits.
+                if ctx.size == 1 and workspace.can_hold_splits(self.attender, g, merged):
+                    out = merged.out
+                partials = attend(
+                    launches, ctx, queries, q.scale, store, rows, main.variant, (out, stats), bias
+                )
+                for reader, each in zip(extra, more, strict=True):
+                    [stats] = launches.scratch((stats.shape, stats.dtype))
+                    with launches.scope(*workspace.result_scratch(g, count)) as state:
+                        theirs = attend(launches, ctx, queries, q.scale, each, rows, reader.variant, state)
+                        ctx.ops.absorb(launches, theirs, partials, stats)
+                    partials = partials._replace(stats=stats)
 
                 # 3. Reduce the splits, exchange the results and merge them by their LSEs.
-                merge_ranks(launches, ctx, self._strategy, partials, scatter, merged)
+                merge_ranks(launches, ctx, strategy, partials, scatter, merged)
 
     def describe(self) -> list[str]:
         sizes, scatter = dict.fromkeys((1, self._most_rows)), len(self.head_counts) > 1
@@ -78,16 +110,16 @@ class Decoder:
         return [*lines, f"scratch for run: {self._scratch_bytes} bytes, for {self._most_rows} rows at a time"]
 
     def _scratch(self, rows: int, heads: int) -> tuple[Request, ...]:
-        """This rank's queries, all queries, the picked keys, and an output with its statistics."""
+        """This rank's queries, all queries, and an output with its statistics."""
         g = self._geometry
         ranks = g.q_heads // heads
         own, queries = as_sent(g, int(ranks > 1), rows, heads), as_sent(g, ranks, rows, heads)
-        return own, queries, picks_scratch(g, rows), *workspace.result_scratch(g, rows)
+        return own, queries, *workspace.result_scratch(g, rows)
 
     def _bytes_for(self, rows: int) -> int:
         """All the scratch for this many rows, but for the splits."""
         local = max(footprint(self._scratch(rows, heads)) for heads in self.head_counts)
-        local += footprint([widening_scratch(self._geometry, rows)])
+        local += footprint([picks_scratch(self._geometry, rows), widening_scratch(self._geometry, rows)])
         return local + merge_bytes(self._ctx, self._strategy, self._job(rows))
 
     def _job(self, rows: int) -> Job:

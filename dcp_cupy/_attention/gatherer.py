@@ -31,7 +31,7 @@ class Gatherer:
         shapes = [(1, *shape)[-2:] for shape in spec._token_shapes().values()]
         self.token: list[tuple[Shape, DType]] = [(shape, spec.dtype) for shape in shapes]
         if self._format.row_bytes:
-            shapes = [(1, self._format.row_bytes), (1, 0)]
+            shapes = [(1, self._format.row_bytes), (1, self._format.scale_bytes)]
         self._stored = [(shape, BYTE) for shape in shapes] if self._format.name else self.token
 
     def scratch_bytes(self, spans: Spans) -> int:

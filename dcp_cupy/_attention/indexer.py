@@ -11,7 +11,7 @@ from dcp_cupy._arena import Request, footprint
 from dcp_cupy._arrays import BYTE, FLOAT32, INT32, Array, ceil_div, data_type, integer, round_up
 from dcp_cupy._attention import workspace
 from dcp_cupy._attention.paged_layer import Cache, PagedLayer, checked_geometry
-from dcp_cupy._constants import MAX_TOPK
+from dcp_cupy._constants import MASK_WORDS, MAX_TOPK
 from dcp_cupy._exchange.arguments import device_floats
 from dcp_cupy._exchange.kv import gather_spans
 from dcp_cupy._exchange.reserve import load_kernels
@@ -40,7 +40,7 @@ class _Keys(NamedTuple):
 
 
 class Indexer(PagedLayer):
-    """Each query's `topk` best keys among those up to its own, from a key cache that is sharded by token.
+    """Each query's `topk` best keys among those that it sees, from a key cache that is sharded by token.
 
     A key's score is the sum over heads of `weights[h] * relu(q[h] . key)`. Construction is collective.
 
@@ -54,7 +54,7 @@ class Indexer(PagedLayer):
     indexer can share its page table.
     """
 
-    _alike = "q", "weights", "keys"
+    _alike = ("q", "weights"), ("keys",)
 
     def __init__(
         self,
@@ -78,7 +78,7 @@ class Indexer(PagedLayer):
         self.kv_format, stored_as = kv_format, find_format("Indexer", kv_format)
         if self.head_dim % INDEX_BLOCK:
             raise ValueError(f"head_dim must be a multiple of {INDEX_BLOCK}, got {head_dim}")
-        self._budget = workspace.checked(workspace_bytes) or workspace.DEFAULT_BYTES
+        workspace_bytes = workspace.checked(workspace_bytes)
         ctx = context_of(group)
         g = checked_geometry(
             ctx, page_size=page_size, interleave=interleave, max_tokens=max_tokens,
@@ -87,13 +87,13 @@ class Indexer(PagedLayer):
         )  # fmt: skip
         self._widths = index_bytes(stored_as, self.head_dim)
         shapes = {"values": self._widths[:1], "scales": self._widths[1:]}
-        super().__init__(group, g, ("Indexer", self.head_dim, kv_format), shapes, BYTE)
+        super().__init__(group, g, ("Indexer", self.head_dim, kv_format), shapes, BYTE, workspace_bytes)
         options = {name: getattr(self, name) for name in ("heads", "head_dim", "topk", "dtype", "kv_format")}
-        self._agree_on(**options, workspace_bytes=self._budget)
+        self._agree_on(**options, workspace_bytes=self._workspace_bytes)
 
         load_kernels(ctx, g.dtype)
         self._columns = g.layout.local_len(g.max_context, 0)
-        self._chunk_rows = self._most_rows(g.max_tokens, self._columns, g.layout, self._budget)
+        self._chunk_rows = self._most_rows(g.max_tokens, self._columns, g.layout, self._workspace_bytes)
         in_chunks = dataclasses.replace(g, chunk_rows=self._chunk_rows)
         self._pager: Scorer = ctx.ops.scorer(in_chunks, ctx.errors, ctx.log_once)
         self._gathered: Scorer | None = None  # for `prefill`
@@ -121,6 +121,7 @@ class Indexer(PagedLayer):
                 uint8 `q` is e4m3, whose scale belongs in `weights`.
             weights: `[T, heads]`.
             keys: `[T, head_dim]`, or None to store nothing. All three are the same on every rank.
+                With `store_lens`, its rows are packed by those.
 
         Returns:
             int32 `[T, topk]`, as `global_topk` gives it and `Attention.run` takes it.
@@ -142,6 +143,19 @@ class Indexer(PagedLayer):
         arguments = q, device_floats(self._ctx, "weights", weights), keys, out
         return self._call(self._step_calls, self._check_call, cache, arguments, "prefill")
 
+    @takes_foreign
+    def store(self, keys: Array, cache: Cache) -> None:
+        """Stores those of the planned new keys that this rank owns, without scoring or communicating."""
+        self._ctx.ready()
+        self._call(self._calls, self._check_store, cache, (keys,))
+
+    def _check_store(self, call: Call, cache: Any, keys: Array, scales: Scales) -> Builder:
+        pages = self._admit(call, cache, scales, self._check_keys(call, keys))
+        return lambda launches: self._pager.store(launches, pages, keys)
+
+    def _check_keys(self, call: Call, keys: Array) -> tuple[str, int]:
+        return "keys", len(call.input("keys", keys, ("T", self.head_dim), self.dtype))
+
     def _views(self, arrays: Sequence[Array]) -> tuple[Array, Array, Sequence[Array]]:
         values, scales = (array[:, :, None] for array in arrays)
         return values, scales, (values, scales)
@@ -152,10 +166,8 @@ class Indexer(PagedLayer):
     ) -> Builder:  # fmt: skip
         call.rows = "q", len(call.input("q", q, ("T", self.heads, self.head_dim), (self.dtype, BYTE)))
         call.input("weights", weights, q.shape[:2])
-        if keys is not None:
-            call.input("keys", keys, (len(q), self.head_dim), self.dtype)
-            call.stores = True
-        pages = self._admit(call, cache, scales, method)
+        pages = self._admit(call, cache, scales, None if keys is None else self._check_keys(call, keys))
+        self._collective(call, method)
         call.returns = out = call.result("out", out, (len(q), self.topk), INT32)
 
         build = self._build_run if method == "run" else self._build_prefill
@@ -165,6 +177,8 @@ class Indexer(PagedLayer):
         self, launches: LaunchList, pages: Pages, q: Array, weights: Array, new_keys: Array, out: Array
     ) -> None:
         keys = _Keys(self._pager, pages, self.layout, self._columns)
+        if not len(q) and new_keys is not None:
+            self._pager.store(launches, pages, new_keys)
         for first in range(0, len(q), self._chunk_rows):
             rows, stored = slice(first, first + self._chunk_rows), None if first else new_keys
             self._select(launches, keys, q[rows], weights[rows], stored, Rows(first, len(q)), out[rows])
@@ -172,14 +186,16 @@ class Indexer(PagedLayer):
     def _build_prefill(
         self, launches: LaunchList, pages: Pages, q: Array, weights: Array, new_keys: Array, out: Array
     ) -> None:
-        ctx, step, launches.budget = self._ctx, self._planned_exactly(), self._budget
+        ctx, step, launches.budget = self._ctx, self._planned_exactly(), self._workspace_bytes
         if self._gathered is None:
             whole = dataclasses.replace(self._geometry, layout=_ONE_RANK, rank=0, page_size=1, paged=False)
             self._gathered = ctx.ops.scorer(whole, ctx.errors, ctx.log_once)
         chunks = list(self._chunks(step))
         most = max((spans.tokens for spans, *_ in chunks), default=0)
-        longest = max((int(spans.lens.max()) for spans, *_ in chunks), default=0)
-        share = self._most_rows(ceil_div(step.tokens, ctx.size), longest, _ONE_RANK, self._budget // 2)
+        longest = max([1, *(int(spans.lens.max()) for spans, *_ in chunks)])
+        share = self._most_rows(
+            ceil_div(step.tokens, ctx.size), longest, _ONE_RANK, self._workspace_bytes // 2
+        )
         held = launches.scratch(*(((most, 1, 1, width), BYTE) for width in self._widths))
         keys = _Keys(self._gathered, Pages(held[0], held[1], held, UNSCALED), _ONE_RANK, longest)
         launches.fill(out[step.tokens :], -1)
@@ -187,14 +203,15 @@ class Indexer(PagedLayer):
             self._pager.store(launches, pages, new_keys)
         for spans, local, rows in chunks:
             read = functools.partial(self._pager.read, launches, pages, spans)
-            gather_spans(launches, ctx, spans, read, [part[: spans.tokens, 0] for part in held])
+            if spans.tokens:
+                gather_spans(launches, ctx, spans, read, [part[: spans.tokens, 0] for part in held])
             self._divide_queries(launches, keys, local, share, q[rows], weights[rows], out[rows])
 
     def _chunks(self, step: Step) -> Iterator[tuple[Spans, Step, slice]]:
         """Whole requests whose keys are gathered together: their spans, their own step, and their rows."""
         present = np.flatnonzero(step.q_lens)
         # The keys take as much again on their way.
-        ends, room = step.seq_lens[present].cumsum(), self._budget // 4 // sum(self._widths)
+        ends, room = step.seq_lens[present].cumsum(), self._workspace_bytes // 4 // sum(self._widths)
         first = 0
         while first < len(present):
             before = ends[first - 1] if first else 0
@@ -202,7 +219,9 @@ class Indexer(PagedLayer):
             lens = np.zeros_like(step.seq_lens)
             lens[chosen] = step.seq_lens[chosen]
             rows = slice(step.first_rows[chosen[0]], step.row_ends[chosen[-1]])
-            local = Step(lens[chosen], step.q_lens[chosen], lens[chosen])
+            local = Step(
+                lens[chosen], step.q_lens[chosen], lens[chosen], step.masks_in(self._geometry.scoring, rows)
+            )
             yield Spans(self.layout, 0 * lens, lens), local, rows
             first += len(chosen)
 
@@ -229,17 +248,18 @@ class Indexer(PagedLayer):
         out: Array,
     ) -> None:  # fmt: skip
         ctx, (scorer, pages, layout, most) = self._ctx, keys
-        with launches.scope(*self._row_scratch(len(q), most)) as (packed, scores, lengths):
-            scorer.score(launches, q, weights, new_keys, pages, rows, packed, scores, lengths)
-            select(launches, ctx, Ranking(scores, lengths, layout, ctx.rank % layout.size, ctx.errors), out)
+        with launches.scope(*self._row_scratch(len(q), most)) as (packed, scores, masks):
+            scorer.score(launches, q, weights, new_keys, pages, rows, packed, scores, masks)
+            ranking = Ranking(scores, masks[:, 1], layout, ctx.rank % layout.size, ctx.errors, masks)
+            select(launches, ctx, ranking, out)
 
     def _shared_out(self, rows: int) -> tuple[Request, Request]:
         return ((rows, self.topk), INT32), ((self.group.size * rows, self.topk), INT32)
 
     def _row_scratch(self, rows: int, columns: int) -> tuple[Request, ...]:
-        """The queries in float16 with their weights, the scores, and how many each row has."""
+        """The queries in float16 with their weights, the scores, and which of them count."""
         packed = (rows, round_up(self.heads, 64), 2 * round_up(self.head_dim, 64) + 16), BYTE
-        return packed, ((rows, columns), FLOAT32), ((rows,), INT32)
+        return packed, ((rows, columns), FLOAT32), ((rows, MASK_WORDS), INT32)
 
     def _row_bytes(self, rows: int, columns: int, layout: Layout) -> int:
         selecting = scratch_for_select(self._ctx, layout, rows, columns, self.topk)

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from dcp_cupy._arrays import BYTE, Array, is_on_gpu, real, type_name
+from dcp_cupy._arrays import BYTE, FLOAT32, INT32_MAX, Array, is_on_gpu, real, type_name
 from dcp_cupy._attention.spec import MLA, MOST_SCALE, Spec, with_head_axis
 from dcp_cupy._exchange.heads import query_parts
-from dcp_cupy._formats import Scales
+from dcp_cupy._formats import Scale, Scales
 from dcp_cupy._launches import Call
 from dcp_cupy._step import Geometry
 
@@ -17,15 +17,26 @@ def check_scales(spec: Spec, k_scale: Any, v_scale: Any) -> Scales:
     given = {name: x for name, x in {"k_scale": k_scale, "v_scale": v_scale}.items() if x is not None}
     if given and not spec._format.has_cache_scales:
         raise ValueError(f'{next(iter(given))} is only for kv_format="fp8", not for {spec.kv_format!r}')
-    scales = {name: as_scale(name, value) for name, value in given.items()}
+    heads = 1 if isinstance(spec, MLA) else spec.kv_heads
+    scales = {name: _cache_scale(name, value, heads) for name, value in given.items()}
     for name, scale in scales.items():
         if name == "k_scale" or isinstance(spec, MLA):
-            real(f"scale times {name}", spec.scale * scale, most=MOST_SCALE)
+            real(f"scale times {name}", spec.scale * np.max(scale), most=MOST_SCALE)
     if not isinstance(spec, MLA):
         return scales.get("k_scale", 1.0), scales.get("v_scale", 1.0)
     if len(set(scales.values())) > 1:
         raise ValueError(f"MLA's values are part of its keys, so the scales must be equal, got {scales}")
     return (next(iter(scales.values()), 1.0),) * 2
+
+
+def _cache_scale(name: str, value: Any, heads: int) -> Scale:
+    if not isinstance(value, tuple | list) and getattr(value, "size", 1) == 1:
+        return as_scale(name, value)
+    values = value if isinstance(value, tuple | list) else value.reshape(-1).tolist()
+    if len(values) != heads:
+        raise ValueError(f"{name} must be one number, or one for each of {heads} KV heads, got {len(values)}")
+    scales = tuple(as_scale(f"{name}[{head}]", each) for head, each in enumerate(values))
+    return scales if heads > 1 else scales[0]
 
 
 def as_scale(name: str, value: Any) -> float:
@@ -42,7 +53,7 @@ def as_q_scale(value: Any) -> float:
     return as_scale("q_scale", value)
 
 
-def check_q_scale(g: Geometry, q_scale: Any, k_scale: float) -> float | None:
+def check_q_scale(g: Geometry, q_scale: Any, k_scale: Any) -> float | None:
     """None unless the queries are fp8."""
     if not g.fp8_queries:
         if q_scale is not None:
@@ -53,9 +64,24 @@ def check_q_scale(g: Geometry, q_scale: Any, k_scale: float) -> float | None:
     return q_scale or 1.0
 
 
-def check_indices(call: Call, indices: Array, rows: int, max_topk: int) -> None:
-    if call.input("indices", indices, (rows, "k")).shape[1] > max_topk or not max_topk:
-        raise ValueError(f"indices has {indices.shape[1]} columns, but max_topk is {max_topk}")
+def check_indices(call: Call, name: str, indices: Array, max_topk: int) -> None:
+    """After `check_queries`."""
+    _, rows = call.rows or ("", "T")
+    if indices is not None and (call.input(name, indices, (rows, "k")).shape[1] > max_topk or not max_topk):
+        raise ValueError(f"{name} has {indices.shape[1]} columns, but max_topk is {max_topk}")
+
+
+def check_bias(call: Call, g: Geometry, bias: Array, rows: int, heads: int) -> Array:
+    """As [1 or T, heads, n], or None if it adds nothing. `heads` are those of `q`."""
+    if bias is None:
+        return None
+    shape = (rows, "heads", "n") if getattr(bias, "ndim", 0) == 3 else ("heads", "n")
+    counts, dtypes = dict.fromkeys((heads, g.q_heads)), tuple(dict.fromkeys((FLOAT32, g.dtype)))
+    if call.input("rel_bias", bias, shape, dtypes).shape[-2] not in counts:
+        raise ValueError(f"rel_bias must have {' or '.join(map(str, counts))} heads, got {bias.shape[-2]}")
+    if abs(bias.strides[-1]) > INT32_MAX:
+        raise ValueError(f"the last axis of rel_bias must have a stride below 2 GiB, got {bias.strides[-1]}")
+    return None if not bias.size else bias if bias.ndim == 3 else bias[None]
 
 
 def check_queries(call: Call, g: Geometry, q: Any, width: int, head_counts: Sequence[int]) -> Sequence[Array]:
@@ -69,19 +95,20 @@ def check_queries(call: Call, g: Geometry, q: Any, width: int, head_counts: Sequ
         raise ValueError(f"q must be {width} wide, got {got}")
     if parts[0].shape[1] not in head_counts:
         raise ValueError(f"q must have {' or '.join(map(str, head_counts))} heads, got {parts[0].shape[1]}")
+    call.rows = "q", len(parts[0])
     return parts
 
 
-def check_tokens(call: Call, spec: Spec, kv: Any, rows: int | str) -> Sequence[Array]:
-    """The two parts of `kv`, each with an axis of KV heads."""
+def check_tokens(call: Call, spec: Spec, kv: Any, owner: str = "") -> Sequence[Array]:
+    """The two parts of `kv`, each with an axis of KV heads. `owner` goes before their names."""
     shapes, parts = spec._token_shapes(), []
+    rows: int | str = "T"
     if not isinstance(kv, tuple | list) or len(kv) != 2:
-        raise TypeError(f"kv must be a pair ({', '.join(shapes)}), got {type_name(kv)}")
+        raise TypeError(f"{owner}kv must be a pair ({', '.join(shapes)}), got {type_name(kv)}")
     for (name, shape), part in zip(shapes.items(), kv, strict=True):
         part = kv[0][:, :0] if part is None and shape == (0,) else part  # MLA with no rope part
-        parts.append(call.input(name, part, (rows, *shape), spec.dtype))
+        parts.append(call.input(owner + name, part, (rows, *shape), spec.dtype))
         rows = len(part)
-    call.stores = True
     return with_head_axis(parts)
 
 

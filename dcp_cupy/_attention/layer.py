@@ -8,10 +8,11 @@ import numpy as np
 
 from dcp_cupy._arrays import BYTE, Array, integer
 from dcp_cupy._attention import workspace
-from dcp_cupy._attention.decode import Decoder
+from dcp_cupy._attention.decode import Decoder, Reader
 from dcp_cupy._attention.gatherer import Gatherer
 from dcp_cupy._attention.inputs import (
     as_q_scale,
+    check_bias,
     check_indices,
     check_q_scale,
     check_queries,
@@ -20,7 +21,8 @@ from dcp_cupy._attention.inputs import (
     check_up_proj,
 )
 from dcp_cupy._attention.paged_layer import MAX_CONTEXT, Cache, PagedLayer, checked_geometry
-from dcp_cupy._attention.prefill import Prefiller, gathered
+from dcp_cupy._attention.prefill import Prefiller, build_prefill, gathered
+from dcp_cupy._attention.source import NO_SOURCES, Keys, Source, Sources, check_alike
 from dcp_cupy._attention.spec import GQA, MLA, with_head_axis
 from dcp_cupy._exchange.arguments import device_floats, device_integers
 from dcp_cupy._exchange.merge import check_merged
@@ -37,7 +39,7 @@ PREFILL_QUERIES = 1024  # for each key, from which `prefill` is clearly the fast
 
 
 class Attention(PagedLayer):
-    """Causal attention over a KV cache that is sharded by token. One serves all layers of a kind.
+    """Attention over a KV cache that is sharded by token. One serves all layers of a kind.
 
     Construction is collective. It compiles the kernels and sizes the group's arena from the maxima.
 
@@ -58,7 +60,7 @@ class Attention(PagedLayer):
         page_bytes: the size of one page of a cache.
     """
 
-    _alike = "k", "v", "latent", "rope", "indices"
+    _alike = ("indices",), ("k", "v", "latent", "rope")
 
     def __init__(
         self,
@@ -85,33 +87,36 @@ class Attention(PagedLayer):
         check_strategy(ctx, strategy)
         workspace_bytes = workspace.checked(workspace_bytes)
         kind = dataclasses.replace(spec, q_format=None) if isinstance(spec, MLA) else spec  # of its caches
-        super().__init__(group, g, kind, spec._slot_shapes(), BYTE if spec.kv_format else spec.dtype)
+        super().__init__(
+            group, g, kind, spec._slot_shapes(), BYTE if spec.kv_format else spec.dtype, workspace_bytes
+        )
         self._agree_on(**vars(spec), strategy=strategy, max_topk=g.max_topk, workspace_bytes=workspace_bytes)
         self.spec = spec
-        self._workspace_bytes = workspace_bytes or workspace.DEFAULT_BYTES
         self._decoder = Decoder(ctx, g, strategy, workspace_bytes)
         self._pager: Attender = self._decoder.attender
         self._gatherer = Gatherer(ctx, self._pager, spec, g.layout)
         self._prefillers: dict[tuple[int, tuple[int, int] | None], Prefiller] = {}
 
     @takes_foreign
-    def new_cache(
-        self, num_pages: int, *, k_scale: float | None = None, v_scale: float | None = None
-    ) -> Cache:
+    def new_cache(self, num_pages: int, *, k_scale: Any = None, v_scale: Any = None) -> Cache:
         """A zeroed cache for one layer. The scales are as for `wrap_cache`."""
         scales = check_scales(self.spec, k_scale, v_scale)
         return self._wrap(self._zeros(num_pages), scales)
 
     @takes_foreign
-    def wrap_cache(self, *arrays: Array, k_scale: float | None = None, v_scale: float | None = None) -> Cache:
+    def wrap_cache(self, *arrays: Array, k_scale: Any = None, v_scale: Any = None) -> Cache:
         """A cache over the caller's arrays, with no copy. They may have any strides but on the last axis.
 
         For GQA they are K and V, each `[pages, page_size, kv_heads, width]`. For MLA there is one,
-        `[pages, page_size, row]`. Quantised ones are uint8.
+        `[pages, page_size, row]`. Quantised ones are uint8. "fp8_ds_v4" has a second, with its scales, or
+        one in which a page has all its rows and then all its scales.
 
         With `kv_format="fp8"`, a key is stored as `key / k_scale` and a value as `value / v_scale`. The
-        scales are 1 by default, and must be the same on every rank. MLA has one, under either name.
+        scales are 1 by default, and must be the same on every rank. Each may be one number for each KV head.
+        MLA has one, under either name.
         """
+        if self.spec._format.scale_bytes and len(arrays) == 1:
+            arrays = tuple(self._unpacked(arrays[0]))
         return self._wrap(arrays, check_scales(self.spec, k_scale, v_scale))
 
     @takes_foreign
@@ -127,14 +132,16 @@ class Attention(PagedLayer):
         return_lse: bool = False,
         out: Any = None,
         q_scale: float | None = None,
+        rel_bias: Array = None,
+        extra: Sequence[Source] = (),
     ) -> Any:
-        """Stores the new tokens that this rank owns, and attends causally over all ranks' shards.
+        """Stores the new tokens that this rank owns, and attends over all ranks' shards.
 
         Args:
             q: `[T, H / W, D]`, this rank's heads, or `[T, H, D]`; or two parts of either, which are joined.
                 MLA's is the absorbed query. Rows past the plan's tokens are padding.
             kv: `(k, v)`, each `[T, kv_heads, width]`, or MLA's `(latent, rope)`, each `[T, width]`. It is
-                the same on every rank. None stores nothing.
+                the same on every rank, and its rows are packed by any `store_lens`. None stores nothing.
             sinks: a natural-log logit for each head of the output. It joins the softmax once, with value 0.
             indices: `[T, k]` of distinct global positions, the same on every rank. Each query sees only
                 these keys. -1, and positions that the mask hides, are skipped.
@@ -142,45 +149,79 @@ class Attention(PagedLayer):
             out: filled and returned; the pair `(o, lse)` with `return_lse`.
             q_scale: with `q_format="fp8"`, the queries are rounded to e4m3 of `q / q_scale`; 1 by default.
                 A uint8 `q` is taken to be rounded already.
+            rel_bias: `[heads, n]` or `[T, heads, n]`, with the heads of `q` or all. A key that lies d
+                positions behind its query gets `rel_bias[..., d]` added to its score, if 0 <= d < n.
+            extra: further caches, whose keys join the same softmax.
 
         Returns:
             `[T, heads of q, width]`, and with `return_lse` the natural-log `[T, heads of q]` too.
         """
-        ctx = self._ctx
-        ctx.ready()
-        sinks = None if sinks is None else device_floats(ctx, "sinks", sinks)
-        indices = None if indices is None else device_integers(ctx, "indices", indices, 2)
-        q_scale = None if q_scale is None else as_q_scale(q_scale)
-        options = bool(scatter), bool(return_lse), q_scale, self._pager.variant
-        return self._call(self._calls, self._check_run, cache, (q, kv, sinks, indices, out), *options)
+        self._ctx.ready()
+        sinks, indices, q_scale = self._converted(sinks, indices, q_scale)
+        more = NO_SOURCES if extra == () else Sources.of(self._ctx, extra, for_one_step=False)
+        arguments = q, kv, sinks, indices, rel_bias, more.arrays, out
+        options = self._pager.variant, more.options, bool(scatter), bool(return_lse), q_scale
+        return self._call(self._calls, self._check_run, cache, arguments, *options, extra=more.caches)
+
+    def _converted(self, sinks: Any, indices: Any, q_scale: Any) -> tuple[Array, Array, float | None]:
+        return (
+            None if sinks is None else device_floats(self._ctx, "sinks", sinks),
+            None if indices is None else device_integers(self._ctx, "indices", indices, 2),
+            None if q_scale is None else as_q_scale(q_scale),
+        )
 
     def _check_run(
-        self, call: Call, cache: Any, q: Any, kv: Any, sinks: Array, indices: Array, out: Any,
-        scales: Scales, scatter: bool, with_lse: bool, q_scale: float | None, variant: int,
+        self, call: Call, cache: Any, q: Any, kv: Any, sinks: Array, indices: Array, bias: Array, extra: Any,
+        out: Any, scales: Scales, variant: int, sources: Any, scatter: bool, with_lse: bool,
+        q_scale: float | None,
     ) -> Builder:  # fmt: skip
         g, ranks = self._geometry, self._ctx.size
-        q_scale = check_q_scale(g, q_scale, scales[0])
         q = check_queries(call, g, q, g.qk_dim, self._decoder.head_counts)
         rows, heads, _ = q[0].shape
-        kv = () if kv is None else check_tokens(call, self.spec, kv, rows)
-        if indices is not None:
-            check_indices(call, indices, rows, g.max_topk)
         if scatter and g.q_heads % ranks:
             raise ValueError(f"scatter=True needs the {g.q_heads} heads to divide by the {ranks} ranks")
-        call.rows, scatter = ("q", rows), scatter or heads != g.q_heads
-        facts = {"scatter": scatter, "sinks": sinks is not None, "q_scale": q_scale}
-        pages, queries = self._admit(call, cache, scales, "run", **facts), Queries(q, q_scale)
+        main = self._check_keys(call, "", cache, kv, indices, scales, q_scale)
+        readers = [Reader(self._pager, main._replace(bias=check_bias(call, g, bias, rows, heads)), variant)]
+        for source, keys in zip(sources, self._check_extra(call, extra, sources, q_scale), strict=True):
+            readers.append(Reader(source.attn._pager, keys, source.variant))
+        scatter, queries = scatter or heads != g.q_heads, Queries(q, check_q_scale(g, q_scale, scales[0]))
+        self._collective(
+            call, "run", scales=scales, scatter=scatter, sinks=sinks is not None, q_scale=queries.scale
+        )
         shape = rows, g.q_heads // ranks if scatter else g.q_heads, g.v_dim
         result = check_merged(call, shape, g.dtype, sinks, with_lse, out)
-        arguments = queries, kv, pages, indices, variant, scatter, result
-        return lambda launches: self._decoder.build(launches, *arguments)
+        return lambda launches: self._decoder.build(launches, queries, readers, scatter, result)
+
+    def _check_keys(
+        self,
+        call: Call,
+        owner: str,
+        cache: Any,
+        kv: Any,
+        indices: Array,
+        scales: Scales,
+        q_scale: float | None,
+    ) -> Keys:
+        """One cache of a call whose queries have been checked. `owner` goes before its arguments' names."""
+        check_q_scale(self._geometry, q_scale, scales[0])
+        kv = () if kv is None else check_tokens(call, self.spec, kv, owner)
+        check_indices(call, f"{owner}indices", indices, self._geometry.max_topk)
+        stored = (f"{owner}kv", len(kv[0])) if kv else None
+        return Keys(self._admit(call, cache, scales, stored, f"{owner or 'the '}cache"), kv, indices)
+
+    def _check_extra(self, call: Call, extra: Any, sources: Any, q_scale: float | None) -> list[Keys]:
+        found = []
+        for i, (arrays, source) in enumerate(zip(extra or (), sources, strict=True)):
+            check_alike(f"extra[{i}]", self.spec, source.attn.spec)
+            found.append(source.attn._check_keys(call, f"extra[{i}].", *arrays, source.scales, q_scale))
+        return found
 
     @property
     def prefers_prefill(self) -> bool:
         """Whether the planned step has so many queries for each key that `prefill` is the cheaper."""
         step = self._planned()
         _, keys = step.context(self._geometry.scoring)
-        return bool(step.tokens and keys @ step.q_lens >= PREFILL_QUERIES * keys.sum())
+        return bool(keys.any() and keys @ step.q_lens >= PREFILL_QUERIES * keys.sum())
 
     @takes_foreign
     def prefill(
@@ -195,48 +236,57 @@ class Attention(PagedLayer):
         out: Any = None,
         q_scale: float | None = None,
         indices: Any = None,
+        rel_bias: Array = None,
+        extra: Sequence[Source] = (),
     ) -> Any:
         """As `run`, but gathers the context, in chunks, instead of the queries. It cannot be captured.
 
         MLA's `q` is absorbed, as in `run`, unless there is an `up_proj`, which is quicker for dense attention
-        and excludes `indices`. It is `(w_uk, w_uv)`, each `[heads of q, latent_dim, width]`. `q` is then
-        `w_uk`'s width plus `rope_dim` wide, and the output has `w_uv`'s width.
+        and excludes `indices` and `extra`. It is `(w_uk, w_uv)`, each `[heads of q, latent_dim, width]`. `q`
+        is then `w_uk`'s width plus `rope_dim` wide, and the output has `w_uv`'s width.
         """
-        ctx = self._ctx
-        ctx.ready()
-        ctx.refuse_capture("prefill")
-        sinks = None if sinks is None else device_floats(ctx, "sinks", sinks)
-        indices = None if indices is None else device_integers(ctx, "indices", indices, 2)
-        q_scale = None if q_scale is None else as_q_scale(q_scale)
-        arguments = q, kv, up_proj, sinks, indices, out
-        return self._call(self._step_calls, self._check_prefill, cache, arguments, bool(return_lse), q_scale)
+        self._ctx.ready()
+        self._ctx.refuse_capture("prefill")
+        sinks, indices, q_scale = self._converted(sinks, indices, q_scale)
+        more = NO_SOURCES if extra == () else Sources.of(self._ctx, extra, for_one_step=True)
+        arguments = q, kv, up_proj, sinks, indices, rel_bias, more.arrays, out
+        options = more.options, bool(return_lse), q_scale
+        return self._call(
+            self._step_calls, self._check_prefill, cache, arguments, *options, extra=more.caches
+        )
 
     def _check_prefill(
-        self, call: Call, cache: Any, q: Any, kv: Any, up_proj: Any, sinks: Array, indices: Array, out: Any,
-        scales: Scales, with_lse: bool, q_scale: float | None,
+        self, call: Call, cache: Any, q: Any, kv: Any, up_proj: Any, sinks: Array, indices: Array,
+        bias: Array, extra: Any, out: Any, scales: Scales, sources: Any, with_lse: bool,
+        q_scale: float | None,
     ) -> Builder:  # fmt: skip
         g, spec = self._geometry, self.spec
-        if up_proj is not None and indices is not None:
-            raise ValueError("indices exclude up_proj: give the absorbed q, as to run")
+        if up_proj is not None and (indices is not None or sources):
+            what = "extra excludes" if sources else "indices exclude"
+            raise ValueError(f"{what} up_proj: give the absorbed q, as to run")
         weights, widths = check_up_proj(call, spec, up_proj, "heads", q), (g.qk_dim, g.v_dim)
         if weights:
             widths = weights[0].shape[2] + g.qk_dim - g.v_dim, weights[1].shape[2]
-        q_scale = check_q_scale(g, q_scale, scales[0])
         q = check_queries(call, g, q, widths[0], self._decoder.head_counts)
         rows, heads, _ = q[0].shape
         check_up_proj(call, spec, up_proj, heads, q)
-        kv, call.rows = () if kv is None else check_tokens(call, spec, kv, rows), ("q", rows)
-        if indices is not None:
-            check_indices(call, indices, rows, g.max_topk)
-        pages = self._admit(call, cache, scales, "prefill", sinks=sinks is not None, q_scale=q_scale)
+        main = self._check_keys(call, "", cache, kv, indices, scales, q_scale)
+        caches = [main._replace(bias=check_bias(call, g, bias, rows, heads))]
+        caches += self._check_extra(call, extra, sources, q_scale)
+        queries = Queries(q, check_q_scale(g, q_scale, scales[0]))
+        self._collective(call, "prefill", scales=scales, sinks=sinks is not None, q_scale=queries.scale)
         result = check_merged(call, (rows, heads, widths[1]), g.dtype, sinks, with_lse, out)
-        expands = bool(weights) if isinstance(spec, MLA) else indices is None
 
         def build(launches: LaunchList) -> None:
-            prefiller, step = self._prefiller(heads, widths if expands else None), self._planned_exactly()
-            if kv:
-                self._ctx.ops.store(launches, Store(self._pager, pages, kv))
-            prefiller.build(launches, step, Queries(q, q_scale), weights, indices, pages, result)
+            parts = []
+            for attn, keys in zip([self, *(source.attn for source in sources)], caches, strict=True):
+                expands = bool(weights) if isinstance(spec, MLA) else keys.indices is None
+                parts.append(
+                    (attn._prefiller(heads, widths if expands else None), attn._planned_exactly(), keys)
+                )
+                if keys.kv:
+                    self._ctx.ops.store(launches, Store(attn._pager, keys.pages, keys.kv))
+            build_prefill(launches, queries, weights, parts, result)
 
         return build
 
@@ -253,15 +303,14 @@ class Attention(PagedLayer):
         self._call(self._calls, self._check_store, cache, (kv,))
 
     def _check_store(self, call: Call, cache: Any, kv: Any, scales: Scales) -> Builder:
-        parts = check_tokens(call, self.spec, kv, "T")
-        call.rows = "kv", len(parts[0])
-        store = Store(self._pager, self._admit(call, cache, scales, None), parts)
+        parts = check_tokens(call, self.spec, kv)
+        store = Store(self._pager, self._admit(call, cache, scales, ("kv", len(parts[0]))), parts)
         return lambda launches: self._ctx.ops.store(launches, store)
 
     def gather(self, cache: Cache) -> tuple[Array, Array]:
         """All planned requests, whole and in order, on every rank, in the form that `run` takes as `kv`.
 
-        Behind a window, tokens whose page id is not one of the cache's come back as zeros. Quantised
+        Where no query sees them, tokens whose page id is not one of the cache's come back as zeros. Quantised
         tokens come back in the data type.
         """
         self._ctx.ready()
@@ -269,7 +318,8 @@ class Attention(PagedLayer):
         return self._call(self._step_calls, self._check_gather, cache, ())
 
     def _check_gather(self, call: Call, cache: Any, scales: Scales) -> Builder:
-        lengths, pages = self._planned_exactly().seq_lens, self._admit(call, cache, scales, "gather")
+        lengths, pages = self._planned_exactly().seq_lens, self._admit(call, cache, scales, None)
+        self._collective(call, "gather", scales=scales)
         spans = Spans(self.layout, np.zeros_like(lengths), lengths)
         shapes = [(spans.tokens, *shape) for shape in self.spec._token_shapes().values()]
         call.returns = parts = [call.result("the gathered cache", None, x, self.spec.dtype) for x in shapes]

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from dcp_cupy._arrays import INT32_MAX, Array, DType
+from dcp_cupy._arrays import INT32_MAX, Array, DType, ceil_div
 from dcp_cupy._constants import NO_WINDOW
 from dcp_cupy._layout import local_lens
 from dcp_cupy._step import Geometry, Step, largest, ragged
@@ -26,7 +26,7 @@ def checked_ids(g: Geometry, step: Step, table: Array, width: int) -> Array:
         ids = table[:, :width]
         dense = table if table.flags.c_contiguous else np.ascontiguousarray(ids)
         flat, starts = dense.reshape(-1), row_starts(*dense.shape)
-    step.top_page = _top_page(flat, starts, *_columns_seen(g, step, keys, counts))
+    step.top_page = _top_page(flat, starts, *_columns_in_use(g, step, keys, counts))
     _, request, key = step.own_tokens(g)
     if len(key):
         column, slot = np.divmod(key, g.page_size)
@@ -51,14 +51,37 @@ def _packed(table: Array, starts: Array, counts: Array) -> Array:
     return table.reshape(-1).take(places)
 
 
-def _columns_seen(g: Geometry, step: Step, keys: Array, counts: Array) -> tuple[Array, Array, Array]:
-    """The requests that use pages, and their columns [first, end): all but those behind every window."""
-    if g.scoring.window == NO_WINDOW:
+def _keys_seen(g: Geometry, step: Step) -> tuple[Array, Array, Array]:
+    """Ranges of local keys that some query sees: (request, begin, end). They may overlap, or be empty."""
+    if step.has_ranges:
+        request, (_, begin, end, _) = step.requests, step.all_masks(g.scoring)
+    else:
+        request, (begin, count) = np.arange(len(step.q_lens)), step.context(g.scoring)
+        end = begin + count
+    return request, *local_lens(g.layout, np.array([begin, end]), g.rank)
+
+
+def _columns_in_use(g: Geometry, step: Step, keys: Array, counts: Array) -> tuple[Array, Array, Array]:
+    """Runs of columns, (request, first, end), in the table's order and apart from each other."""
+    if g.scoring.window == NO_WINDOW and not step.has_ranges:
         (rows,) = keys.nonzero()
         return rows, 0, counts[rows]
-    first_key = local_lens(g.layout, step.context(g.scoring)[0], g.rank)
-    (rows,) = ((first_key < keys) & (step.q_lens > 0)).nonzero()  # without a query there is no window
-    return rows, first_key[rows] // g.page_size, counts[rows]
+    ranges = np.array(_keys_seen(g, step))
+    if may_overlap := step.has_ranges or step.has_store_lens:
+        first_new = local_lens(g.layout, step.seq_lens - step.store_lens, g.rank)
+        ranges = np.hstack([ranges, [np.arange(len(keys)), first_new, keys]])
+    rows, begin, end = ranges[:, ranges[1] < ranges[2]]
+    columns = rows, begin // g.page_size, ceil_div(end, g.page_size)
+    return _united(*columns) if may_overlap and len(rows) else columns
+
+
+def _united(rows: Array, first: Array, end: Array) -> tuple[Array, Array, Array]:
+    """Sorts runs of columns, and joins those that touch."""
+    order = np.argsort(starts := rows << 32 | first, kind="stable")
+    starts, reached = starts[order], np.maximum.accumulate((rows << 32 | end)[order])
+    (gaps,) = (starts[1:] > reached[:-1]).nonzero()
+    starts, ends = starts[np.append(0, gaps + 1)], reached[np.append(gaps, -1)]
+    return starts >> 32, starts & INT32_MAX, ends & INT32_MAX
 
 
 def _top_page(flat: Array, starts: Array, rows: Array, first: Array, end: Array) -> int:
@@ -124,15 +147,18 @@ def _overwrite(
     pairs, number = np.unique(request << 32 | page, return_inverse=True)
     places = np.sort(number * g.page_size + slot)
     number = pairs.searchsorted(wanted := row << 32 | held)
-    # In a column, the earlier tokens that are still seen fill one range of slots.
-    seen = local_lens(g.layout, np.array([step.context(g.scoring)[0], step.seq_lens - step.q_lens]), g.rank)
-    slots = (seen[:, row] - column * g.page_size).clip(0, g.page_size)
+    # In a column, the earlier tokens that may still be seen fill one range of slots.
+    earlier = np.array([step.context(g.scoring)[0], step.seq_lens - step.store_lens])
+    slots = (local_lens(g.layout, earlier, g.rank)[:, row] - column * g.page_size).clip(0, g.page_size)
     low, high = places.searchsorted(number * g.page_size + slots)
-    for hit in np.flatnonzero((pairs[number] == wanted) & (low < high))[:1]:
-        at = places[low[hit]] % g.page_size
-        position = g.layout.position(column[hit] * g.page_size + at, g.rank)
-        return (
-            f"page_table[{row[hit]}] on rank {g.rank} sends a new token to slot {at} of page "
-            f"{held[hit]}, which holds position {position} of that request"
-        )
+    for hit in np.flatnonzero((pairs[number] == wanted) & (low < high)):
+        keys = column[hit] * g.page_size + places[low[hit] : high[hit]] % g.page_size
+        if step.has_ranges:  # which may leave gaps
+            owner, begin, end = _keys_seen(g, step)
+            keys = keys[((owner == row[hit]) & (begin <= keys[:, None]) & (keys[:, None] < end)).any(axis=1)]
+        for key in keys[:1]:
+            return (
+                f"page_table[{row[hit]}] on rank {g.rank} sends a new token to slot {key % g.page_size} of "
+                f"page {held[hit]}, which holds position {g.layout.position(key, g.rank)} of that request"
+            )
     return ""

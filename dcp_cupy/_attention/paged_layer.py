@@ -22,16 +22,23 @@ from dcp_cupy._arrays import (
     check_no_self_overlap,
     check_writable,
     integer,
+    is_on_gpu,
+    type_name,
 )
-from dcp_cupy._attention.plan import make_step
+from dcp_cupy._attention import workspace
+from dcp_cupy._attention.accept import move_paths
+from dcp_cupy._attention.plan import checked_path, facts_of, integers, make_step
+from dcp_cupy._constants import MAX_TREE
 from dcp_cupy._errors import memory_for
-from dcp_cupy._formats import Scales
+from dcp_cupy._exchange.arguments import device_integers
+from dcp_cupy._formats import UNSCALED, Scale, Scales
 from dcp_cupy._groups.context import Context
-from dcp_cupy._groups.graph import recording
+from dcp_cupy._groups.graph import in_graph, recording
 from dcp_cupy._groups.group import Group, context_of
 from dcp_cupy._interop.foreign import takes_foreign
-from dcp_cupy._launches import Call, Check, LaunchCache, Slots
+from dcp_cupy._launches import Builder, Call, Check, LaunchCache, Slots
 from dcp_cupy._layout import Layout
+from dcp_cupy._masks import Masks
 from dcp_cupy._ops import Attender, Scorer
 from dcp_cupy._ops.operands import Pages
 from dcp_cupy._step import Geometry, Step
@@ -46,13 +53,14 @@ class Cache:
     Attributes:
         arrays: as `wrap_cache` takes them.
         num_pages: how many pages it has.
-        k_scale, v_scale: with `kv_format="fp8"`, what stored keys and values are multiplied by; else 1.
+        k_scale, v_scale: with `kv_format="fp8"`, what stored keys and values are multiplied by, which may
+            be a tuple with a number for each KV head; else 1.
     """
 
     arrays: tuple[Array, ...]
     num_pages: int
-    k_scale: float
-    v_scale: float
+    k_scale: Scale
+    v_scale: Scale
     _kind: tuple[Any, ...]  # a cache serves every layer of the same kind
     _slots: Slots
 
@@ -62,7 +70,7 @@ def checked_geometry(ctx: Context, *, page_size: int, interleave: int, **fields:
     fields |= {name: integer(name, fields[name], most=limit) for name, limit in most.items()}
     layout = Layout(ctx.size, integer("interleave", interleave, most=MAX_CONTEXT // ctx.size))
     g = Geometry(layout, ctx.rank, integer("page_size", page_size, most=MAX_CONTEXT), **fields)
-    if g.max_requests * (3 + g.pages_for(g.max_context, 0)) > INT32_MAX:
+    if g.max_requests * (4 + g.pages_for(g.max_context, 0)) > INT32_MAX:
         raise ValueError("max_requests and max_context need a page table of over 2**31 entries")
     return g
 
@@ -71,23 +79,36 @@ class PagedLayer(abc.ABC):
     """`shapes` names a cache's arrays and gives each one's shape of a token. A cache must also fit `kind`."""
 
     _pager: "Attender | Scorer"
-    _alike: tuple[str, ...]  # the inputs whose values every rank has the same
+    # The inputs that are the same on every rank: those with a row for each query, and for each new token.
+    _alike: tuple[tuple[str, ...], tuple[str, ...]]
 
     def __init__(
-        self, group: Group, g: Geometry, kind: Any, shapes: Mapping[str, Shape], stored: DType
-    ) -> None:
+        self, group: Group, g: Geometry, kind: Any, shapes: Mapping[str, Shape], stored: DType,
+        workspace_bytes: int | None,
+    ) -> None:  # fmt: skip
         self.group, self.layout, self.page_size = group, g.layout, g.page_size
         self.block_tokens = group.size * math.lcm(g.layout.interleave, g.page_size)
         self.page_bytes = g.page_size * sum(map(math.prod, shapes.values())) * stored.itemsize
         self._ctx = ctx = context_of(group)
         self._geometry, self._shapes, self._stored = g, shapes, stored
         self._kind = kind, g.page_size, g.layout, group.device
+        self._workspace_bytes = workspace_bytes or workspace.DEFAULT_BYTES
         self._step: Step | None = None
         # The launches of `run` follow any plan. Those of calls that move KV hold for one step.
         self._calls, self._step_calls = ctx.new_launch_cache(4096), ctx.new_launch_cache(256)
 
     @takes_foreign
-    def plan(self, seq_lens: Any, q_lens: Any, page_table: Any, *, rejected: Any = None) -> None:
+    def plan(
+        self,
+        seq_lens: Any,
+        q_lens: Any,
+        page_table: Any,
+        *,
+        rejected: Any = None,
+        store_lens: Any = None,
+        key_range: Any = None,
+        parents: Any = None,
+    ) -> None:
         """Sets the batch for the runs and replays that follow. Call it once a step, on every rank.
 
         Args:
@@ -95,23 +116,86 @@ class PagedLayer(abc.ABC):
             q_lens: how many of each request's last tokens are this step's.
             page_table: `[requests, width]`, this rank's page ids. Entries past a request's end are ignored.
             rejected: `[requests]`, subtracted from `seq_lens`: draft tokens that were counted but not kept.
+            store_lens: how many of each request's last tokens the step stores; by default `q_lens`.
+            key_range: `(first, end)`, each `[sum(q_lens)]`. Query t sees the positions from `first[t]` up to
+                `end[t]`, in place of the causal mask. `first` may be None for zeros.
+            parents: `[sum(q_lens)]`, each query's parent among its request's queries, or -1 for a child of
+                the context. A query sees the context, its ancestors and itself.
 
-        The lengths are host integers; the other two may be on the GPU. All are copied, in stream order. The
+        The lengths are host integers; the others may be on the GPU. All are copied, in stream order. The
         ranks compare their lengths, which waits for their hosts but not for the GPU.
         """
         ctx = self._ctx
         ctx.ready()
         ctx.refuse_capture("plan")
         try:
-            step, table, rejected = make_step(ctx, self._geometry, seq_lens, q_lens, page_table, rejected)
+            step, table, rejected = make_step(
+                ctx, self._geometry, seq_lens, q_lens, page_table, rejected, store_lens, key_range, parents
+            )
         except (TypeError, ValueError) as error:  # page ids differ by rank, so the others may have no cause
             ctx.agree("plan", {}, error)
             raise
-        facts = {"seq_lens": step.seq_lens, "q_lens": step.q_lens, "rejected on the GPU": not step.is_exact}
+        facts = facts_of(step, rejected)
         step.overwrite = ctx.agree("plan", facts, remark=step.overwrite)  # only a store will refuse it
         self._pager.plan(step, table, rejected)
         self._step = step
         self._step_calls.calls.clear()
+
+    @takes_foreign
+    def accept(self, caches: Sequence[Cache], path: Any) -> None:
+        """Keeps one path of each request's draft tree, by moving its tokens together. It is collective.
+
+        Call it after the step's layers and before the next `plan`.
+
+        Args:
+            caches: those of all layers, which go in one exchange if the workspace allows.
+            path: `[requests, n]`, on the host or the GPU: ascending indices among each request's planned
+                tokens, and then -1. Token `path[i, j]` moves to position `seq_len - q_len + j`.
+        """
+        ctx = self._ctx
+        ctx.ready()
+        if not isinstance(caches, tuple | list):
+            raise TypeError(f"caches must be a list or a tuple, got {type_name(caches)}")
+        for cache in caches:
+            self._check_kind(cache)
+        self._check_movable(caches, len(path := integers(ctx, "path", path, ("requests", "n"))))
+        if not is_on_gpu(path):
+            path = self._agreed_path(path)
+        arguments = [cache.arrays for cache in caches], device_integers(ctx, "path", path, 2)
+        call, slots = self._calls.find(self._check_accept, arguments, ())
+        if (graph := recording.get()) is not None:
+            graph._guards[call, *caches] = functools.partial(self._check_movable, tuple(caches), len(path))
+        ctx.run(call, slots)
+
+    def _agreed_path(self, path: Array) -> Array:
+        try:
+            path = checked_path(self._planned(), path)
+        except ValueError as error:
+            self._ctx.agree("accept", {}, error)
+            raise
+        self._ctx.agree("accept", {"path": path.reshape(-1)})
+        return path
+
+    def _check_movable(self, caches: Sequence[Cache], requests: int) -> None:
+        step = self._planned()
+        if requests < len(step.q_lens):
+            raise ValueError(f"the plan has {len(step.q_lens)} requests, but path has {requests} rows")
+        if step.has_store_lens and not np.array_equal(step.store_lens, step.q_lens):
+            raise ValueError("accept needs a plan that stores its queries' tokens, but store_lens differs")
+        for cache in caches:
+            self._check_fit(None, ("path", step.stores), cache)
+
+    def _check_accept(self, call: Call, caches: Sequence[Any], path: Array) -> Builder:
+        if (width := call.input("path", path, ("requests", "n")).shape[1]) > MAX_TREE:
+            raise ValueError(f"path may have at most {MAX_TREE} columns, got {width}")
+        for array in itertools.chain(*caches):
+            check_no_self_overlap("a cache", array)
+        self._collective(call, "accept", caches=len(caches))
+        pages = [Pages(*self._views(cache), UNSCALED) for cache in caches]
+        path = path[: self._geometry.max_requests]
+        return lambda launches: move_paths(
+            launches, self._ctx, self._pager, pages, path, self._workspace_bytes
+        )
 
     def _agree_on(self, **options: Any) -> None:
         """The start of a collective construction."""
@@ -119,43 +203,58 @@ class PagedLayer(abc.ABC):
         sizes = {name: getattr(g, name) for name in names} | {"interleave": g.layout.interleave}
         self._ctx.agree(f"{type(self).__name__}()", sizes | options)
 
-    def _call(
-        self, calls: LaunchCache, check: Check, cache: Cache, arguments: Any, *options: Hashable
-    ) -> Any:
-        """Checks a call, builds or finds its launches, and runs them. Caches that are alike share those.
-
-        The check gets the cache's arrays before the arguments, and its scales before the options.
-        """
+    def _check_kind(self, cache: Cache) -> None:
         if not isinstance(cache, Cache):
             raise TypeError(f"cache must come from new_cache or wrap_cache, got {type(cache).__name__}")
         if cache._kind is not self._kind and cache._kind != self._kind:
             raise ValueError(f"cache was made for {cache._kind}, not for {self._kind}")
+
+    def _call(
+        self, calls: LaunchCache, check: Check, cache: Cache, arguments: Any, *options: Hashable,
+        extra: Sequence[tuple["PagedLayer", Cache]] = (),
+    ) -> Any:  # fmt: skip
+        """Checks a call, builds or finds its launches, and runs them. Caches that are alike share those.
+
+        The check gets the cache's arrays before the arguments, and its scales before the options. `extra`
+        has any further caches, whose arrays are among the arguments.
+        """
+        self._check_kind(cache)
         call, slots = calls.find(check, arguments, ((cache.k_scale, cache.v_scale), *options), cache._slots)
-        self._check_fit(call, cache)
+        self._check_plans(call, cache, extra)
         if (graph := recording.get()) is not None:
-            graph._guards[call, cache] = functools.partial(self._check_fit, call, cache)
+            graph._guards[call, cache, *extra] = functools.partial(
+                self._check_plans, call, cache, extra, True
+            )
         return self._ctx.run(call, slots, self._checksums)
 
     def _checksums(self, call: Call, slots: Slots) -> dict[str, int]:
         """For `check=True`. It waits for the GPU, and leaves out padding, which may hold anything."""
-        tokens = self._planned().tokens
-        arrays = {name: slots.resolve([call.inputs[name]])[0] for name in self._alike if name in call.inputs}
-        on_host = {name: self._ctx.fetch(array[:tokens]) for name, array in arrays.items()}
-        return {f"the checksum of {name}": zlib.crc32(array.tobytes()) for name, array in on_host.items()}
+        step, sums = self._planned(), {}
+        for names, rows in zip(self._alike, (step.tokens, step.stores), strict=True):
+            for name in filter(call.inputs.__contains__, names):
+                on_host = self._ctx.fetch(slots.resolve([call.inputs[name]])[0][:rows])
+                sums[f"the checksum of {name}"] = zlib.crc32(on_host.tobytes())
+        return sums
 
     def _admit(
-        self, call: Call, cache: Sequence[Array], scales: Scales, method: str | None, **facts: Any
-    ) -> Pages:
-        """Ends the checks of a call's inputs, and adds the cache. `method` names a collective call."""
-        if call.rows and call.rows[1] > (most := self._geometry.max_tokens):
-            raise ValueError(f"{call.rows[0]} has {call.rows[1]} rows, but max_tokens is {most}")
-        if method:
-            call.collective(f"{type(self).__name__}.{method}", call.inputs, scales=scales, **facts)
-        for name, array in zip(("the cache", "the cache's second array"), cache, strict=False):
+        self, call: Call, cache: Sequence[Array], scales: Scales, stored: tuple[str, int] | None,
+        owner: str = "the cache",
+    ) -> Pages:  # fmt: skip
+        """Adds a cache to a call. `stored` names the input that has its new tokens, and gives its rows."""
+        for name, rows in filter(None, (call.rows, stored)):
+            if rows > (most := self._geometry.max_tokens):
+                raise ValueError(f"{name} has {rows} rows, but max_tokens is {most}")
+        call.stores.append(stored)
+        for name, array in zip((owner, f"{owner}'s second array"), cache, strict=False):
             call.inputs[name] = array
-            if call.stores:
+            if stored:
                 check_no_self_overlap(name, array)
         return Pages(*self._views(cache), scales)
+
+    def _collective(self, call: Call, method: str, **facts: Any) -> None:
+        """It follows the inputs' checks. Caches are not compared, since their sizes may differ by rank."""
+        inputs = {name: array for name, array in call.inputs.items() if "cache" not in name}
+        call.collective(f"{type(self).__name__}.{method}", inputs, **facts)
 
     @abc.abstractmethod
     def _views(self, arrays: Sequence[Array]) -> tuple[Array, Array, Sequence[Array]]:
@@ -196,22 +295,50 @@ class PagedLayer(abc.ABC):
 
     def _planned(self) -> Step:
         if self._step is None:
-            raise ValueError("plan must be called before run, prefill, store or gather")
+            raise ValueError("plan must be called before run, prefill, store, gather or accept")
         return self._step
 
     def _planned_exactly(self) -> Step:
-        """For calls whose messages are sized by the lengths. After `rejected` it waits for the GPU."""
-        step = self._planned()
+        """For calls whose messages are sized by the plan. If only the GPU has all of that, it waits."""
+        step, fetch = self._planned(), self._ctx.fetch
         if not step.is_exact:
-            step.seq_lens, step.is_exact = self._ctx.fetch(self._pager.lengths()).astype(np.int64), True
+            step.seq_lens, step.is_exact = fetch(self._pager.lengths()).astype(np.int64), True
+            if step.rule:
+                step.masks = Masks.of_words(step.positions(), fetch(self._pager.mask_words()[: step.tokens]))
         return step
 
-    def _check_fit(self, call: Call, cache: Cache) -> None:
-        """What depends on the plan, and so is checked in every call and before every replay."""
-        step, rows = self._planned(), call.rows
-        if step.overwrite and call.stores:
-            raise ValueError(step.overwrite)
+    def _check_plans(
+        self, call: Call, cache: Cache, extra: Sequence[tuple["PagedLayer", Cache]], replays: bool = False
+    ) -> None:
+        """What depends on the plans, and so is checked in every call and before every replay."""
+        self._check_fit(call.rows, call.stores[0], cache, replays)
+        for i, (layer, other) in enumerate(extra) if extra else ():
+            layer._check_fit(call.rows, call.stores[1 + i], other, replays)
+            if (theirs := layer._planned().tokens) != (own := self._planned().tokens):
+                raise ValueError(f"the plan has {own} queries, but that of extra[{i}] has {theirs}")
+
+    def _check_fit(
+        self,
+        rows: tuple[str, int] | None,
+        stored: tuple[str, int] | None,
+        cache: Cache,
+        replays: bool = False,
+    ) -> None:
+        step = self._planned()
         if rows and step.tokens > rows[1]:
             raise ValueError("the plan has {} tokens, but {} has {} rows".format(step.tokens, *rows))
+        if stored:
+            if step.overwrite:
+                raise ValueError(step.overwrite)
+            if step.stores > stored[1]:
+                raise ValueError("the plan has {} tokens, but {} has {} rows".format(step.stores, *stored))
+            # A graph may have been made for other plans, but elsewhere this is a mistake.
+            is_odd = rows and rows[1] != stored[1] and not step.has_store_lens
+            if rows and is_odd and not (replays or in_graph.get() or self._ctx.ops.capturing()):
+                raise ValueError(
+                    "without store_lens, {} must have the {} rows of {}, got {}".format(
+                        stored[0], *rows[::-1], stored[1]
+                    )
+                )
         if (page := step.top_page) >= cache.num_pages:
             raise ValueError(f"page_table names page {page}, but the cache has {cache.num_pages} pages")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,21 +12,31 @@ from dcp_cupy._arena import Request, footprint
 from dcp_cupy._arrays import FLOAT32, Array
 from dcp_cupy._attention import workspace
 from dcp_cupy._attention.gatherer import Gatherer
-from dcp_cupy._attention.queries import as_sent, deliver, picks_scratch, widening_scratch
+from dcp_cupy._attention.queries import (
+    as_sent,
+    attend,
+    deliver,
+    deliver_bias,
+    picks_scratch,
+    store_for,
+    widening_scratch,
+)
+from dcp_cupy._attention.source import Keys
 from dcp_cupy._errors import ArenaError
 from dcp_cupy._formats import PLAIN, UNSCALED
 from dcp_cupy._groups.context import Context
 from dcp_cupy._launches import LaunchList
 from dcp_cupy._layout import Layout
-from dcp_cupy._ops.operands import Gathered, Pages, Picks, Queries, Result, Rows, Store
+from dcp_cupy._ops.operands import Gathered, Pages, Queries, Result, Rows
 from dcp_cupy._spans import Spans
 from dcp_cupy._step import Geometry, Step
 
 
 class Chunk(NamedTuple):
     spans: Spans
-    step: Step  # of the requests that have keys in it, with positions that count from each span's start
-    first_row: int  # of their queries
+    requests: slice  # from the first that has keys in it to the last
+    rows: slice  # of their queries
+    step: Step  # theirs, with positions that count from each span's start
 
 
 def gathered(g: Geometry, heads: int, widths: tuple[int, int] | None = None) -> Geometry:
@@ -49,7 +60,7 @@ class Prefiller:
     """For one `Attention` and one shape of query. The context gets half of the budget."""
 
     def __init__(self, ctx: Context, g: Geometry, expands: bool, gatherer: Gatherer, budget: int) -> None:
-        self._ctx, self._expands, self._gatherer, self._budget = ctx, expands, gatherer, budget
+        self._ctx, self._expands, self._gatherer, self.budget = ctx, expands, gatherer, budget
         self._context_bytes = budget // 2
         rest, row_bytes = budget - self._context_bytes, functools.partial(self._row_bytes, g)
         if not (rows := workspace.rows_beside_splits(g, row_bytes, rest)):
@@ -60,40 +71,44 @@ class Prefiller:
         self._attender = ctx.ops.attender(self._geometry, ctx.errors, ctx.log_once)
         self._planned: Step | None = None
 
-    def build(
-        self, launches: LaunchList, step: Step, q: Queries, up_proj: Sequence[Array], indices: Array,
-        pages: Pages, result: Result,
+    def attend(
+        self, launches: LaunchList, chunks: Sequence[Chunk], q: Queries, up_proj: Sequence[Array], keys: Keys,
+        running: Result | None, result: Result,
     ) -> None:  # fmt: skip
-        g, chunks, running = self._geometry, list(self._chunks(step, is_sparse := indices is not None)), None
-        launches.budget = self._budget
-        if len(chunks) > 1:  # in float32, or every chunk would add a rounding
-            shapes = [(step.tokens, g.q_heads, width) for width in (g.v_dim, 2)]
-            out, stats = (launches.allocate("the sum of prefill's chunks", x, FLOAT32) for x in shapes)
-            running = Result(out, stats=stats)
-            _clear(launches, running)
-        if step.tokens < len(result.out):
-            _clear(launches, result.rows(slice(step.tokens, None)))
+        """Without a `running` state to add to, there is at most one chunk."""
         weights = self._side_by_side(launches, *up_proj) if up_proj else None
+        bias, heads = keys.bias, self._geometry.q_heads
+        if bias is not None and bias.shape[1] > heads:
+            bias = bias[:, self._ctx.rank * heads :][:, :heads]
         for chunk in chunks:
             with launches.scope():
-                keys = self._gather(launches, pages, chunk.spans, weights, is_sparse)
-                self._attend(launches, chunk, q, indices, keys.for_queries(q), running, result)
+                pages = self._gather(launches, keys.pages, chunk.spans, weights, keys.indices is not None)
+                self._attend(launches, chunk, q, Keys(pages, (), keys.indices, bias), running, result)
 
-    def _chunks(self, step: Step, is_sparse: bool) -> Iterator[Chunk]:
-        context = Spans(self._gatherer.layout, *step.context(self._geometry.scoring))
+    def chunks(self, step: Step, is_sparse: bool) -> Iterator[Chunk]:
+        scoring = self._geometry.scoring
+        context = Spans(self._gatherer.layout, *step.context(scoring))
         chunk_bytes = self._gatherer.by_rank_bytes if is_sparse else self._chunk_bytes
         for _, spans in workspace.chunks(context, chunk_bytes, self._context_bytes):
-            present = np.flatnonzero(spans.lens)
-            local = Step((step.seq_lens - spans.starts)[present], step.q_lens[present], spans.lens[present])
-            yield Chunk(spans, local, int(step.first_rows[present[0]]))
+            first, last = spans.lens.nonzero()[0][[0, -1]]
+            requests, rows = (
+                slice(first, last + 1),
+                slice(int(step.first_rows[first]), int(step.row_ends[last])),
+            )
+            if masks := step.masks_in(scoring, rows):
+                masks = masks.counted_from(spans.starts[step.requests[rows]])
+            local = Step(
+                (step.seq_lens - spans.starts)[requests], step.q_lens[requests], spans.lens[requests], masks
+            )
+            yield Chunk(spans, requests, rows, local)
 
     @staticmethod
     def _row_scratch(g: Geometry, rows: int) -> tuple[Request, ...]:
-        """Queries, their picked keys, a state with its splits reduced, and the same before that."""
-        return as_sent(g, 1, rows, g.q_heads), picks_scratch(g, rows), *workspace.result_scratch(g, rows) * 2
+        """Queries, a state with its splits reduced, and the same before that."""
+        return as_sent(g, 1, rows, g.q_heads), *workspace.result_scratch(g, rows) * 2
 
     def _row_bytes(self, g: Geometry, rows: int) -> int:
-        return footprint([*self._row_scratch(g, rows), widening_scratch(g, rows)])
+        return footprint([*self._row_scratch(g, rows), picks_scratch(g, rows), widening_scratch(g, rows)])
 
     def _expanded_scratch(self, tokens: int) -> tuple[Request, ...]:
         g = self._geometry
@@ -138,31 +153,26 @@ class Prefiller:
         return keys[0], projected[..., -v_dim:]
 
     def _attend(
-        self, launches: LaunchList, chunk: Chunk, q: Queries, indices: Array, pages: Pages,
-        running: Result | None, result: Result,
+        self, launches: LaunchList, chunk: Chunk, q: Queries, keys: Keys, running: Result | None,
+        result: Result,
     ) -> None:  # fmt: skip
-        ctx, g, attender, (spans, local, base) = self._ctx, self._geometry, self._attender, chunk
+        ctx, g, attender, local = self._ctx, self._geometry, self._attender, chunk.step
         launches.call(self._plan, local)
         variant = attender.variant_for(local)
-        if indices is not None:
-            places = self._gatherer.places(spans)[spans.lens > 0].repeat(local.q_lens, axis=0)
+        if keys.indices is not None:
+            places = self._gatherer.places(chunk.spans)[chunk.requests].repeat(local.q_lens, axis=0)
         for first in range(0, local.tokens, g.chunk_rows):
-            count = min(g.chunk_rows, local.tokens - first)
-            rows, batch = slice(base + first, base + first + count), Rows(first, local.tokens)
+            count, start = min(g.chunk_rows, local.tokens - first), chunk.rows.start + first
+            rows, batch = slice(start, start + count), Rows(first, local.tokens)
             merged = result.rows(rows)
-            with launches.scope(*self._row_scratch(g, count)) as (queries, picked, out, stats, *splits):
-                picks = None
-                if indices is not None:
-                    picks = Picks(
-                        indices[rows], picked, batch, Gathered(spans.layout, places[first:][:count])
-                    )
-                store = Store(attender, pages, (), picks)
-                queries = deliver(launches, ctx, g, "local", q.rows(rows), None, queries, store)
+            with launches.scope(*self._row_scratch(g, count)) as (queries, out, stats, *splits):
+                where = None if keys.indices is None else Gathered(chunk.spans.layout, places[first:][:count])
+                store = store_for(launches, attender, keys, rows, batch, where)
+                queries = deliver(launches, ctx, "local", q.rows(rows), None, queries, store)
+                bias = deliver_bias(launches, ctx, "local", keys.bias, rows, count, g.q_heads)
                 if running is None and workspace.can_hold_splits(attender, g, merged):
                     splits[0] = merged.out
-                partials = attender.attend(
-                    launches, queries, pages, batch, variant, splits[0], splits[1], picks
-                )
+                partials = attend(launches, ctx, queries, q.scale, store, batch, variant, splits, bias)
                 if running is None:
                     ctx.ops.reduce(launches, partials, merged)
                 else:
@@ -174,6 +184,28 @@ class Prefiller:
         if step is not self._planned:
             self._attender.plan(step)
             self._planned = step
+
+
+def build_prefill(
+    launches: LaunchList, q: Queries, up_proj: Sequence[Array],
+    caches: Sequence[tuple[Prefiller, Step, Keys]], result: Result,
+) -> None:  # fmt: skip
+    """Attends over every chunk of every cache, and merges. The new tokens have been stored."""
+    chunks = [list(each.chunks(step, keys.indices is not None)) for each, step, keys in caches]
+    launches.budget, running, written = max(each.budget for each, *_ in caches), None, 0
+    if sum(map(len, chunks)) > 1:  # in float32, or every chunk would add a rounding
+        shapes = [(caches[0][1].tokens, result.out.shape[1], width) for width in (result.out.shape[2], 2)]
+        out, stats = (launches.allocate("the sum of prefill's chunks", x, FLOAT32) for x in shapes)
+        running = Result(out, stats=stats)
+        _clear(launches, running)
+    # Padding is in no chunk, and nor need queries be that see no key.
+    covered = sorted((chunk.rows.start, chunk.rows.stop) for chunk in itertools.chain(*chunks))
+    for start, stop in [*covered, (len(result.out), 0)]:
+        if start > written:
+            _clear(launches, result.rows(slice(written, start)))
+        written = max(written, stop)
+    for (prefiller, _, keys), own in zip(caches, chunks, strict=True):
+        prefiller.attend(launches, own, q, up_proj, keys, running, result)
 
 
 def _clear(launches: LaunchList, state: Result) -> None:

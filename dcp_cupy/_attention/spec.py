@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dcp_cupy._arrays import FLOAT32_MAX, Array, DType, Shape, data_type, integer, is_on_gpu, one_of, real
-from dcp_cupy._constants import LATENT_DIM, NO_WINDOW, ROPE_DIM
+from dcp_cupy._constants import LATENT_DIM, NO_WINDOW
 from dcp_cupy._formats import Format, find_format
 from dcp_cupy._interop.foreign import takes_foreign
 from dcp_cupy._step import Scoring
@@ -29,7 +29,7 @@ class GQA:
         softcap: c turns a scaled score s into `c * tanh(s / c)`.
         alibi_slopes: H numbers; head h then adds `slope[h] * (key position - query position)`.
         v_dim: the width of values and of the output; by default `head_dim`.
-        kv_format: "fp8" stores e4m3 with a scale for each cache; by default the cache holds `dtype`.
+        kv_format: "fp8" stores e4m3, with scales for each cache; by default the cache holds `dtype`.
     """
 
     q_heads: int
@@ -114,10 +114,11 @@ class MLA:
         q_heads: H, the query heads of the whole group.
         scale: multiplies each dot product. It belongs to the model's unabsorbed head size, so has no default.
         dtype: bfloat16, float16 or float32, as a string or a NumPy type.
-        kv_format: "fp8", or for a latent of 512 and a rope part of 64, "fp8_ds_mla" or "nvfp4_ds_mla".
-            By default the cache holds `dtype`.
+        kv_format: "fp8"; for a latent of 512 and a rope part of 64, "fp8_ds_mla" or "nvfp4_ds_mla"; for
+            one of 512 and none, "fp8_ds_v4". By default the cache holds `dtype`.
         q_format: "fp8" rounds the queries to e4m3. They then travel in 8 bits, and the products may run in
             fp8. It needs a `kv_format`.
+        window: a query sees only this many keys, its own included.
     """
 
     q_heads: int
@@ -127,6 +128,7 @@ class MLA:
     dtype: DType
     kv_format: str | None
     q_format: str | None
+    window: int | None
 
     def __init__(
         self,
@@ -138,6 +140,7 @@ class MLA:
         dtype: Any = "bfloat16",
         kv_format: str | None = None,
         q_format: str | None = None,
+        window: int | None = None,
     ) -> None:
         vars(self).update(
             q_heads=integer("q_heads", q_heads),
@@ -147,17 +150,18 @@ class MLA:
             dtype=data_type("dtype", dtype),
             kv_format=find_format("MLA", kv_format).name,
             q_format=None if q_format is None else one_of("q_format", q_format, ("fp8",)),
+            window=None if window is None else integer("window", window),
         )
         if q_format and not kv_format:
             raise ValueError('q_format="fp8" needs a quantised cache: give a kv_format too')
-        if self._format.row_bytes and (latent_dim, rope_dim) != (LATENT_DIM, ROPE_DIM):
+        if self._format.row_bytes and (latent_dim, rope_dim) != (LATENT_DIM, self._format.rope_dim):
             raise ValueError(
-                f"{kv_format} needs a latent_dim of {LATENT_DIM} and a rope_dim of {ROPE_DIM}, "
+                f"{kv_format} needs a latent_dim of {LATENT_DIM} and a rope_dim of {self._format.rope_dim}, "
                 f"got {latent_dim} and {rope_dim}"
             )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, q_format=state.get("q_format"))  # earlier releases' pickles lack it
+        vars(self).update({"q_format": None, "window": None} | state)  # earlier releases' pickles lack them
 
     @property
     def _format(self) -> Format:
@@ -166,20 +170,22 @@ class MLA:
     def _geometry(self) -> dict[str, Any]:
         return dict(
             q_heads=self.q_heads, heads_per_kv=self.q_heads, qk_dim=self.latent_dim + self.rope_dim,
-            v_dim=self.latent_dim, dtype=self.dtype, format=self._format, scoring=Scoring(self.scale),
-            values_in_keys=True, fp8_queries=self.q_format is not None,
+            v_dim=self.latent_dim, dtype=self.dtype, format=self._format, values_in_keys=True,
+            scoring=Scoring(self.scale, self.window or NO_WINDOW), fp8_queries=self.q_format is not None,
         )  # fmt: skip
 
     def _token_shapes(self) -> dict[str, Shape]:
         return {"latent": (self.latent_dim,), "rope": (self.rope_dim,)}
 
     def _slot_shapes(self) -> dict[str, Shape]:
-        return {"rows": (self._format.row_bytes or self.latent_dim + self.rope_dim,)}
+        scales = {"scales": (self._format.scale_bytes,)} if self._format.scale_bytes else {}
+        return {"rows": (self._format.row_bytes or self.latent_dim + self.rope_dim,), **scales}
 
     def _views(self, arrays: Sequence[Array]) -> tuple[Array, Array, Sequence[Array]]:
         rows = arrays[0][:, :, None]
         if self._format.row_bytes:
-            return rows, rows, (rows, rows[..., :0])
+            scales = arrays[1][:, :, None] if self._format.scale_bytes else rows[..., :0]
+            return rows, scales, (rows, scales)
         latent, rope = rows[..., : self.latent_dim], rows[..., self.latent_dim :]
         return rows, latent, (latent, rope)
 

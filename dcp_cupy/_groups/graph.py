@@ -10,6 +10,7 @@ from dcp_cupy._ops import Ops
 
 recording: ContextVar["Graph | None"] = ContextVar("recording", default=None)
 warming_up = ContextVar("warming_up", default=False)  # during the call that comes before the recorded one
+in_graph = ContextVar("in_graph", default=False)  # during both and, on the CPU, during a replay
 
 
 @contextlib.contextmanager
@@ -31,6 +32,7 @@ class Graph:
         self._guards: dict[Any, Callable[[], None]] = {}
 
     def _record(self, ops: Ops, fn: Callable[[], Any]) -> None:
+        fn = _setting(in_graph, True)(fn)
         with _setting(warming_up, True):
             fn()
         with _setting(recording, self):

@@ -51,16 +51,20 @@ class Result(NamedTuple):
 
 
 class Pages(NamedTuple):
-    """A cache, as views of [pages, page size, KV heads, width]."""
+    """A cache, as views of [pages, page size, KV heads, width].
+
+    If a format keeps MLA's whole rows in `k`, then `v` is any scales that lie apart from them.
+    """
 
     k: Array
     v: Array
     parts: Sequence[Array]  # the two that a token is stored as, which need not be its key and its value
     scales: Scales
 
-    def for_queries(self, q: "Queries") -> "Pages":
+    def for_queries(self, q_scale: float) -> "Pages":
         """Attention sees the queries' scale as part of the keys'."""
-        return self._replace(scales=(self.scales[0] * (q.scale or 1), self.scales[1]))
+        k_scale: Any = self.scales[0]  # one number, since such queries are MLA's
+        return self._replace(scales=(k_scale * q_scale, self.scales[1]))
 
 
 class Queries(NamedTuple):
@@ -76,6 +80,7 @@ class Rows(NamedTuple):
 
     first: int
     batch: int  # all rows, padding included
+    per_chunk: int = 0  # if it is not the `chunk_rows` of the attender's own geometry
 
 
 class Gathered(NamedTuple):
@@ -104,6 +109,7 @@ class Ranking(NamedTuple):
     layout: Layout
     rank: int
     errors: ErrorState
+    masks: Array = None  # dense int32 [T, 4], as `Masks.words` in local indices, if some scores do not count
 
 
 def narrowed(width: int, k: int) -> list[int]:
@@ -120,3 +126,11 @@ class Store(NamedTuple):
     parts: Sequence[Array]  # two of [T, KV heads, width], or none
     picks: Picks | None = None
     first_row: int = 0  # in the batch, of the queries that are sent with it
+
+
+class Moves(NamedTuple):
+    """Tokens of accepted paths, on their way to their new positions."""
+
+    caches: Sequence[Pages]
+    path: Array  # int32 [requests, n]
+    first_request: int  # that `path` has a row for

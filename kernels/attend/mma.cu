@@ -96,7 +96,7 @@ __device__ void write_results(const Handover& from, int apart, const Plan& plan,
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    attend(View<Stored, 4> q, int heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring scoring,
+    attend(View<Stored, 4> q, int heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring of_layer,
            Elem* out, Stats* stats, Elem* extra_out, Stats* extra_stats) {
   extern __shared__ __align__(128) char shared[];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
@@ -104,6 +104,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const Results results{out, stats, extra_out, extra_stats, V_DIM};
 
   for_each_split(plan, rows, [&](const KvSplit& split, bool is_first) {
+    const Scoring scoring = scoring_of(of_layer, split);
     // Lanes 0 to 15 look up the K rows that the warp copies, lanes 16 to 31 the V rows.
     const PagedRows paged{plan, cache, split};
     const View<Stored, 4> part = lane < 16 ? cache.k : cache.v;

@@ -65,7 +65,7 @@ __device__ inline void add_over_team(Shared& shared, Dots& dots) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    attend(View<Stored, 4> q, int heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring scoring,
+    attend(View<Stored, 4> q, int heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring of_layer,
            Elem* out, Stats* stats, Elem* extra_out, Stats* extra_stats) {
   extern __shared__ __align__(128) char bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(bytes);
@@ -74,6 +74,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const Results results{out, stats, extra_out, extra_stats, V_DIM};
 
   for_each_split(plan, rows, [&](const KvSplit& split, bool is_first) {
+    const Scoring scoring = scoring_of(of_layer, split);
     const PagedRows paged{plan, cache, split};
     const RowTiles<TILE_KEYS> tiles{plan, split};
     const View<Stored, 4>& part = VALUES_IN_KEYS || lane < 16 ? cache.k : cache.v;
@@ -84,10 +85,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const auto find = [&](int tile) { return paged.find(tiles.key(tile) + copied_row); };
     const auto start_tile = [&](int tile, int2 found) {
       if (tile < tiles.count) {
-        const char* from = paged.row(part, found);
+        const char *from = paged.row(part, found), *scales = scales_of(paged, found);
         const unsigned long long policy = l2_policy(split.reads_keys_alone(plan));
-        shared.for_copied_rows(tile,
-                               [&](auto own, int first) { start_rows(own, {from, first, q.data, policy}); });
+        shared.for_copied_rows(
+            tile, [&](auto own, int first) { start_rows(own, {from, first, q.data, policy, scales}); });
       }
       cp_async_commit();
     };
@@ -97,7 +98,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     for (int tile = 0; tile < STAGES; ++tile) pages[tile] = find(tile);
     const char* query =
         first_row + lane % 16 < split.rows ? queries.row(plan, split, first_row + lane % 16) : nullptr;
-    FragmentRows mine(plan, scoring, split, first_row);
     if (is_first) pdl_wait_and_launch_dependents();
 
     ElemProducts<TEAM_WARPS> products;
@@ -105,6 +105,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     __syncthreads();  // the last split's output has left
     if (warp % TEAM_WARPS == 0) query_tile.fill(first_row, query, 0, q.data);
     cp_async_commit();
+    FragmentRows mine(plan, scoring, split, first_row);
     cp_async_wait<0>();
     __syncthreads();
     products.load_queries(query_tile, first_row);

@@ -17,23 +17,25 @@ static_assert(WARPS * WARP_ROWS == SIDE, "the warps cover a pass");
 
 using Slab = float[SIDE][COLUMNS + 1];
 
-// Widens this warp's rows of a slab, from `column` on. Lane i knows where row i is; null gives zeros.
+// Widens this warp's rows of a slab, from `column` on. Lane i knows where row i is, and any scales of a
+// stored one; null gives zeros.
 template <bool STORED>
-__device__ void fill(Slab& slab, const char* known, int column, int dim) {
+__device__ void fill(Slab& slab, const char* known, const char* known_scales, int column, int dim) {
 #pragma unroll
   for (int i = 0; i < WARP_ROWS; ++i) {
     const int row = threadIdx.x / 32 * WARP_ROWS + i;
     const char* from = (const char*)__shfl_sync(WHOLE_WARP, (long long)known, row);
+    const char* scales = (const char*)__shfl_sync(WHOLE_WARP, (long long)known_scales, row);
 #pragma unroll
     for (int at = threadIdx.x % 32; at < COLUMNS; at += 32)
       slab[row][at] = !from || column + at >= dim ? 0.f
-                      : STORED                    ? Format::value(from, column + at)
+                      : STORED                    ? Format::value(from, scales, column + at)
                                                   : float(reinterpret_cast<const Elem*>(from)[column + at]);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
-    attend(View<Stored, 4> q, int heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring scoring,
+    attend(View<Stored, 4> q, int heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring of_layer,
            Elem* out, Stats* stats, Elem* extra_out, Stats* extra_stats) {
   __shared__ Slab query_slab, kv_slab;
   const int lane = threadIdx.x % 32, warp_row = threadIdx.x / 32 * WARP_ROWS;
@@ -43,22 +45,25 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
 
   for_each_split(plan, rows, [&](const KvSplit& split, bool) {
     const PagedRows paged{plan, cache, split};
+    const Scoring scoring = scoring_of(of_layer, split);
     for (int pass = 0; pass < split.rows; pass += SIDE) {
       const char* query = pass + lane < split.rows ? queries.row(plan, split, pass + lane) : nullptr;
       const bool busy = pass + warp_row < split.rows;
       Softmax softmax[WARP_ROWS];
-      RowScores rules[WARP_ROWS];
       float total[WARP_ROWS][LANE_COLUMNS] = {};
-#pragma unroll
-      for (int i = 0; i < WARP_ROWS; ++i) rules[i] = RowScores(plan, scoring, split, pass + warp_row + i);
+      const auto number = [&](int i) { return pass + warp_row + i; };
+      const ScoreRule<WARP_ROWS, decltype(number)> rule(plan, scoring, split, number);
 
       for (int key = split.begin + lane; key - lane < split.end; key += SIDE) {
         const int2 found = paged.find(key);
+        const char *keys = paged.row(cache.k, found), *second = paged.row(cache.v, found);
+        const char *values = Format::WHOLE_ROWS ? keys : second,
+                   *scales = Format::WHOLE_ROWS ? second : nullptr;
         float scores[WARP_ROWS] = {};
         for (int column = 0; column < QK_DIM; column += COLUMNS) {
           __syncthreads();
-          fill<false>(query_slab, query, column, QK_DIM);
-          fill<true>(kv_slab, paged.row(cache.k, found), column, QK_DIM);
+          fill<false>(query_slab, query, nullptr, column, QK_DIM);
+          fill<true>(kv_slab, keys, scales, column, QK_DIM);
           __syncthreads();
           // Short sums, added up, keep float32 results within their limit at any width.
           for (int from = 0; busy && from < min(COLUMNS, QK_DIM - column); from += 16) {
@@ -73,13 +78,12 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
           }
         }
 
-        to_scores(plan, scoring, rules, key, [&](auto visit) {
-#pragma unroll
-          for (int i = 0; i < WARP_ROWS; ++i) visit(scores[i], i, key);
-        });
+        const auto at = [&](int i, int) -> float& { return scores[i]; };
+        rule.score<1>(plan, scoring, key, at);
+        rule.mask<1>(plan, scoring, key, at);
 #pragma unroll
         for (int i = 0; i < WARP_ROWS; ++i) {
-          const float score = rules[i].masked(scores[i], key);
+          const float score = scores[i];
           const float factor = softmax[i].raise(max_over_lanes(score, 1, 32));
           scores[i] = softmax[i].add(score);
 #pragma unroll
@@ -89,7 +93,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
 #pragma unroll
         for (int column = 0; column < V_DIM; column += COLUMNS) {
           __syncthreads();
-          fill<true>(kv_slab, paged.row(cache.v, found), column, V_DIM);
+          fill<true>(kv_slab, values, scales, column, V_DIM);
           __syncthreads();
 #pragma unroll 2
           for (int source = 0; busy && source < SIDE; ++source) {

@@ -46,10 +46,10 @@ __device__ void attend_rows(Shared& shared, const Tiles& tiles, unsigned use, in
   const int own_row = first_row + threadIdx.x % 16;
   const char* query = own_row < split.rows ? queries.row(plan, split, own_row) : nullptr;
   const QueryTile q{shared_address(shared.own[group])};
-  FragmentRows mine(plan, scoring, split, first_row);
   pdl_wait_and_launch_dependents();
   q.fill(warp_row, query, 0, queries.view.data);
   cp_async_commit();
+  FragmentRows mine(plan, scoring, split, first_row);
   cp_async_wait<0>();
   fence_proxy_async();
   named_barrier_sync(OWN_BARRIER + group, WARPGROUP);
@@ -162,7 +162,8 @@ __device__ void attend_gqa(const Queries& queries, const Rows& rows, const Plan&
     for_each_split(plan, rows, [&](const KvSplit& split, bool) {
       const auto tiles = producer_for(split).tiles;
       if (64 * group < split.rows) {
-        attend_rows<Producer::LEAVES_FENCE>(shared, tiles, use, group, queries, scoring, results);
+        attend_rows<Producer::LEAVES_FENCE>(shared, tiles, use, group, queries, scoring_of(scoring, split),
+                                            results);
       } else {  // no rows, but the pipelines count on this warpgroup
         pdl_wait_and_launch_dependents();
         for (unsigned each = use; each < use + tiles.count; ++each) {

@@ -38,11 +38,12 @@ struct RowProducer {
 
   __device__ void copy(int tile) {
     if (tile < tiles.count) {
-      const char* from = paged().row(cache.k, found);
+      const char *from = paged().row(cache.k, found), *scales = scales_of(paged(), found);
       find(tile + 1);
       shared.pipeline.producer_acquire(use + tile);
       // Rows that are read once are the first to leave L2, or they would push this kernel's code out of it.
-      start_rows(own_rows(tile), {from, 0, cache.k.data, l2_policy(!KvSplit::shares_picks(tiles.plan))});
+      start_rows(own_rows(tile),
+                 {from, 0, cache.k.data, l2_policy(!KvSplit::shares_picks(tiles.plan)), scales});
     }
     cp_async_commit();
   }

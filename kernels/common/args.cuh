@@ -101,7 +101,9 @@ struct Plan {
   int* ranges;  // [row chunks, CTAs] of CtaRange
   int* work_tiles;   // see WorkTile
   const int* table;  // page ids, request after request; null if keys lie one after the other, a page each
-  int* slots;        // [tokens] of Token
+  int* header;       // see HeaderWord; the step's Lengths follow it
+  int* slots;        // [new tokens] of Slot
+  int* queries;      // [tokens] of Query
   int* splits;       // [tokens, heads / work_heads] of (row of the second split, split count)
   int* status;
   int ranks;
@@ -118,7 +120,6 @@ struct ScheduleParams {
   int ctas;
   int lines;
   int chunk_rows;
-  int most_runs;    // in a row chunk
   int grain;        // keys are cut at multiples of this, and costs are counted in these
   int free_rows;    // up to this many rows, a key costs what reading it costs
   int charge;       // what it costs to start and finish a split
@@ -147,33 +148,47 @@ struct Picking {
   Rows rows;
   int count;  // of rows
   int width;
-  int window;
   Dealing dealing;
 };
 
-// How a dot product becomes a score, and which keys a query sees.
+struct Stored;  // an element or a byte, as the format of the cache or the queries has it
+
+// What is added to a score, by how far the key lies behind the query.
+struct Bias {
+  View<Stored, 4> values;  // [ranks, tokens, heads per rank, width] of float or Elem
+  Divisor heads_per_rank;
+  int width;
+  int is_float;
+};
+
+// How a dot product becomes a score.
 struct Scoring {
-  const float* slopes;  // ALiBi, for each head; may be null
+  const float* slopes;       // ALiBi, for each head; may be null
+  const float* head_scales;  // as in Cache
   float scale;
   float value_scale;
   float softcap;  // 0 for none
   float scale_over_softcap;
-  int window;
+  Bias bias;
 };
-
-struct Stored;  // an element or a byte, as the format of the cache or the queries has it
 
 // One layer's paged cache, as two arrays of [pages, page size, KV heads, width]. Attention takes it as
 // keys and values. Kernels that move tokens take it as a token's two parts, which for MLA are others.
 struct Cache {
   View<Stored, 4> k;
   View<Stored, 4> v;
+  const float* head_scales;  // [KV heads, 2], in the place of the next two; may be null
   float k_scale;
   float v_scale;
   int pages;
   int heads;
   int k_dim;
   int v_dim;
+};
+
+// Caches of one kind, each as its tokens' two parts.
+struct Caches {
+  Cache each[MAX_CACHES];
 };
 
 // The queries of an indexer's launch.
@@ -188,7 +203,8 @@ struct IndexQueries {
 // The rows that top-k chooses from. select/candidates.cuh reads them.
 struct Ranking {
   View<Elem, 2> scores;                // this rank's, of which each row has
-  View<int, 1> lengths;                // this many;
+  View<int, 1> lengths;                // this many,
+  const int* masks;                    // of which only those count that any [rows] of Mask see;
   const unsigned long long* gathered;  // or else [ranks, rows, k] of Candidate
   unsigned long long* lists;           // [rows, pitch] of Candidate, for rows that are longer than a tile
   long long pitch;

@@ -19,16 +19,18 @@ struct FragmentRows {
   // A weight is exp2(dot * unit + offset) in one FMA. Past this size the offset's own rounding would show.
   static constexpr float HUGE_OFFSET = 4096;
 
-  RowScores rules[2];
+  struct RowNumber {
+    int first_row;
+    __device__ int operator()(int half) const { return first_row + 8 * half + thread_index() % 32 / 4; }
+  };
+
+  ScoreRule<2, RowNumber> rule;
   Softmax softmax[2];
   bool has_huge = true;  // whether any row of the warp has a huge offset, as they all have at first
 
-  __device__ FragmentRows(const Plan& plan, const Scoring& scoring, const KvSplit& split, int first_row) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      rules[half] = RowScores(plan, scoring, split, first_row + 8 * half + threadIdx.x % 32 / 4);
-      softmax[half].log2_base = LOG2_E * to_score(scoring);
-    }
+  __device__ FragmentRows(const Plan& plan, const Scoring& scoring, const KvSplit& split, int first_row)
+      : rule(plan, scoring, split, {first_row}) {
+    softmax[0].log2_base = softmax[1].log2_base = LOG2_E * to_score(scoring);
   }
 
   // Turns the dot products with 8 * N keys, from local key `key` on, into their weights. Returns what each
@@ -46,16 +48,16 @@ struct FragmentRows {
   __device__ void weigh(float (&dots)[N][4], int key, const Plan& plan, const Scoring& scoring,
                         Rescale rescale) {
     const int own_key = key + threadIdx.x % 4 * 2;
+    const auto at = [&](int half, int j) -> float& { return dots[j / 2][2 * half + j % 2]; };
+    if (BIASED) rule.template score<2 * N>(plan, scoring, own_key, at);
+    rule.template mask<2 * N>(plan, scoring, own_key, at);
+
     const auto each = [&](auto visit) {
 #pragma unroll
-      for (int i = 0; i < 4 * N; ++i) visit(dots[i / 4][i % 4], i % 4 / 2, own_key + i / 4 * 8 + i % 2);
+      for (int i = 0; i < 4 * N; ++i) visit(dots[i / 4][i % 4], i % 4 / 2);
     };
-    if (BIASED) to_scores(plan, scoring, rules, own_key, each);
-    if (key < max(rules[0].begin, rules[1].begin) || key + 8 * N > min(rules[0].end, rules[1].end))
-      each([&](float& x, int half, int at) { x = rules[half].masked(x, at); });
-
     float best[2] = {NEGATIVE_INFINITY, NEGATIVE_INFINITY};
-    each([&](float& x, int half, int) { best[half] = fmaxf(best[half], x); });
+    each([&](float& x, int half) { best[half] = fmaxf(best[half], x); });
 
     float offsets[2] = {offset(0), offset(1)};
     if (ALWAYS_MOVES ||
@@ -64,13 +66,13 @@ struct FragmentRows {
       offsets[0] = offset(0), offsets[1] = offset(1);
       has_huge = __any_sync(WHOLE_WARP, is_huge(0) | is_huge(1));
       if (has_huge) {  // subtracting first is exact, but slower
-        each([&](float& x, int half, int) { x -= softmax[half].peak; });
+        each([&](float& x, int half) { x -= softmax[half].peak; });
         offsets[0] = offsets[1] = LIFT;
       }
     }
 
     float sums[2] = {-0.f, -0.f};  // faint weights, added one by one to a large sum, would all be lost
-    each([&](float& x, int half, int) { sums[half] += x = fast_exp2(fmaf(x, unit(), offsets[half])); });
+    each([&](float& x, int half) { sums[half] += x = fast_exp2(fmaf(x, unit(), offsets[half])); });
     softmax[0].sum += sums[0], softmax[1].sum += sums[1];
   }
 

@@ -139,3 +139,13 @@ __device__ inline Bits load_bytes(const char* from) {
   for (int i = 0; i < sizeof(Bits); ++i) bits |= Bits(static_cast<unsigned char>(from[i])) << 8 * i;
   return bits;
 }
+
+__device__ inline float load_bfloat16(const char* from) {
+  return __uint_as_float(load_bytes<unsigned short>(from) << 16);
+}
+
+__device__ inline void store_bfloat16(char* to, const float (&x)[VEC]) {
+#pragma unroll
+  for (int i = 0; i < VEC; i += 2)
+    store_bytes(to + 2 * i, BFloat16(x[i]).bits | unsigned(BFloat16(x[i + 1]).bits) << 16, 4);
+}

@@ -4,24 +4,22 @@
 // Defines: SPARSE, 1 if each work tile is one token whose keys are those that select/compact.cuh picked.
 #pragma once
 
-#include "common/args.cuh"
+#include "common/mask.cuh"
 #include "common/softmax.cuh"
-#include "common/status.cuh"
 
-// A query token. Padding has -1 for its page and its position.
-struct alignas(16) Token {
-  int page;  // of its own key; -1 if another rank holds it
+// The words of `plan.header`. TOP_PAGE is the highest page id in use, if plan/amend.cu has looked.
+enum HeaderWord { REQUESTS, STORES, TOP_PAGE };
+
+// Where a new token goes.
+struct alignas(8) Slot {
+  int page;  // -1 if another rank holds it, or it is padding
   int slot;
-  int table;  // where its request's page ids start
-  int position;
 };
 
-// The token in a row of a batch of `rows` rows. If the plan does not fit the batch, all rows are padding.
-__device__ inline Token token_in(const Plan& plan, int row, int rows) {
-  const int planned = *plan.tokens;
-  const Token token = reinterpret_cast<const Token*>(plan.slots)[min(row, rows - 1)];
-  if (planned > rows) report(plan.status, TOO_FEW_ROWS);
-  return row < planned && planned <= rows ? token : Token{-1, 0, 0, -1};
+// That of a row among `rows` rows of new tokens.
+__device__ inline Slot slot_in(const Plan& plan, int row, int rows) {
+  const Slot slot = reinterpret_cast<const Slot*>(plan.slots)[min(row, rows - 1)];
+  return is_planned(plan, plan.header[STORES], row, rows) ? slot : Slot{-1, 0};
 }
 
 __device__ inline int page_of(const Plan& plan, int table, int key) {
@@ -34,12 +32,12 @@ __device__ inline int2* picks_of(const Rows& rows, int row) {
 
 // Query rows that read the same keys: some tokens of one request, times `plan.work_heads` heads.
 struct alignas(16) WorkTile {
-  int table;     // where the request's page ids start
-  int token;     // the first token's row in its chunk
-  int rows;      // token after token, head after head
-  int head;      // the first query head
-  int position;  // the first token's global position
-  int begin;     // local keys [begin, end)
+  int table;  // where the request's page ids start
+  int token;  // the first token's row in its chunk
+  int rows;   // token after token, head after head
+  int head;   // the first query head
+  int query;  // the first token's row in the batch
+  int begin;  // local keys [begin, end)
   int end;
   int kv_head;
 };
@@ -50,8 +48,8 @@ struct CtaRange {
   WorkTile first;  // a copy, which saves a trip to memory as the kernel starts
 };
 
-static_assert(sizeof(Token) == 4 * TOKEN_WORDS && sizeof(WorkTile) == 4 * WORK_TILE_WORDS &&
-                  sizeof(CtaRange) == 4 * CTA_RANGE_WORDS,
+static_assert(TOP_PAGE + 1 == HEADER_WORDS && sizeof(Slot) == 4 * SLOT_WORDS &&
+                  sizeof(WorkTile) == 4 * WORK_TILE_WORDS && sizeof(CtaRange) == 4 * CTA_RANGE_WORDS,
               "the host allocates these");
 
 // This CTA's place in the schedule. The CTAs of a cluster get the same place on different lines, and so the

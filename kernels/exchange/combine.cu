@@ -1,6 +1,7 @@
 // From every rank's partial results to the merged output.
 //
 //   reduce            this rank's splits -> a plain state
+//   absorb            this rank's splits of a further cache -> the first split of the main one
 //   pack_partials     this rank's splits -> a send buffer
 //   unpack_partials   a receive buffer -> the merged output
 //   exchange          pack and unpack in one launch, over peer memory
@@ -27,6 +28,27 @@ extern "C" __global__ void __launch_bounds__(THREADS, MERGE_BLOCKS_PER_SM)
                     deliver(state, vec, chunks.dim, log2_base, out, lse);
                     if (out_stats && vec.column == 0)
                       out_stats[vec.token * chunks.messages * chunks.heads.value + vec.head] = state.stats;
+                  });
+}
+
+// A row's vectors may be in several blocks, so its new statistics cannot take the place of the old.
+extern "C" __global__ void __launch_bounds__(THREADS, MERGE_BLOCKS_PER_SM)
+    absorb(View<Elem, 3> partial, View<float, 2> partial_lse, View<int, 1> local_lens, const Stats* stats,
+           const Elem* extra_out, const Stats* extra_stats, Plan plan, Rows rows, Chunks chunks,
+           View<Elem, 3> out, const Stats* old_stats, Stats* new_stats) {
+  const Partials partials{partial, partial_lse, local_lens, stats, extra_out, extra_stats, plan, rows};
+  if (!SPLITS) return;
+  partials.reduce(chunks, blockIdx.x, pdl_wait_and_launch_dependents,
+                  [&](int message, const ChunkVector& vec, const State& state) {
+                    const int head = message * chunks.heads.value + vec.head,
+                              row = vec.token * plan.heads + head;
+                    uint4& own = reinterpret_cast<uint4&>(out(vec.token, head, vec.column));
+                    const State both[2] = {{own, old_stats[row]}, state};
+                    Merger merger;
+                    merger.add(both);
+                    const State merged = merger.result();
+                    own = merged.settled();
+                    if (vec.column == 0) new_stats[row] = merged.stats;
                   });
 }
 

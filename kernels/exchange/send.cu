@@ -94,7 +94,7 @@ __device__ void store(long long index, const View<Elem, 3>& k, const View<Elem, 
                       const Cache& cache, const Plan& plan) {
   const TokenVector vector = vector_to_store(cache, index);
   const auto [row, head, is_k, width, column] = vector;
-  const Token token = token_in(plan, row, rows);
+  const Slot token = slot_in(plan, row, rows);
   pdl_wait();
   if (row >= rows) return;
   const int dim = Format::WHOLE_ROWS && !is_k ? ROPE_DIM : width;

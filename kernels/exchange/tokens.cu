@@ -1,10 +1,9 @@
-// Moves whole tokens, for gathering a KV cache: out of pages, and from rank order into position order.
-// dcp_cupy/_ops/cuda/gather.py makes the tables. Each starts with where every span ends.
+// Moves whole tokens: out of pages and into position order, to gather a KV cache, and between positions, to
+// accept a path. dcp_cupy/_ops/cuda/gather.py makes the tables. Each starts with where every span ends.
 // ELEM is whatever the cache stores.
 #include "common/row.cuh"
-#include "common/scan.cuh"
-#include "common/status.cuh"
 #include "kv/token.cuh"
+#include "plan/tokens.cuh"
 
 constexpr int THREADS = BLOCK_THREADS;
 
@@ -17,7 +16,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
                View<Elem, 3> second) {
   const auto [row, head, is_first, dim, column] =
       TokenVector(cache.heads, cache.k_dim, cache.v_dim, 1ll * blockIdx.x * THREADS + threadIdx.x);
-  if (threadIdx.x == 0 && plan.table[-1] >= cache.pages) report(plan.status, PAGE_OUTSIDE);
+  if (threadIdx.x == 0 && plan.header[TOP_PAGE] >= cache.pages) report(plan.status, PAGE_OUTSIDE);
   if (row >= rows) return;
   const int span = first_above(table, spans, row), key = row + table[spans + span];
   const int page = plan.table[table[2 * spans + span] + key / plan.page_size], slot = key % plan.page_size;
@@ -26,6 +25,44 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     data = (is_first ? row_of(cache.k, dim, page, slot, head) : row_of(cache.v, dim, page, slot, head))
                .load(column);
   (is_first ? row_of(first, dim, row, head) : row_of(second, dim, row, head)).store(column, data);
+}
+
+// Whether a row of `path` holds ascending indices below `tokens`, and then -1. The whole block calls it.
+__device__ bool is_path(const View<int, 2>& path, int row, int width, int tokens) {
+  const int at = threadIdx.x, index = at < width ? path(row, at) : -1;
+  const bool follows = index < 0 || at == 0 || unsigned(path(row, at - 1)) < index;
+  return __syncthreads_and(index >= -1 && index < tokens && follows);
+}
+
+// Packs the moving tokens that this rank holds, or unpacks those that it is to hold. A block takes one
+// request of one cache. CpuPager.move in dcp_cupy/_ops/cpu/paging.py describes `buffer`.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    move_paths(const __grid_constant__ Caches caches, Plan plan, Dealing dealing, View<int, 2> path,
+               int width, int first_request, View<Elem, 6> buffer, int unpacks) {
+  const Lengths lengths{plan.header + HEADER_WORDS, plan.header[REQUESTS]};
+  const int row = blockIdx.x, request = first_request + row;
+  if (request >= lengths.requests) return;
+  if (!is_path(path, row, width, lengths.queries(request))) return report(plan.status, BAD_PATH);
+  const Cache& cache = caches.each[blockIdx.y];
+  const int root = lengths.length(request) - lengths.queries(request);
+  for (int i = threadIdx.x;; i += THREADS) {
+    const auto [token, head, is_first, dim, column] = TokenVector(cache.heads, cache.k_dim, cache.v_dim, i);
+    if (token >= width || path(row, token) < 0) return;
+    const int source = root + path(row, token), target = root + token;
+    if (source == target || owner_of(dealing, unpacks ? target : source) != plan.rank) continue;
+    const auto [page, slot] = lengths.slot_at(plan, request, unpacks ? target : source);
+    if (unsigned(page) >= unsigned(cache.pages)) {
+      report(plan.status, PAGE_OUTSIDE);
+      continue;
+    }
+    int place = 0;  // among the request's targets on the same rank
+    for (int at = root; at < target; ++at) place += owner_of(dealing, at) == owner_of(dealing, target);
+    const int other = owner_of(dealing, unpacks ? source : target),
+              start = is_first ? 0 : round_up(cache.k_dim, VEC);
+    uint4& packed = reinterpret_cast<uint4&>(buffer(other, blockIdx.y, row, place, head, start + column));
+    const Row stored = row_of(is_first ? cache.k : cache.v, dim, page, slot, head);
+    unpacks ? stored.store(column, packed) : void(packed = stored.load(column));
+  }
 }
 
 template <class Word>

@@ -19,6 +19,7 @@ struct RowSource {
   int first_lane;
   const char* any_address;
   unsigned long long policy;
+  const char* scales;  // of the row at `from`, if they lie apart
 
   // Starts the copy of BYTES from byte `first` of each row, to the panels from `panel` on.
   template <int BYTES, int ROWS, int DIM>
@@ -27,6 +28,10 @@ struct RowSource {
     to.template fill<8>(0, from && first ? from + first : from, first_lane, any_address, policy);
   }
 };
+
+__device__ inline const char* scales_of(const PagedRows& paged, int2 found) {
+  return FORMAT == FP8_DS_V4 ? paged.row(paged.cache.v, found) : nullptr;
+}
 
 // In each panel a lane widens one block of 16 columns of one row. Neighbouring quads have rows r and r ^ 5,
 // which lie in different banks both as bytes and as elements.
@@ -62,6 +67,18 @@ struct OwnBlock {
       return load_shared((from ^ panel % 2 * 64) + panel / 2 * own.PANEL_BYTES);
     };
     widen_panels<PANELS, UNROLL>(own, load, widen);
+  }
+
+  // Turns a panel of bfloat16 values into elements.
+  template <class TileType>
+  __device__ void convert_bfloat16(const TileType& own, int panel) const {
+#pragma unroll
+    for (int i = 0; IS_HALF<Elem> && i < 2; ++i) {
+      const unsigned at = own.at(0, row, 8 * panel + 2 * block + i);
+      float x[VEC];
+      unpack<BFloat16>(load_shared(at), x);
+      store_shared(at, pack_saturating(x));
+    }
   }
 };
 
@@ -132,13 +149,35 @@ __device__ inline void finish_rows(const Tile<ROWS, 576>& own) {
     mine.widen_e4m3<8, 1>(
         own, [&](uint4 stored, int panel) { return widen_e4m3(stored, for_panel(scale, panel)); });
   }
-#pragma unroll
-  for (int i = 0; IS_HALF<Elem> && i < 2; ++i) {
-    const unsigned at = own.at(0, mine.row, LATENT_DIM / VEC + 2 * mine.block + i);
-    float x[VEC];
-    unpack<BFloat16>(load_shared(at), x);
-    store_shared(at, pack_saturating(x));
+  mine.convert_bfloat16(own, 8);
+}
+
+#elif FORMAT == FP8_DS_V4
+// The scales land in the first panel, and the bfloat16 values in their own.
+template <int ROWS>
+__device__ inline void start_rows(const Tile<ROWS, 512>& own, const RowSource& source) {
+  source.copy<Format::QUANTISED>(0, own, 3);
+  source.copy<128>(Format::QUANTISED, own, 7);
+  const unsigned lane = thread_index() % 32, row = lane % 8, at = lane / 8 * 4;
+  const char* scales =
+      (const char*)__shfl_sync(WHOLE_WARP, (long long)source.scales, source.first_lane + row);
+  if (at < 8) cp_async_word(own.at(0, row, 0) + at, scales ? scales + at : source.any_address, scales);
+}
+
+template <int ROWS>
+__device__ inline void finish_rows(const Tile<ROWS, 512>& own) {
+  const OwnBlock mine;
+  __syncwarp();
+  const uint2 scales = load_shared_pair(own.at(0, mine.row, 0));
+  const auto scale_at = [&](int panel) { return from_e8m0(__byte_perm(scales.x, scales.y, panel)); };
+  if (__all_sync(WHOLE_WARP,
+                 widens_quickly(scale_at(mine.block)) && widens_quickly(scale_at(mine.block + 3)))) {
+    mine.widen_e4m3<7>(
+        own, [&](uint4 stored, int panel) { return widen_quickly(stored, quick_factors(scale_at(panel))); });
+  } else {
+    mine.widen_e4m3<7, 1>(own, [&](uint4 stored, int panel) { return widen_e4m3(stored, scale_at(panel)); });
   }
+  mine.convert_bfloat16(own, 7);
 }
 
 #elif FORMAT == NVFP4_DS_MLA

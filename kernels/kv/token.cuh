@@ -20,3 +20,9 @@ struct TokenVector {
     column = (is_first_part ? vector : vector - first) * VEC;
   }
 };
+
+// What the cache's stored values of this vector are multiplied by.
+__device__ inline float scale_of(const Cache& cache, const TokenVector& vector) {
+  if (cache.head_scales) return cache.head_scales[2 * vector.head + !vector.is_first_part];
+  return vector.is_first_part ? cache.k_scale : cache.v_scale;
+}

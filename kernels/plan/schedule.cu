@@ -1,5 +1,5 @@
-// Makes a step's stream-K schedule from its lengths. common/work.cuh reads it. A block here schedules one
-// chunk of the batch's rows.
+// Makes a step's stream-K schedule from its lengths and masks. common/work.cuh reads it. A block here
+// schedules one chunk of the batch's rows.
 //
 // Attention is divided into work tiles: a run of one request's query tokens, times a group of heads. Tiles
 // differ in cost, since requests differ in length. So, as in stream-K, the tiles' keys are laid end to end
@@ -27,7 +27,7 @@ struct Scheduler {
   int runs = 0;
 
   __device__ int work_tile_index(int line, int on_line) const {
-    return (blockIdx.x * params.lines + line) * params.most_runs * per_run + on_line;
+    return (blockIdx.x * params.lines + line) * params.chunk_rows * per_run + on_line;
   }
   __device__ WorkTile& work_tile(int line, int on_line) const {
     return reinterpret_cast<WorkTile*>(plan.work_tiles)[work_tile_index(line, on_line)];
@@ -40,30 +40,54 @@ struct Scheduler {
     return Cost(ceil_div(first.end - first.begin, params.grain)) * weight(first);
   }
 
-  // Finds the runs, and where each new token goes.
-  __device__ void list_work_tiles(const Lengths& lengths, int end_row) {
+  // Puts each row's Query in the plan. Without `masks`, the step is causal.
+  __device__ void list_queries(const Lengths& lengths, const Mask* masks, int end_row) const {
+    for (int row = first_row + threadIdx.x; row < end_row; row += THREADS) {
+      const int request = lengths.request_of(row), position = lengths.position_of(request, row);
+      const Mask seen = masks ? masks[row] : Mask{window_start(position, params.window), position + 1, 0};
+      Mask keys{lengths.keys_before(plan, request, seen.begin), lengths.keys_before(plan, request, seen.end),
+                0};
+      seen.for_each_hole([&](int at) {
+        if (const int key = lengths.key_at(plan, request, at); key >= 0)
+          keys.holes |= 1ull << keys.end - 1 - key;
+      });
+      query_of(plan, row) = {keys, seen, position, lengths.table(request)};
+    }
+    __syncthreads();
+  }
+
+  // Whether a row's keys touch those of the row before. A run ends at a gap, whose pages may not exist.
+  __device__ bool touches(int row) const {
+    const Mask &own = query_of(plan, row).keys, &before = query_of(plan, row - 1).keys;
+    return own.begin <= before.end && before.begin <= own.end;
+  }
+
+  // Finds the runs. In a causal step there are no gaps, and a run's keys start and end with its rows'.
+  __device__ void list_work_tiles(const Lengths& lengths, bool is_causal, int end_row) {
     const int work_tokens = params.most_picks ? 1 : plan.work_rows / plan.work_heads.value;
     for (int row = first_row + threadIdx.x; row - int(threadIdx.x) < end_row; row += THREADS) {
       const int request = row < end_row ? lengths.request_of(row) : 0;
-      const bool leads =
-          row < end_row && (row - max(first_row, lengths.rows_before(request))) % work_tokens == 0;
+      const int into = (row - max(first_row, lengths.rows_before(request))) % work_tokens;
+      const bool leads = row < end_row && (into == 0 || (!is_causal && !touches(row)));
       const int run = sum_before(int(leads), runs);
-      if (row >= end_row) continue;
-      const auto [page, slot, table, position] = lengths.place(plan, request, row);
       if (!leads) continue;
-      const int tokens = min(work_tokens, min(lengths.rows_before(request + 1), end_row) - row);
-      int begin = lengths.keys_before(plan, request, max(position + 1, 0) - params.window);
-      int end = lengths.keys_before(plan, request, position + tokens);
+      const int most = min(work_tokens - into, min(lengths.rows_before(request + 1), end_row) - row);
+      int tokens = is_causal ? most : 1;
+      int begin = query_of(plan, row).keys.begin, end = query_of(plan, row + tokens - 1).keys.end;
+      for (; tokens < most && touches(row + tokens); ++tokens) {
+        const Mask& next = query_of(plan, row + tokens).keys;
+        begin = min(begin, next.begin), end = max(end, next.end);
+      }
       if (params.most_picks)
         end = max(1, min(end - begin, ceil_div(params.most_picks, plan.ranks))), begin = 0;
       for (int group = 0; group < per_run * params.lines; ++group) {
         const int head = group * plan.work_heads.value;
         work_tile(group % params.lines, run * per_run + group / params.lines) = {
-            table,
+            lengths.table(request),
             row - first_row,
             tokens * plan.work_heads.value,
             head,
-            position,
+            row,
             begin,
             end,
             (params.first_head + head) / params.heads_per_kv};
@@ -161,7 +185,8 @@ struct Scheduler {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    schedule(const int* words, int requests, Plan plan, ScheduleParams params, unsigned long long* scratch) {
+    schedule(const int* words, int requests, const int* masks, Plan plan, ScheduleParams params,
+             unsigned long long* scratch) {
   __shared__ int2 cuts[THREADS];
   __shared__ unsigned order[THREADS];
   const Lengths lengths{words, requests};
@@ -169,11 +194,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   if (threadIdx.x == 0) *plan.tokens = tokens;
   Scheduler scheduler{plan,
                       params,
-                      scratch + blockIdx.x * params.most_runs,
+                      scratch + blockIdx.x * params.chunk_rows,
                       first_row,
                       plan.heads / plan.work_heads.value / params.lines,
                       params.ctas / params.lines};
-  scheduler.list_work_tiles(lengths, first_row + min(tokens - first_row, params.chunk_rows));
+  for (int row = blockIdx.x * THREADS + threadIdx.x; plan.table && row < plan.header[STORES];
+       row += gridDim.x * THREADS)
+    reinterpret_cast<Slot*>(plan.slots)[row] = lengths.slot_of_new_token(plan, row);
+  const int end_row = first_row + min(tokens - first_row, params.chunk_rows);
+  scheduler.list_queries(lengths, reinterpret_cast<const Mask*>(masks), end_row);
+  scheduler.list_work_tiles(lengths, !masks, end_row);
   const int2 cut = cuts[threadIdx.x] = scheduler.cut(scheduler.divide());
   order[threadIdx.x] = 2u * cut.x + (cut.y > 0);
   const bool splits = __syncthreads_or(cut.y > 0);

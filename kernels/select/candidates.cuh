@@ -1,8 +1,7 @@
 // What top-k chooses from: a row's scores, and the ever shorter lists that are left of them.
 #pragma once
 
-#include "common/args.cuh"
-#include "common/status.cuh"
+#include "common/mask.cuh"
 #include "select/radix.cuh"
 
 // It sorts as the rule says: by the score's place among floats, and then by the position reversed. So no two
@@ -65,6 +64,7 @@ struct List {
       load_all([&](int i) { return order_at(first + min(i, left - 1)) * (i < left); });
     };
     if (left <= 0) return own;
+    const Mask mask = ranking.masks && !level ? reinterpret_cast<const Mask*>(ranking.masks)[row] : Mask{};
     const bool has_all = left + threadIdx.x % 32 >= 32 * OWN_KEYS;  // in the whole warp
     if (!has_scores()) {
       if (has_all && level)
@@ -75,6 +75,13 @@ struct List {
       load_all([from = &ranking.scores(row, first)](int i) { return order_of(float(from[i])); });
     } else {
       load_some([&](unsigned i) { return order_of(float(ranking.scores(row, i))); });
+    }
+    if (mask.begin || mask.holes) {
+      unsigned seen = 0;
+#pragma unroll 1
+      for (int j = 0; j < OWN_KEYS; ++j) seen |= mask.sees(first + 32 * j) << j;
+#pragma unroll
+      for (int j = 0; j < OWN_KEYS; ++j) own.keys[j] *= seen >> j & 1;
     }
     return own;
   }

@@ -43,23 +43,22 @@ __device__ int compact(const View<int, 2>& positions, int row, int width, int* s
 template <int THREADS>
 __device__ void pick(const Picking& picking, int row, const Plan& plan) {
   const Dealing& dealing = picking.dealing;
-  const Token token = token_in(plan, picking.rows.first + row, picking.rows.batch);
+  const Query query = query_in(plan, picking.rows.first + row, picking.rows.batch);
   // Gathered keys are a span of the request, and the plan's positions count from its start.
   const long long* span = picking.gathered.data ? &picking.gathered(row, 0) : nullptr;
-  const int first = span ? span[0] : 0, seen = token.position + 1;
-  const int begin = first + max(seen - picking.window, 0),
-            end = first + (span ? min(seen, int(span[1])) : seen);
+  const int first = span ? span[0] : 0;
   int2* picks = picks_of(picking.rows, row);
   pdl_wait();
   const int count = compact<THREADS>(
-      picking.positions, row, seen > 0 ? picking.width : 0, plan.status,
+      picking.positions, row, query.table < 0 ? 0 : picking.width, plan.status,
       [&](int position) {
-        return position >= begin && position < end && (span || owner_of(dealing, position) == dealing.rank);
+        return span ? query.keys.sees(position - first)
+                    : query.positions.sees(position) && owner_of(dealing, position) == dealing.rank;
       },
       [&](int position) {
         const int key = local_index(dealing, position);
         if (span) return int2{key + int(span[2 + owner_of(dealing, position)]), position - first};
-        return int2{page_of(plan, token.table, key), key};
+        return int2{page_of(plan, query.table, key), key};
       },
       [&](int place, int2 found) { picks[place] = found; });
   if (threadIdx.x == 0) picks[-1].x = count;

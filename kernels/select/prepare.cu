@@ -22,23 +22,22 @@ __device__ void pack_heads(const IndexQueries& q, int row, int first_head, HeadG
   if (lane % 4 == 0) group.weights[lane / 4] = weight * power_of_two(excess);
 }
 
-// The first warps take a group of heads each, and the rest one of the `new_rows` keys. `lengths` gets how
-// many keys each query sees.
+// The first warps take a group of heads each, and the rest one of the `new_rows` keys. `masks`, which
+// is [rows] of Mask, gets the keys that each query sees.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    prepare(IndexQueries q, Rows rows, unsigned char* packed, int* lengths, View<Elem, 2> keys, int new_rows,
+    prepare(IndexQueries q, Rows rows, unsigned char* packed, int* masks, View<Elem, 2> keys, int new_rows,
             Cache cache, Plan plan) {
   const int warp = blockIdx.x * WARPS + threadIdx.x / 32, groups = head_groups(q.heads), row = warp / groups;
   pdl_launch_dependents();
   if (row < q.rows) {
-    const Token token = token_in(plan, rows.first + row, rows.batch);
+    const Query query = query_in(plan, rows.first + row, rows.batch);
     pdl_wait();
-    if (warp % groups == 0) lengths[row] = local_length(plan, token.position + 1);
-    if (token.position >= 0)
-      pack_heads(q, row, warp % groups * 8, reinterpret_cast<HeadGroup*>(packed)[warp]);
+    if (warp % groups == 0) reinterpret_cast<Mask*>(masks)[row] = query.keys;
+    if (query.table >= 0) pack_heads(q, row, warp % groups * 8, reinterpret_cast<HeadGroup*>(packed)[warp]);
     return;
   }
   const int new_row = warp - q.rows * groups;
-  const Token token = new_row < new_rows ? token_in(plan, new_row, new_rows) : Token{-1};
+  const Slot token = new_row < new_rows ? slot_in(plan, new_row, new_rows) : Slot{-1};
   pdl_wait();
   if (token.page >= cache.pages) report(plan.status, PAGE_OUTSIDE);
   if (unsigned(token.page) < unsigned(cache.pages))

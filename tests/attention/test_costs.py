@@ -34,8 +34,8 @@ def test_a_ragged_table(device, options):
 
 
 def test_prefill_builds_its_launches_once_a_step(device, monkeypatch):
-    builds, real = [], Prefiller.build
-    monkeypatch.setattr(Prefiller, "build", lambda *arguments: builds.append(1) or real(*arguments))
+    builds, real = [], Prefiller.attend
+    monkeypatch.setattr(Prefiller, "attend", lambda *arguments: builds.append(1) or real(*arguments))
 
     def body(group):
         layer = Counting(group)

@@ -8,7 +8,7 @@ import numpy as np
 from dcp_cupy import _formats
 from dcp_cupy._arrays import BFLOAT16, BYTE, FLOAT16, FLOAT32, Array, DType
 from dcp_cupy._constants import LATENT_DIM
-from dcp_cupy._formats import INDEX_BLOCK, PLAIN, Format, Scales
+from dcp_cupy._formats import INDEX_BLOCK, PLAIN, Format, Scale, Scales
 
 _E4M3_MAX, _E2M1_MAX = np.float32(448), np.float32(6)
 _E4M3_NAN, _E8M0_NAN = 0x7F, 0xFF
@@ -62,12 +62,16 @@ def _scaled_e4m3(x: Array, block: int, least_scale: float) -> tuple[Array, Array
     return _flat(_to_e4m3(blocks / scales[..., None])), _as(BYTE, scales)
 
 
+def _bfloat16_bytes(x: Array) -> Array:
+    return _as(BYTE, np.where(np.isnan(x), np.uint16(0x7FFF), x.astype(BFLOAT16).view(np.uint16)))
+
+
 def _encode_fp8_ds_mla(latent: Array, rope: Array) -> Sequence[Array]:
-    rope = np.where(np.isnan(rope), np.uint16(0x7FFF), rope.astype(BFLOAT16).view(np.uint16))
-    return np.concatenate([*_scaled_e4m3(latent, 128, 1e-4), _as(BYTE, rope)], axis=-1), rope[..., :0]
+    rows = np.concatenate([*_scaled_e4m3(latent, 128, 1e-4), _bfloat16_bytes(rope)], axis=-1)
+    return rows, rows[..., :0]
 
 
-def _decode_fp8_ds_mla(rows: Array) -> Array:
+def _decode_fp8_ds_mla(rows: Array, _: Array) -> Array:
     latent = _blocks(_E4M3[rows[..., :512]], 128) * _as(FLOAT32, rows[..., 512:528])[..., None]
     return np.concatenate([_flat(latent), _as(BFLOAT16, rows[..., 528:]).astype(FLOAT32)], axis=-1)
 
@@ -80,9 +84,21 @@ def _encode_nvfp4_ds_mla(latent: Array, rope: Array) -> Sequence[Array]:
     return rows, rows[..., :0]
 
 
-def _decode_nvfp4_ds_mla(rows: Array) -> Array:
+def _decode_nvfp4_ds_mla(rows: Array, _: Array) -> Array:
     latent = _blocks(_from_e2m1_pairs(rows[..., :256]), 16) * _E4M3[rows[..., _NVFP4_SCALE_AT, None]]
     return np.concatenate([_flat(latent), _E4M3[rows[..., 256:320]]], axis=-1)
+
+
+def _encode_fp8_ds_v4(latent: Array, rope: Array) -> Sequence[Array]:
+    values, scales = _scaled_e4m3(latent[..., :448], 64, 1e-4 / 448)
+    exponents = np.zeros((*latent.shape[:-1], _formats.FP8_DS_V4.scale_bytes), BYTE)
+    exponents[..., :7] = _as(np.dtype(np.uint32), scales) >> 23
+    return np.concatenate([values, _bfloat16_bytes(latent[..., 448:])], axis=-1), exponents
+
+
+def _decode_fp8_ds_v4(rows: Array, scales: Array) -> Array:
+    values = _blocks(_E4M3[rows[..., :448]], 64) * _E8M0[scales[..., :7, None]]
+    return np.concatenate([_flat(values), _as(BFLOAT16, rows[..., 448:]).astype(FLOAT32)], axis=-1)
 
 
 def _encode_index_fp8(keys: Array) -> Sequence[Array]:
@@ -100,14 +116,21 @@ def _decode_mxfp4(values: Array, scales: Array) -> Array:
     return _flat(_blocks(_from_e2m1_pairs(values), INDEX_BLOCK) * _E8M0[scales][..., None])
 
 
-# An encoder makes a token's two stored parts from float32. A decoder gives float32 for one row.
+# An encoder makes a token's two stored parts from float32. A decoder gives float32 for one part or, if a
+# format has whole rows or scales of its own, for both together.
 _CODECS: dict[Format, tuple[Callable[..., Sequence[Array]], Callable[..., Array]]] = {
     _formats.FP8: (lambda *parts: [_to_e4m3(part) for part in parts], lambda rows: _E4M3[rows]),
     _formats.FP8_DS_MLA: (_encode_fp8_ds_mla, _decode_fp8_ds_mla),
     _formats.NVFP4_DS_MLA: (_encode_nvfp4_ds_mla, _decode_nvfp4_ds_mla),
+    _formats.FP8_DS_V4: (_encode_fp8_ds_v4, _decode_fp8_ds_v4),
     _formats.INDEX_FP8: (_encode_index_fp8, lambda k, by: _E4M3[k] * _as(FLOAT32, by)),
     _formats.INDEX_MXFP4: (_encode_mxfp4, _decode_mxfp4),
 }
+
+
+def by_head(scale: Scale) -> Array:
+    """A cache's scale, to go with rows of [..., KV heads, width]."""
+    return np.array(scale, FLOAT32).reshape(-1, 1)
 
 
 @np.errstate(all="ignore")
@@ -115,7 +138,7 @@ def encode(cache_format: Format, parts: Sequence[Array], scales: Scales) -> Sequ
     """New tokens as the cache's two parts."""
     if cache_format is PLAIN:
         return parts
-    scaled = (part.astype(FLOAT32) / np.float32(scale) for part, scale in zip(parts, scales, strict=False))
+    scaled = (part.astype(FLOAT32) / by_head(scale) for part, scale in zip(parts, scales, strict=False))
     return _CODECS[cache_format][0](*scaled)
 
 
@@ -125,7 +148,7 @@ def decode(cache_format: Format, dtype: DType, *stored: Array) -> Array:
     if cache_format is PLAIN:
         return stored[0].astype(FLOAT32, copy=False)
     values = _CODECS[cache_format][1](*stored)
-    if cache_format is _formats.FP8_DS_MLA:  # only this format can hold more than the tensor cores get
+    if cache_format in (_formats.FP8_DS_MLA, _formats.FP8_DS_V4):  # they can hold more than tensor cores get
         return saturated(values, dtype).astype(dtype).astype(FLOAT32)
     return values
 
@@ -133,8 +156,9 @@ def decode(cache_format: Format, dtype: DType, *stored: Array) -> Array:
 @np.errstate(all="ignore")
 def dequantise(cache_format: Format, stored: Sequence[Array], scales: Scales, outs: Sequence[Array]) -> None:
     """Decodes the two stored parts of gathered tokens."""
-    parts = [decode(cache_format, outs[0].dtype, x) for x in stored[: 1 if cache_format.row_bytes else 2]]
     if cache_format.row_bytes:
-        parts = np.split(parts[0], [LATENT_DIM], axis=-1)
+        parts = np.split(decode(cache_format, outs[0].dtype, *stored), [LATENT_DIM], axis=-1)
+    else:
+        parts = [decode(cache_format, outs[0].dtype, part) for part in stored]
     for out, part, scale in zip(outs, parts, scales, strict=True):
-        out[...] = saturated(part * np.float32(scale), out.dtype)
+        out[...] = saturated(part * by_head(scale), out.dtype)

@@ -65,6 +65,11 @@ def accumulate(part: Result, running: Result, result: Result) -> None:
     _merge([running.out], [running.stats], LOG2_E, result)
 
 
+def absorb(extra: Partials, main: Partials, stats: Array) -> None:
+    """Merges `extra` into `main.out`, whose statistics are then `stats`. Its later splits stay apart."""
+    _merge([main.out, extra.out], [main.stats, extra.stats], LOG2_E, Result(main.out, stats=stats))
+
+
 def merge_states(states: Sequence[tuple[Array, Array, float]], log2_base: float, result: Result) -> None:
     """Each state is a caller's output, its LSE, and the factor that takes that to the result's base."""
     stats = [_stats_from(lse * np.float32(factor)) for _, lse, factor in states]

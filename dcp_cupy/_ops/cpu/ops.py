@@ -34,6 +34,7 @@ class CpuOps:
     unpack = _launched(exchange.unpack)
     rescale = _launched(exchange.rescale)
     accumulate = _launched(exchange.accumulate)
+    absorb = _launched(exchange.absorb)
     merge_states = _launched(exchange.merge_states)
     deinterleave = _launched(exchange.deinterleave)
     dequantise = _launched(codecs.dequantise)

@@ -1,16 +1,20 @@
 """Launches attention over one rank's pages."""
 
+import dataclasses
+import math
+from typing import Any
+
 import cupy
 
 from dcp_cupy._arena import Request
 from dcp_cupy._arrays import FLOAT32, FLOAT32_MAX, Array
 from dcp_cupy._error_state import ErrorState
-from dcp_cupy._formats import Scales
+from dcp_cupy._formats import UNSCALED, has_head_scales
 from dcp_cupy._launches import LaunchList
-from dcp_cupy._ops.cuda import dispatch, launcher, memory, tma
-from dcp_cupy._ops.cuda.abi import Record, dealing
+from dcp_cupy._ops.cuda import capture, dispatch, launcher, memory, tma
+from dcp_cupy._ops.cuda.abi import Record, dealing, divisor
 from dcp_cupy._ops.cuda.dispatch import SHORT_ROWS, Choice
-from dcp_cupy._ops.cuda.gather import cache_record
+from dcp_cupy._ops.cuda.gather import cache_record, head_scales
 from dcp_cupy._ops.cuda.paging import CudaPager
 from dcp_cupy._ops.cuda.schedule import Scheduler
 from dcp_cupy._ops.operands import LOG2_E, Pages, Partials, Picks, Rows, Warn
@@ -32,11 +36,9 @@ class CudaAttender(CudaPager):
         g, device = geometry, launcher.device()
         self._kinds, self._warn, self.variant = dispatch.kinds(g), warn, _TALL
         self.choices = [dispatch.for_steps(device, kind) for kind in self._kinds]
-        self._schedulers = [
-            Scheduler(kind, [each.tiling for each in pair], self.plan_record)
-            for kind, pair in zip(self._kinds, self.choices, strict=True)
-        ]
-        self.plan_record = self._schedulers[0].plan
+        self._schedulers = {g.chunk_rows: self._new_schedulers(g.chunk_rows)}  # by the rows in a chunk
+        self._work_heads = self._schedulers[g.chunk_rows][0].work_heads
+        self.plan_record = self._schedulers[g.chunk_rows][0].plan
         for program in dispatch.for_attention(device, g):
             launcher.load(program)
         if slow := [tall for tall, _ in self.choices if not tall.source.tensor_cores]:
@@ -47,18 +49,42 @@ class CudaAttender(CudaPager):
         self.split_scratch: tuple[Request, ...] = ((rows, g.padded_v_dim), g.dtype), ((rows, 2), FLOAT32)
         self._slopes = g.scoring.slopes and cupy.asarray(g.scoring.slopes, FLOAT32)
 
+    def _new_schedulers(self, chunk_rows: int) -> list[Scheduler]:
+        return [
+            Scheduler(
+                dataclasses.replace(kind, chunk_rows=chunk_rows), [x.tiling for x in pair], self.plan_record
+            )
+            for kind, pair in zip(self._kinds, self.choices, strict=True)
+        ]
+
     def prepare(self, pages: Pages) -> None:
+        if has_head_scales(pages.scales):
+            head_scales(pages.scales)
         for sparse, pair in enumerate(self.choices):
             for choice in pair:
                 launcher.load(self._fitted(choice, sparse, pages)[0].program)
 
     def variant_for(self, step: Step) -> int:
-        return _SHORT if step.most_queries * self._schedulers[0].work_heads <= SHORT_ROWS else _TALL
+        return _SHORT if step.most_queries * self._work_heads <= SHORT_ROWS else _TALL
 
     def plan(self, step: Step, table: Array = None, rejected: Array = None) -> None:
         lengths, self.variant = self.upload(step, table, rejected), self.variant_for(step)
-        for scheduler in self._schedulers:
-            scheduler.schedule(lengths, step.tokens, self.variant)
+        self._latest = lengths, step.tokens, self.variant
+        for schedulers in self._schedulers.values():
+            for scheduler in schedulers:
+                scheduler.schedule(*self._latest)
+
+    def _scheduler(self, rows: Rows, sparse: bool) -> Scheduler:
+        """A source must take its rows in the main layer's chunks, so it may need a further schedule."""
+        own = self.geometry.chunk_rows
+        size = rows.per_chunk if rows.per_chunk and rows.batch > min(own, rows.per_chunk) else own
+        if size not in self._schedulers:
+            if capture.capturing():
+                raise ValueError("this call with extra must be made once before it is captured by hand")
+            self._schedulers[size] = self._new_schedulers(size)
+            for scheduler in self._schedulers[size]:
+                scheduler.schedule(*self._latest)
+        return self._schedulers[size][sparse]
 
     def takes_as_it_lies(self, array: Array) -> bool:
         *outer, (_, step) = zip(array.shape, array.strides, strict=True)
@@ -74,49 +100,69 @@ class CudaAttender(CudaPager):
         layout, table = picks.gathered or (g.layout, None)
         return Record(
             "Picking", positions=picks.indices, gathered=None if table is None else memory.upload(table),
-            rows=self._rows(picks.rows, picks), count=count, width=width, window=g.scoring.window,
-            dealing=dealing(layout, g.rank),
+            rows=self._rows(picks.rows, picks), count=count, width=width, dealing=dealing(layout, g.rank),
         )  # fmt: skip
 
     def attend(
         self, launches: LaunchList, q: Array, pages: Pages, rows: Rows, variant: int, out: Array,
-        stats: Array, picks: Picks | None = None,
+        stats: Array, picks: Picks | None = None, bias: Array = None,
     ) -> Partials:  # fmt: skip
         g, sparse = self.geometry, picks is not None
-        scheduler, where = self._schedulers[sparse], self._rows(rows, picks)
+        scheduler, where = self._scheduler(rows, sparse), self._rows(rows, picks)
         # A graph follows any later plan, so a batch with too many rows for a short step never counts as one.
         if rows.batch * scheduler.work_heads > SHORT_ROWS * g.max_requests:
             variant = _TALL
         choice = self.choices[sparse][variant]
-        fitted, *maps = self._fitted(choice, sparse, pages)
+        fitted, *maps = self._fitted(choice, sparse, pages, bias is not None)
         kernel = launcher.load(fitted.program)["attend"]
-        scoring = self._scoring(pages.scales)
+        scoring = self._scoring(pages.scales, bias)
         inputs = q, q.shape[2], where, cache_record(pages.k, pages.v, pages.scales), scheduler.plan, scoring
         later_splits = launches.scratch(*self.split_scratch)
         kernel(launches, choice.tiling.ctas, *inputs, out, stats, *later_splits, *maps)
         return Partials(g.unpadded(out), LOG2_E, stats=stats, splits=(*later_splits, scheduler.plan, where))
 
-    def _scoring(self, scales: Scales) -> Record:
+    def _scoring(self, scales: Any, bias: Array) -> Record:
+        by_head, scales = (head_scales(scales), UNSCALED) if has_head_scales(scales) else (None, scales)
         rules = self.geometry.scoring
         scale, softcap = rules.scale * scales[0], rules.softcap or 0
         ratio = softcap and min(max(scale / softcap, -FLOAT32_MAX), FLOAT32_MAX)
         return Record(
-            "Scoring", slopes=self._slopes, scale=scale, value_scale=scales[1], softcap=softcap,
-            scale_over_softcap=ratio, window=rules.window,
+            "Scoring", slopes=self._slopes, head_scales=by_head, scale=scale, value_scale=scales[1],
+            softcap=softcap, scale_over_softcap=ratio, bias=None if bias is None else _bias_record(bias),
         )  # fmt: skip
 
     def _rows(self, rows: Rows, picks: Picks | None) -> Record:
-        g, room, chunk = self.geometry, picks and picks.room, rows.first // self.geometry.chunk_rows
-        return Record("Rows", picks=room, most_picks=g.max_topk, chunk=chunk, **rows._asdict())
+        g, (first, batch, per_chunk) = self.geometry, rows
+        place = {"first": first, "chunk": first // (per_chunk or g.chunk_rows), "batch": batch}
+        return Record("Rows", picks=picks and picks.room, most_picks=g.max_topk, **place)
 
-    def _fitted(self, choice: Choice, sparse: int, pages: Pages) -> tuple[Choice, *tuple[Record, ...]]:
+    def _fitted(
+        self, choice: Choice, sparse: int, pages: Pages, rel_bias: bool = False
+    ) -> tuple[Choice, *tuple[Record, ...]]:
         """The chosen kernel with any tensor maps, or the portable one if the cache's layout forces that."""
-        fits, maps = self.takes_as_it_lies(pages.k) and self.takes_as_it_lies(pages.v), None
+        g, maps = self._kinds[sparse], None
+        if (by_head := has_head_scales(pages.scales)) or rel_bias:
+            g = dataclasses.replace(g, rel_bias=rel_bias, head_scales=by_head)
+            choice = dispatch.instantiate(choice.source, launcher.device(), g, choice.why)
+        if g.format.row_bytes:  # any scales go in words
+            fits = (
+                self.takes_as_it_lies(pages.k)
+                and not math.gcd(pages.v.misalignment, *pages.v.strides[:2]) % 4
+            )
+        else:
+            fits = self.takes_as_it_lies(pages.k) and self.takes_as_it_lies(pages.v)
         if fits and choice.source.tma:
-            k, v = (x.view(self.geometry.dtype) for x in (pages.k, pages.v))  # bytes go in pairs
-            maps = tma.maps(k, v, choice.tiling.tma_rows, self.geometry.paged)
+            k, v = (x.view(g.dtype) for x in (pages.k, pages.v))  # bytes go in pairs
+            maps = tma.maps(k, v, choice.tiling.tma_rows, g.paged)
             fits = maps is not None
         if not fits and choice.source.tensor_cores:
-            choice = dispatch.for_odd_cache(launcher.device(), self._kinds[sparse])
+            choice = dispatch.for_odd_cache(launcher.device(), g)
             self._warn(_FALLBACK.format(choice.why))
         return (choice, maps) if maps else (choice,)
+
+
+def _bias_record(bias: Array) -> Record:
+    _, _, heads, width = bias.shape
+    return Record(
+        "Bias", values=bias, heads_per_rank=divisor(heads), width=width, is_float=bias.dtype == FLOAT32
+    )

@@ -15,7 +15,7 @@ from dcp_cupy._ops.cuda.tilings import Device, Tiling
 from dcp_cupy._step import Geometry
 
 SHORT_ROWS = 32  # a step is short if no request has more query rows than this for a KV head
-_WIDEST = {"GQA": 256, "MLA": 1024}
+_WIDEST = {"GQA": 512, "MLA": 1024}
 
 
 class Choice(NamedTuple):
@@ -62,8 +62,9 @@ def instantiate(source: AttentionSource, device: Device, g: Geometry, why: str =
     fills_sms = device.sms % source.cluster == 0 and tiling.ctas >= source.cluster
     cluster = source.cluster if divides_heads and fills_sms else 1
     # The plain loop needs a scale above 0, in float32 and times any k_scale.
-    biased = bool(g.scoring.softcap or g.scoring.slopes or g.scoring.scale < 2**-60)
+    biased = bool(g.scoring.softcap or g.scoring.slopes or g.rel_bias or g.scoring.scale < 2**-60)
     defines = {"QK_DIM": g.qk_dim, "V_DIM": g.v_dim, "BIASED": int(biased), "SPARSE": int(g.max_topk > 0)}
+    defines |= {"REL_BIAS": int(g.rel_bias), "HEAD_SCALES": int(g.head_scales)}
     fp8_products = source.fp8_products and g.fp8_queries and g.format is FP8
     defines |= {"FP8_PRODUCTS": int(fp8_products)} if source.fp8_products else {}
     program = source.program(g.dtype, g.format, **defines, **dict(tiling.defines))

@@ -62,8 +62,10 @@ def _storing(store: Store) -> tuple[int, tuple[Any, ...]]:
     attender, pages, parts, picks, _ = store
     g, blocks, tokens = attender.geometry, len(picks.indices) if picks else 0, (None, None, 0)
     if parts:
-        # With whole rows, the second part takes a whole warp.
-        second_dim = 32 * 16 // g.dtype.itemsize if g.format.row_bytes else parts[1].shape[2]
+        # With whole rows, any second part takes a whole warp.
+        second_dim = parts[1].shape[2] and (
+            32 * 16 // g.dtype.itemsize if g.format.row_bytes else parts[1].shape[2]
+        )
         blocks, tokens = blocks + token_blocks(parts[0], second_dim), (parts[0], parts[1], len(parts[0]))
     cache = cache_record(pages.parts[0], pages.parts[1], pages.scales)
     return blocks, (*tokens, cache, attender.plan_record, picks and attender.picking(picks))
@@ -121,14 +123,25 @@ def _writing(partials: Partials, result: Result) -> tuple[Any, ...]:
     return partials.log2_base, result.sinks, result.out, result.lse
 
 
+def _by_heads(partials: Partials, dim: int) -> Chunks:
+    """For a kernel that sends nothing. With several messages, a thread has several loads in flight."""
+    (tokens, heads, _), has_splits = partials.out.shape, partials.splits is not None
+    messages = math.gcd(heads, 8) if has_splits else 1
+    cut = Cut(0, tokens, heads // messages, messages)
+    return cut_message(cut, dim, partials.out.itemsize, NOMINAL_BLOCKS, has_splits)
+
+
 def reduce(launches: LaunchList, partials: Partials, result: Result) -> None:
-    (tokens, heads, dim), has_splits = partials.out.shape, partials.splits is not None
-    messages = math.gcd(heads, 8) if has_splits else 1  # a thread then has several loads in flight
-    cut, dim = Cut(0, tokens, heads // messages, messages), 0 if result.out is None else dim
-    chunks = cut_message(cut, dim, partials.out.itemsize, NOMINAL_BLOCKS, has_splits)
-    kernel = _kernel("reduce", partials)
+    chunks = _by_heads(partials, 0 if result.out is None else partials.out.shape[2])
     writing = *_writing(partials, result), result.stats
-    kernel(launches, chunks.blocks, *_reading(partials), chunks.record, *writing)
+    _kernel("reduce", partials)(launches, chunks.blocks, *_reading(partials), chunks.record, *writing)
+
+
+def absorb(launches: LaunchList, extra: Partials, main: Partials, stats: Array) -> None:
+    chunks = _by_heads(extra, extra.out.shape[2])
+    _kernel("absorb", extra)(
+        launches, chunks.blocks, *_reading(extra), chunks.record, main.out, main.stats, stats
+    )
 
 
 def pack(launches: LaunchList, partials: Partials, cut: Cut, buffer: SymmetricBuffer) -> None:

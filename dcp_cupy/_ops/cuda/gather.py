@@ -1,4 +1,4 @@
-"""Launches the kernels that gather whole tokens from a cache."""
+"""Launches the kernels that move whole tokens of a cache."""
 
 import math
 import operator
@@ -8,11 +8,12 @@ import cupy
 import numpy as np
 
 from dcp_cupy._arrays import FLOAT32, Array, ceil_div
-from dcp_cupy._constants import BLOCK_THREADS, MAX_TARGETS
-from dcp_cupy._formats import Format, Scales
+from dcp_cupy._constants import BLOCK_THREADS, MAX_CACHES, MAX_TARGETS
+from dcp_cupy._formats import UNSCALED, Format, Scales, has_head_scales
 from dcp_cupy._launches import LaunchList
 from dcp_cupy._ops.cuda import kernels, launcher, memory
 from dcp_cupy._ops.cuda.abi import Record
+from dcp_cupy._ops.operands import Moves
 from dcp_cupy._spans import Spans
 from dcp_cupy._step import ragged
 
@@ -31,7 +32,15 @@ def token_blocks(first: Array, second_dim: int) -> int:
 
 def cache_record(k: Array, v: Array, scales: Scales) -> Record:
     sizes = {"pages": len(k), "heads": k.shape[2], "k_dim": k.shape[3], "v_dim": v.shape[3]}
-    return Record("Cache", k=k, v=v, k_scale=scales[0], v_scale=scales[1], **sizes)
+    by_head, (k_scale, v_scale) = (
+        (head_scales(scales), UNSCALED) if has_head_scales(scales) else (None, scales)
+    )
+    return Record("Cache", k=k, v=v, head_scales=by_head, k_scale=k_scale, v_scale=v_scale, **sizes)
+
+
+def head_scales(scales: Scales) -> Array:
+    """The keys' and the values' of each KV head in turn."""
+    return memory.constants(tuple(np.stack(np.broadcast_arrays(*scales), axis=1).reshape(-1).tolist()))
 
 
 def dequantise(
@@ -50,6 +59,16 @@ def read_pages(
     counts, blocks = spans.counts[rank], token_blocks(first, second.shape[2])
     table = memory.upload(np.array([counts.cumsum(), -spans.row_shifts[rank], starts]))
     _tokens(first.dtype)["read_pages"](launches, blocks, cache, plan, table, len(counts), len(first), *parts)
+
+
+def move_paths(
+    launches: LaunchList, moves: Moves, plan: Record, dealing: Record, buffer: Array, unpacks: bool
+) -> None:
+    (caches, path, first_request), kernel = moves, _tokens(buffer.dtype)["move_paths"]
+    for first in range(0, len(caches), MAX_CACHES):
+        some = [cache_record(x.parts[0], x.parts[1], UNSCALED) for x in caches[first : first + MAX_CACHES]]
+        arguments = Record("Caches", each=some), plan, dealing, path, path.shape[1], first_request
+        kernel(launches, (len(path), len(some)), *arguments, buffer[:, first:], unpacks)
 
 
 def _runs(out: Array) -> tuple[int, int, int] | None:

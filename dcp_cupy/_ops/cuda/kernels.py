@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import PurePath
 
 from dcp_cupy._arrays import FLOAT32, DType
-from dcp_cupy._formats import FP8, FP8_DS_MLA, INDEX_FP8, INDEX_MXFP4, NVFP4_DS_MLA, PLAIN, Format
+from dcp_cupy._formats import FP8, FP8_DS_MLA, FP8_DS_V4, INDEX_FP8, INDEX_MXFP4, NVFP4_DS_MLA, PLAIN, Format
 from dcp_cupy._ops.cuda import tilings
 from dcp_cupy._ops.cuda.compiler import Program
 from dcp_cupy._ops.cuda.tilings import Device, Tiling
 from dcp_cupy._step import Geometry
 
 _HOPPER, _FROM_AMPERE, _FROM_VOLTA = range(90, 91), range(80, 1000), range(70, 1000)
-_KV_FORMATS = PLAIN, FP8, FP8_DS_MLA, NVFP4_DS_MLA
+_KV_FORMATS = PLAIN, FP8, FP8_DS_MLA, NVFP4_DS_MLA, FP8_DS_V4
 _INDEX_FORMATS = INDEX_FP8, INDEX_MXFP4
 Widths = tuple[str, Callable[[Geometry], bool]]  # in words, and as a test
 

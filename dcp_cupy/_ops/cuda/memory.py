@@ -12,7 +12,7 @@ import cupy
 import numpy as np
 
 from dcp_cupy._arena import ALIGNMENT
-from dcp_cupy._arrays import BYTE, INT32, Array, DType, Shape, reach
+from dcp_cupy._arrays import BYTE, FLOAT32, INT32, Array, DType, Shape, reach
 from dcp_cupy._error_state import ErrorState
 from dcp_cupy._errors import memory_for
 from dcp_cupy._ops.cuda.waits import has_ended
@@ -98,7 +98,7 @@ _stages = _Stages()
 
 
 def upload(table: Array) -> Array:
-    """A device copy of a small contiguous int64 array. Far quicker on the host than `cupy.asarray`."""
+    """A device copy of a small contiguous array of words. Far quicker on the host than `cupy.asarray`."""
     words = table.reshape(-1).view(INT32)
     staged, copied, address = stage = _stages.take(len(words))
     staged[: len(words)] = words
@@ -107,6 +107,17 @@ def upload(table: Array) -> Array:
     copied.record(stream)
     _stages.give_back(target.data.device_id, [stage])
     return target
+
+
+def constants(values: tuple[float, ...]) -> Array:
+    """float32 values on the current GPU, which any stream may read. The same ones are uploaded once."""
+    return _constants(cupy.cuda.runtime.getDevice(), values)
+
+
+@functools.lru_cache(maxsize=4096)
+def _constants(device: int, values: tuple[float, ...]) -> Array:
+    with cupy.cuda.Stream(non_blocking=True):  # so that it waits for no earlier work
+        return cupy.asarray(np.array(values, FLOAT32), blocking=True)
 
 
 class Uploader:

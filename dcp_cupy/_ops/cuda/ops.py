@@ -39,6 +39,7 @@ class CudaOps:
     exchange_direct = staticmethod(exchange.exchange_direct)
     rescale = staticmethod(exchange.rescale)
     accumulate = staticmethod(exchange.accumulate)
+    absorb = staticmethod(exchange.absorb)
     merge_states = staticmethod(exchange.merge_states)
     deinterleave = staticmethod(gather.deinterleave)
     dequantise = staticmethod(gather.dequantise)

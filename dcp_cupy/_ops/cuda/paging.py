@@ -1,16 +1,19 @@
-"""Tells kernels where a step's tokens lie: its lengths and its page table."""
+"""Tells kernels where a step's tokens lie: its lengths, its page table and its masks."""
 
+import functools
 from collections.abc import Sequence
 
 import cupy
+import numpy as np
 
-from dcp_cupy._arrays import INT32, Array
-from dcp_cupy._constants import TOKEN_WORDS
+from dcp_cupy._arrays import INT32, Array, is_on_gpu
+from dcp_cupy._constants import HEADER_WORDS, MASK_WORDS, QUERY_WORDS, SLOT_WORDS
 from dcp_cupy._error_state import ErrorState
 from dcp_cupy._launches import AT_ONCE, LaunchList
+from dcp_cupy._masks import MaskRule
 from dcp_cupy._ops.cuda import gather, kernels, launcher, memory
-from dcp_cupy._ops.cuda.abi import Record, divisor
-from dcp_cupy._ops.operands import Pages
+from dcp_cupy._ops.cuda.abi import Record, dealing, divisor
+from dcp_cupy._ops.operands import Moves, Pages
 from dcp_cupy._spans import Spans
 from dcp_cupy._step import Geometry, Step
 
@@ -24,17 +27,22 @@ class CudaPager:
 
     def __init__(self, geometry: Geometry, errors: ErrorState) -> None:
         g = self.geometry = geometry
-        self._table_at = 3 * g.max_requests + 1  # after the lengths, and a word for kernels/plan/amend.cu
+        self._table_at = HEADER_WORDS + 4 * g.max_requests  # after the lengths
         self._amend = launcher.load(kernels.AMEND.program())["amend"]
         table_words = g.max_requests * g.pages_for(g.max_context, 0) * g.paged
         what = "a page table for max_requests of max_context"
         self._uploader = memory.Uploader(memory.zeroed_words(what, self._table_at + table_words), errors)
+        words = functools.partial(memory.zeroed_words, "a plan for max_tokens")
+        self._masks = words(MASK_WORDS * g.max_tokens).reshape(-1, MASK_WORDS)
+        self._lengths = self._uploader.words[HEADER_WORDS:]
         self.plan_record = Record(
             "Plan",
             **dict.fromkeys(["ranges", "work_tiles", "splits", "work_heads"]),
             tokens=cupy.zeros(1, INT32),
             table=self._uploader.words[self._table_at :] if g.paged else None,
-            slots=memory.zeroed_words("a plan for max_tokens", TOKEN_WORDS * g.max_tokens),
+            header=self._uploader.words,
+            slots=words(SLOT_WORDS * g.max_tokens),
+            queries=words(QUERY_WORDS * g.max_tokens),
             status=memory.seen_from_device(errors.status),
             ranks=g.layout.size,
             rank=g.rank,
@@ -44,27 +52,55 @@ class CudaPager:
             work_rows=0,
         )
 
-    def upload(self, step: Step, table: Array, rejected: Array) -> tuple[Array, int]:
-        """Returns the fields of `Lengths` in kernels/plan/tokens.cuh."""
+    def upload(self, step: Step, table: Array, rejected: Array) -> tuple[Array, int, Array]:
+        """Returns the fields of `Lengths` in kernels/plan/tokens.cuh, and any masks but causal ones."""
         requests, self._starts = len(step.q_lens), step.table_starts
         on_gpu, on_host = (table, None) if isinstance(table, cupy.ndarray) else (None, table)
         stage = self._uploader.stage(self._table_at + (0 if on_host is None else table.size))
-        stage[:requests], stage[requests : 2 * requests] = step.row_ends, step.seq_lens
-        stage[2 * requests : 3 * requests], stage[self._table_at - 1] = self._starts[1:], 0
+        stage[0], stage[1], stage[2] = requests, step.stores, 0
+        lengths = stage[HEADER_WORDS : HEADER_WORDS + 4 * requests].reshape(4, requests)
+        lengths[0], lengths[1], lengths[2], lengths[3] = (
+            step.row_ends,
+            step.seq_lens,
+            self._starts[1:],
+            step.store_ends,
+        )
         if on_host is not None:
             stage[self._table_at :].reshape(table.shape)[...] = table
         self._uploader.upload(stage)
-        lengths = self._uploader.words, requests
-        if on_gpu is not None or rejected is not None:
-            window = self.geometry.scoring.window
-            self._amend(AT_ONCE, requests, *lengths, self.plan_record, window, rejected, on_gpu)
-        return lengths
+        masks = self._masks if step.rule else step.masks and memory.upload(step.masks.words())
+        if on_gpu is not None or rejected is not None or step.rule:
+            rule = step.rule or MaskRule()
+            given = (
+                self.geometry.scoring.window,
+                rejected,
+                on_gpu,
+                rule.end is not None,
+                *map(_on_gpu, rule),
+                masks,
+            )
+            self._amend(AT_ONCE, requests, self._lengths, requests, self.plan_record, *given)
+        return self._lengths, requests, masks
 
     def lengths(self) -> Array:
         """The planned lengths less `rejected`."""
         requests = len(self._starts) - 1
-        return self._uploader.words[requests : 2 * requests]
+        return self._lengths[requests : 2 * requests]
+
+    def mask_words(self) -> Array:
+        """As `Masks.words`, if the step has a rule."""
+        return self._masks
+
+    def move(self, launches: LaunchList, moves: Moves, buffer: Array, unpacks: bool) -> None:
+        dealt = dealing(self.geometry.layout, self.geometry.rank)
+        gather.move_paths(launches, moves, self.plan_record, dealt, buffer, unpacks)
 
     def read(self, launches: LaunchList, pages: Pages, spans: Spans, parts: Sequence[Array]) -> None:
         cache = gather.cache_record(pages.parts[0], pages.parts[1], pages.scales)
         gather.read_pages(launches, cache, self.plan_record, self._starts[:-1], spans, parts)
+
+
+def _on_gpu(values: Array) -> Array:
+    if values is None or is_on_gpu(values):
+        return values
+    return memory.upload(values.astype(np.int32)) if len(values) else None

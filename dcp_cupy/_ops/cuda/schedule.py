@@ -31,15 +31,13 @@ class Scheduler:
         self.work_heads = tilings.work_heads(g, tiling.work_rows)
         groups, chunk_rows = g.q_heads // self.work_heads, min(g.chunk_rows, g.max_tokens)
         chunks = ceil_div(g.max_tokens, chunk_rows)
-        work_tokens = 1 if g.max_topk else tiling.work_rows // self.work_heads
-        most_runs = min(chunk_rows, g.max_requests + chunk_rows // work_tokens)
         self._kernel = launcher.load(kernels.SCHEDULE.program())["schedule"]
         words = functools.partial(memory.zeroed_words, "a schedule for max_tokens")
-        self._scratch = words(2 * chunks * most_runs).view(np.uint64)
+        self._scratch = words(2 * chunks * chunk_rows).view(np.uint64)
         arrays = {
             "tokens": words(1 + chunks),
             "ranges": words(CTA_RANGE_WORDS * chunks * tiling.ctas),
-            "work_tiles": words(WORK_TILE_WORDS * chunks * most_runs * groups),
+            "work_tiles": words(WORK_TILE_WORDS * chunks * chunk_rows * groups),
             "splits": words(2 * g.max_tokens * groups),
             "work_heads": divisor(self.work_heads),
             "work_rows": tiling.work_rows,
@@ -47,7 +45,7 @@ class Scheduler:
         self.plan = Record("Plan", **plan.fields | arrays)
         self._params = [
             Record(
-                "ScheduleParams", ctas=tiling.ctas, chunk_rows=chunk_rows, most_runs=most_runs,
+                "ScheduleParams", ctas=tiling.ctas, chunk_rows=chunk_rows,
                 lines=self._lines(tiling.ctas, groups, 0 if each.tma_rows else _IDLE_PERCENT),
                 grain=each.grain, free_rows=each.free_rows, charge=_CHARGE // each.grain,
                 least_range=ceil_div(each.least_keys, each.grain), most_picks=g.max_topk,
@@ -63,9 +61,12 @@ class Scheduler:
         tidy = (n for n in choices if groups % n == 0 and 100 * (ctas % n) <= idle_percent * ctas)
         return max(tidy, default=siblings if choices else 1)
 
-    def schedule(self, lengths: tuple[Array, int], tokens: int, variant: int) -> None:
+    def schedule(self, lengths: tuple[Array, int, Array], tokens: int, variant: int) -> None:
+        """`lengths` is what `CudaPager.upload` returns."""
         chunks = ceil_div(max(1, tokens), self._geometry.chunk_rows)
-        if (sizes := (chunks, *lengths[1:], variant)) != self._sizes:  # most steps repeat the last one's
+        if (
+            sizes := (chunks, lengths[1], id(lengths[2]), variant)
+        ) != self._sizes:  # most steps repeat the last one's
             self._sizes, self._launches = sizes, LaunchList()
             self._kernel(self._launches, chunks, *lengths, self.plan, self._params[variant], self._scratch)
         AT_ONCE.add(*self._launches.entries)

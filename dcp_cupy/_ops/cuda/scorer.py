@@ -46,11 +46,11 @@ class CudaScorer(CudaPager):
 
     def score(
         self, launches: LaunchList, q: Array, weights: Array, new_keys: Array, pages: Pages, rows: Rows,
-        packed: Array, scores: Array, lengths: Array,
+        packed: Array, scores: Array, masks: Array,
     ) -> None:  # fmt: skip
         queries, chunk = self._queries(q, weights), rows.first // self.geometry.chunk_rows
-        where = Record("Rows", picks=None, most_picks=0, chunk=chunk, **rows._asdict())
-        self._launch_prepare(launches, queries, where, packed, lengths, new_keys, pages)
+        where = Record("Rows", picks=None, most_picks=0, first=rows.first, chunk=chunk, batch=rows.batch)
+        self._launch_prepare(launches, queries, where, packed, masks, new_keys, pages)
         keys = cache_record(pages.k, pages.v, pages.scales), _is_aligned(pages), self.plan_record
         self._score(launches, self._tiling.ctas, queries, packed, where, *keys, scores)
 
@@ -59,13 +59,13 @@ class CudaScorer(CudaPager):
         return Record("IndexQueries", values=q, weights=weights, rows=rows, heads=self._heads, is_fp8=is_fp8)
 
     def _launch_prepare(
-        self, launches: LaunchList, queries: Record, rows: Record | None, packed: Array, lengths: Array,
+        self, launches: LaunchList, queries: Record, rows: Record | None, packed: Array, masks: Array,
         keys: Array, pages: Pages,
     ) -> None:  # fmt: skip
         new_rows = 0 if keys is None else len(keys)
         warps = queries.fields["rows"] * self._head_groups + new_rows
         storing = keys, new_rows, cache_record(pages.k, pages.v, pages.scales), self.plan_record
-        self._prepare(launches, ceil_div(32 * warps, BLOCK_THREADS), queries, rows, packed, lengths, *storing)
+        self._prepare(launches, ceil_div(32 * warps, BLOCK_THREADS), queries, rows, packed, masks, *storing)
 
 
 def _is_aligned(pages: Pages) -> bool:

@@ -15,7 +15,7 @@ from dcp_cupy._ops.operands import Ranking, narrowed
 
 _topk = launcher.loader(kernels.TOPK.program)
 _localise = launcher.loader(kernels.LOCALISE.program)
-_ABSENT = dict.fromkeys(["scores", "lengths", "gathered", "status", "dealing"])
+_ABSENT = dict.fromkeys(["scores", "lengths", "masks", "gathered", "status", "dealing"])
 
 
 def _narrow(launches: LaunchList, dtype: DType, lists: Array, width: int, k: int, **source: Any) -> Record:
@@ -30,9 +30,9 @@ def _narrow(launches: LaunchList, dtype: DType, lists: Array, width: int, k: int
 
 
 def _narrow_scores(launches: LaunchList, ranking: Ranking, lists: Array, k: int) -> Record:
-    scores, lengths, layout, rank, errors = ranking
+    scores, lengths, layout, rank, errors, masks = ranking
     return _narrow(
-        launches, scores.dtype, lists, scores.shape[1], k, scores=scores, lengths=lengths,
+        launches, scores.dtype, lists, scores.shape[1], k, scores=scores, lengths=lengths, masks=masks,
         dealing=dealing(layout, rank), status=memory.seen_from_device(errors.status),
     )  # fmt: skip
 

@@ -6,13 +6,12 @@ struct Format {
   static constexpr int BLOCK = 128, SCALES_AT = 512, ROPE_AT = 528;
 
   // Rounded to the element type, as tensor cores must have it. With our own scales that changes nothing.
-  __device__ static float value(const char* row, int column) {
+  __device__ static float value(const char* row, const char*, int column) {
     return float(Elem(saturated(unrounded(row, column))));
   }
 
   __device__ static float unrounded(const char* row, int column) {
-    if (column >= LATENT_DIM)
-      return __uint_as_float(load_bytes<unsigned short>(row + ROPE_AT + 2 * (column - LATENT_DIM)) << 16);
+    if (column >= LATENT_DIM) return load_bfloat16(row + ROPE_AT + 2 * (column - LATENT_DIM));
     return from_e4m3(row[column]) *
            __uint_as_float(load_bytes<unsigned>(row + SCALES_AT + column / BLOCK * 4));
   }
@@ -29,10 +28,7 @@ struct Format {
       if (vector.column % BLOCK == 0)
         store_bytes(row + SCALES_AT + vector.column / BLOCK * 4, __float_as_uint(scale), 4);
     } else if (vector.column < ROPE_DIM) {
-#pragma unroll
-      for (int i = 0; i < VEC; i += 2)
-        store_bytes(row + ROPE_AT + 2 * (vector.column + i),
-                    BFloat16(x[i]).bits | unsigned(BFloat16(x[i + 1]).bits) << 16, 4);
+      store_bfloat16(row + ROPE_AT + 2 * vector.column, x);
     }
   }
 };

@@ -7,7 +7,7 @@ struct Format {
 
   __device__ static int scale_at(int column) { return 320 + 8 * (column / BLOCK % 4) + column / BLOCK / 4; }
 
-  __device__ static float value(const char* row, int column) {
+  __device__ static float value(const char* row, const char*, int column) {
     if (column >= LATENT_DIM) return from_e4m3(row[ROPE_AT + column - LATENT_DIM]);
     return from_e2m1(row[column / 2] >> column % 2 * 4) * from_e4m3(row[scale_at(column)]);
   }

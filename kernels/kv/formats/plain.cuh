@@ -4,7 +4,7 @@
 struct Format {
   static constexpr bool WHOLE_ROWS = false;
 
-  __device__ static float value(const char* row, int column) {
+  __device__ static float value(const char* row, const char*, int column) {
     return float(reinterpret_cast<const Elem*>(row)[column]);
   }
 
