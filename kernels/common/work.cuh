@@ -4,27 +4,8 @@
 // Defines: SPARSE, 1 if each work tile is one token whose keys are those that select/compact.cuh picked.
 #pragma once
 
-#include "common/mask.cuh"
+#include "common/slots.cuh"
 #include "common/softmax.cuh"
-
-// The words of `plan.header`. TOP_PAGE is the highest page id in use, if plan/amend.cu has looked.
-enum HeaderWord { REQUESTS, STORES, TOP_PAGE };
-
-// Where a new token goes.
-struct alignas(8) Slot {
-  int page;  // -1 if another rank holds it, or it is padding
-  int slot;
-};
-
-// That of a row among `rows` rows of new tokens.
-__device__ inline Slot slot_in(const Plan& plan, int row, int rows) {
-  const Slot slot = reinterpret_cast<const Slot*>(plan.slots)[min(row, rows - 1)];
-  return is_planned(plan, plan.header[STORES], row, rows) ? slot : Slot{-1, 0};
-}
-
-__device__ inline int page_of(const Plan& plan, int table, int key) {
-  return plan.table ? plan.table[table + key / plan.page_size] : table + key;
-}
 
 __device__ inline int2* picks_of(const Rows& rows, int row) {
   return reinterpret_cast<int2*>(rows.picks) + row * (1ll + rows.most_picks) + 1;
@@ -48,21 +29,13 @@ struct CtaRange {
   WorkTile first;  // a copy, which saves a trip to memory as the kernel starts
 };
 
-static_assert(TOP_PAGE + 1 == HEADER_WORDS && sizeof(Slot) == 4 * SLOT_WORDS &&
-                  sizeof(WorkTile) == 4 * WORK_TILE_WORDS && sizeof(CtaRange) == 4 * CTA_RANGE_WORDS,
+static_assert(sizeof(WorkTile) == 4 * WORK_TILE_WORDS && sizeof(CtaRange) == 4 * CTA_RANGE_WORDS,
               "the host allocates these");
 
 // This CTA's place in the schedule. The CTAs of a cluster get the same place on different lines, and so the
 // same keys with different heads.
 __device__ inline unsigned cta_number() {
   return blockIdx.x % CLUSTER * (gridDim.x / CLUSTER) + blockIdx.x / CLUSTER;
-}
-
-// How many of the first `length` global positions this rank holds.
-__device__ inline int local_length(const Plan& plan, int length) {
-  length = max(length, 0);
-  const int run = plan.interleave.value, turn = plan.ranks * run;
-  return length / turn * run + min(max(length % turn - plan.rank * run, 0), run);
 }
 
 // A work tile, cut down to the keys that this CTA takes.

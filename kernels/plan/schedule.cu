@@ -12,6 +12,7 @@
 // With several groups of heads there may be several such lines, each with its own groups and an equal part
 // of the grid. All lines are cut at the same places. Groups that need the same keys then read them at the
 // same time, so that L2 or a multicast serves all but the first.
+#include "common/work.cuh"
 #include "plan/tokens.cuh"
 
 constexpr int THREADS = MAX_CTAS;  // a thread finds one CTA's range

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/scan.cuh"
-#include "common/work.cuh"
+#include "common/slots.cuh"
 
 struct Lengths {
   // [4, requests]: where its rows end, its length, where its page ids end, and where its new tokens end
