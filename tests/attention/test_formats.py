@@ -28,6 +28,74 @@ def test_gqa_shapes(device, name):
     check(dataclasses.replace(SHAPES[name], kv_format="fp8"), device)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"method": "prefill"},
+        {"topk": 100, "method": "prefill"},
+        {"softcap": 9},
+        {"dim": 512},
+        {"dtype": "float32"},
+    ],
+    ids=str,
+)
+def test_gqa_with_scales_for_each_head(device, options):
+    check(dataclasses.replace(MIXED, kv_format="fp8", head_scales=True, **options), device)
+
+
+@pytest.mark.parametrize("method", ["run", "prefill"])
+def test_heads_whose_scales_are_far_apart_are_both_exact(device, strategy, method):
+    def body(group):
+        spec, values = dcp.GQA(4, 2, 64, dtype="float16", kv_format="fp8"), [2**-14, 4096]
+        attn, table = layer(group, spec, 3, strategy=strategy)
+        cache = attn.new_cache(1, v_scale=[2**-14, 16])
+        assert (cache.k_scale, cache.v_scale) == (1, (2**-14, 16))
+        attn.plan([3], [3], table)
+        v = put(group, np.ones((3, 2, 64)) * np.c_[values], "float16")
+        out = getattr(attn, method)(0 * v, (0 * v, v), cache)
+        assert (wide(out) == values[group.rank]).all() and (host(attn.gather(cache)[1]) == host(v)).all()
+        with pytest.raises(ValueError, match="one for each of 2 KV heads, got 3"):
+            attn.new_cache(1, k_scale=[1, 1, 1])
+
+    run(2, body, device)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"heads_per_kv": 128},
+        {"dtype": "float16"},
+        {"dtype": "float32"},
+        {"cache_strides": "odd"},
+        {"method": "prefill"},
+    ],
+    ids=str,
+)
+def test_deepseek_v4(device, options):
+    check(dataclasses.replace(FEW_HEADS, mla=(512, 0), kv_format="fp8_ds_v4", **options), device)
+
+
+def test_deepseek_v4_in_one_packed_array(device):
+    """The blocks range from below the least scale to far above e4m3."""
+    rng = np.random.default_rng(0)
+    rows = (rng.normal(size=(32, 512)) * np.exp2(rng.integers(-20, 12, (32, 8))).repeat(64, 1)).astype(
+        "bfloat16"
+    )
+    stored, meant = codecs.fp8_ds_v4(rows)
+
+    def body(group):
+        attn, table = layer(group, dcp.MLA(16, scale=1, rope_dim=0, kv_format="fp8_ds_v4"), 32)
+        cache = attn.wrap_cache(packed := put(group, np.full((2, 16, 584), 127), "uint8"))
+        attn.plan([32], [32], table)
+        attn.store((group.xp.asarray(rows), None), cache)
+        assert attn.page_bytes == 16 * 584 and (wide(attn.gather(cache)[0]) == meant).all()
+        pages = np.hstack([part.reshape(2, -1) for part in np.split(stored, [576], axis=1)])
+        assert host(packed).tobytes() == pages.tobytes()
+
+    run(1, body, device)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("kv_format", MLA_FORMATS)
 def test_mla(device, kv_format, dtype):

@@ -8,6 +8,7 @@ import pytest
 import dcp_cupy as dcp
 from tests.support import codecs
 from tests.support.harness import DTYPES, assert_succeeded, host, mpiexec, put, refill, run, strided
+from tests.support.masks import random_tree
 from tests.support.selection import HEADS, TOPK, best, make_indexer
 
 STEPS = ((600, 0, 30), (1, 90, 4), (1, 1, 0))
@@ -347,3 +348,43 @@ def test_a_packed_page_holds_all_its_values_and_then_all_its_scales(device, kv_f
             indexer.wrap_cache(group.xp.zeros((3, 16, width + 4), "uint8")[..., :width])
 
     run(1, body, device)
+
+
+@pytest.mark.parametrize("method", ["run", "prefill"])
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_masks_store_and_accept(device, ranks, method):
+    """Small integers make every score exact, with many ties."""
+    rng = np.random.default_rng(0)
+    q, keys = (rng.integers(-2, 3, shape).astype("bfloat16") for shape in ((70, HEADS, 128), (640, 128)))
+    scores = np.maximum(q.astype(float) @ keys.astype(float).T, 0).sum(axis=1)
+    first, end = np.sort(rng.integers(0, 641, (2, 70)), axis=0)
+    parents, seen = random_tree(rng, 60), {-1: list(range(580))}
+    for node, parent in enumerate(parents):
+        seen[node] = [*seen[parent], 580 + node]
+
+    def body(group):
+        indexer, xp, table = make_indexer(group, interleave=2), group.xp, [range(40)]
+        cache = indexer.new_cache(40)
+
+        def check(visible, new=None, held=range(640)):
+            arrays = xp.asarray(q[: len(visible)]), xp.ones((len(visible), HEADS), "float32"), new
+            for row, top, own in zip(
+                scores, host(getattr(indexer, method)(*arrays, cache)), visible, strict=False
+            ):
+                assert top.tolist() == [own[i] if i >= 0 else -1 for i in best(row[held][own], TOPK)]
+
+        indexer.plan([3], [70], table, store_lens=[3], key_range=(None, np.arange(70) % 4))
+        check([range(t % 4) for t in range(70)], xp.asarray(keys[:3]))
+        indexer.plan([640], [0], table, store_lens=[637])
+        indexer.store(xp.asarray(keys[3:]), cache)
+        for place in (np.array, xp.asarray):
+            indexer.plan([640], [70], table, store_lens=[0], key_range=(place(first), place(end)))
+            check(list(map(range, first, end)))
+            indexer.plan([640], [60], table, parents=place(parents))
+            check([seen[node] for node in range(60)])
+        indexer.accept([cache], [np.array(seen[59][580:]) - 580])
+        length = len(seen[59])
+        indexer.plan([length], [70], table, store_lens=[0], key_range=([530] * 70, [length] * 70))
+        check([range(530, length)] * 70, held=seen[59])
+
+    run(ranks, body, device)

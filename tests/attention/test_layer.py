@@ -89,37 +89,57 @@ def test_the_portable_kernel_can_be_forced(scenario, monkeypatch):
 
 
 @st.composite
-def scenarios(draw, strategies):
-    requests = draw(st.integers(1, 4))
+def caches(draw, steps, mla):
+    """The options in which the caches of one call may differ."""
 
     def each(values):
-        return st.tuples(*[values] * requests)
+        return st.tuples(*[values] * len(steps[0]))
 
-    mla = draw(st.sampled_from([None, None, None, (128, 64)]))
-    variants = {
-        "window": st.sampled_from([None, 1, 7, 100]),
-        "softcap": st.sampled_from([None, 10.0]),
-        "alibi": st.booleans(),
-        "kv_heads": st.integers(1, 3),
-        "method": st.sampled_from(["run", "prefill"]),
+    mask = draw(st.sampled_from([None, None, "ranges", "tree"]))
+    has_stores = mask == "ranges" and draw(st.booleans())
+    kv_format = draw(st.sampled_from([None, None, "fp8"]))
+    return {
+        "window": draw(st.sampled_from([None, None, 1, 7, 100])),
+        "alibi": not mla and draw(st.booleans()),
+        "context": draw(each(st.integers(0, 400))),
+        "page_size": draw(st.sampled_from([1, 3, 16, 64])),
+        "interleave": draw(st.sampled_from([1, 2, 5, 16, 64])),
+        "workspace": draw(st.sampled_from([None, 200_000, 1_000_000])),
+        "mask": mask,
+        "mask_on_device": draw(st.booleans()),
+        "stores": tuple(draw(each(st.sampled_from([0, 1, 50]))) for _ in steps) if has_stores else None,
+        "topk": draw(st.sampled_from([0, 0, 0, 30])),
+        "kv_format": kv_format,
+        "head_scales": bool(kv_format) and not mla and draw(st.booleans()),
     }
-    return Scenario(
-        **({"mla": mla, "kv_heads": 1} if mla else draw(st.fixed_dictionaries(variants))),
+
+
+@st.composite
+def scenarios(draw, strategies):
+    q_lens = st.tuples(*[st.sampled_from([0, 1, 1, 2, 5, 40, 64, 70])] * draw(st.integers(1, 4)))
+    steps = tuple(draw(st.lists(q_lens, min_size=1, max_size=3)))
+    mla = draw(st.sampled_from([None, None, None, (128, 64)]))
+    scenario = Scenario(
+        **draw(caches(steps, mla)),
+        steps=steps,
+        mla=mla,
+        kv_heads=1 if mla else draw(st.integers(1, 3)),
+        softcap=None if mla else draw(st.sampled_from([None, 10.0])),
+        method=draw(st.sampled_from(["run", "prefill"])),
+        bias=draw(st.sampled_from([0, 0, 3, 150])),
         sinks=draw(st.booleans()),
-        workspace=draw(st.sampled_from([None, 200_000, 1_000_000])),
         ranks=draw(st.integers(1, 8)),
-        context=draw(each(st.integers(0, 400))),
-        steps=tuple(draw(st.lists(each(st.sampled_from([0, 1, 1, 2, 5, 40])), min_size=1, max_size=3))),
         heads_per_kv=draw(st.sampled_from([1, 3, 5, 7, 8, 12])),
         dtype=draw(st.sampled_from(DTYPES)),
-        page_size=draw(st.sampled_from([1, 3, 16, 64])),
-        interleave=draw(st.sampled_from([1, 2, 5, 16, 64])),
         strategy=draw(st.sampled_from(strategies)),
         all_heads=draw(st.booleans()),
         scatter=draw(st.booleans()),
         padding=draw(st.integers(0, 2)),
         seed=draw(st.integers(0, 99)),
     )
+    for _ in range(draw(st.sampled_from([0, 0, 0, 1, 2]))):
+        scenario = scenario.beside(**draw(caches(steps, mla)))
+    return scenario
 
 
 @settings(max_examples=120)

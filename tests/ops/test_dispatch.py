@@ -7,7 +7,7 @@ import pytest
 
 import dcp_cupy as dcp
 from dcp_cupy._arrays import BFLOAT16
-from dcp_cupy._formats import FORMATS, Format, names_for
+from dcp_cupy._formats import FORMATS, Format, find_format, names_for
 from dcp_cupy._ops.cpu import codecs
 from dcp_cupy._ops.cuda import compiler, dispatch, kernels
 from dcp_cupy._ops.cuda.tilings import SHARED_KIB, Device
@@ -21,7 +21,8 @@ NEW = Format("NEW", "new", ("GQA", "MLA", "Indexer"))
 def program_of(source, cache_format):
     if source in kernels.ATTENTION:
         takes_mla = "MLA" in source.layers and source.widths[1](geometry_of(MLA))
-        g = geometry_of(MLA if takes_mla else GQA, format=cache_format)
+        mla = dcp.MLA(128, scale=1, rope_dim=cache_format.rope_dim)
+        g = geometry_of(mla if takes_mla else GQA, format=cache_format)
         return dispatch.instantiate(source, H100, g).program
     return source.program(
         BFLOAT16, cache_format, DIM=64, TENSOR_CORES=1, SPLITS=1, MOST_STATES=2, FP8_QUERIES=0
@@ -103,14 +104,15 @@ def test_the_first_kernel_that_fits_is_chosen(gpu, spec, options, names, why):
 
 
 def layers_in_multiples_of_32(dtype):
-    widths = range(32, 257, 32)
+    widths = range(32, 513, 32)
     for kv_format, dim, v_dim in itertools.product((None, "fp8"), widths, widths):
         yield dcp.GQA(8, 2, dim, v_dim=v_dim, dtype=dtype, kv_format=kv_format)
     for kv_format, latent, rope in itertools.product((None, "fp8"), range(32, 1025, 32), range(0, 993, 32)):
         if latent + rope <= 1024:
             yield dcp.MLA(128, scale=1, latent_dim=latent, rope_dim=rope, dtype=dtype, kv_format=kv_format)
     for kv_format, q_format in itertools.product(names_for("MLA"), (None, "fp8")):
-        yield dcp.MLA(16, scale=1, dtype=dtype, kv_format=kv_format, q_format=q_format)
+        rope = find_format("MLA", kv_format).rope_dim
+        yield dcp.MLA(16, scale=1, rope_dim=rope, dtype=dtype, kv_format=kv_format, q_format=q_format)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -18,6 +18,7 @@ from tests.support.selection import HEADS, check_topk, make_indexer
 pytestmark = pytest.mark.gpu
 GQA = Scenario(1, (300, 0), ((9, 2), (1, 1)), kv_heads=1, heads_per_kv=8, dim=128, padding=1)
 MLA = {"mla": (512, 64), "steps": ((1, 2),)}
+V4 = {**MLA, "mla": (512, 0), "kv_format": "fp8_ds_v4"}
 ROWS, TALL, BOTH = {"sm90_mla_rows"}, {"mma_tall"}, {"mma_tall", "mma"}
 # What differs from GQA, and the files of kernels/attend/ that then run on Hopper, and elsewhere from sm_80.
 CASES = {
@@ -43,6 +44,24 @@ CASES = {
     "a small latent": ({**MLA, "mla": (128, 24)}, {"sm90_mla_any"}, {"mma"}),
     "a wide rope part": ({**MLA, "mla": (128, 320)}, {"sm90_mla_any"}, TALL),
     "the widest latent": ({**MLA, "mla": (960, 48), "kv_format": "fp8"}, TALL, TALL),
+    "a tree with a bias": ({"mask": "tree", "bias": 40}, {"sm90_gqa", "mma"}, BOTH),
+    "ranges, and scales for each head": (
+        {
+            "mask": "ranges",
+            "stores": ((0, 7), (2, 0)),
+            "kv_heads": 2,
+            "kv_format": "fp8",
+            "head_scales": True,
+        },
+        {"sm90_gqa_rows", "mma"},
+        BOTH,
+    ),
+    "heads of 512": ({"dim": 512}, TALL, TALL),
+    "DeepSeek V4": (
+        {**V4, "window": 128, "extra": dataclasses.replace(GQA, **V4, topk=200, mask="ranges")},
+        ROWS,
+        TALL,
+    ),
     "sparse prefill": ({**MLA, "method": "prefill", "topk": 300, "workspace": 600_000}, ROWS, TALL),
     "absorbed prefill": ({**MLA, "method": "prefill"}, {"sm90_mla"}, TALL),
     "prefill": (
@@ -80,6 +99,7 @@ def test_attention(name, ran):
     arch = launcher.device().arch
     assert ran & loops == (on_hopper if arch == 90 else elsewhere if arch >= 80 else {"portable"})
     assert {"schedule", "send", "reduce"} <= ran
+    assert ("move_paths" in ran, "absorb" in ran) == (scenario.mask == "tree", bool(scenario.extra))
     assert name != "prefill" or {"read_pages", "deinterleave", "dequantise", "accumulate"} <= ran
 
 
@@ -165,6 +185,17 @@ def test_topk_with_other_ranks(has_peers, ran, monkeypatch):
         )
         assert row[: len(expected)].tolist() == list(expected)
     assert ran - {"send"} == {"narrow", *(["exchange_topk"] if has_peers else ["local_topk", "global_topk"])}
+
+
+def test_the_indexer_under_a_tree(ran):
+    def body(group):
+        indexer, q = make_indexer(group, topk=3), put(group, np.ones((2, HEADS, 128)), "bfloat16")
+        indexer.plan([600], [2], [range(38)], parents=[-1, -1])
+        top = indexer.run(q, q[..., 0], q[:, 0], indexer.new_cache(38))
+        assert host(top).tolist() == [[0, 1, 598], [0, 1, 599]]
+
+    run(1, body, "cuda", timeout=300)
+    assert "amend" in ran
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

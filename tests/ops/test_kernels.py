@@ -11,7 +11,7 @@ import pytest
 
 import dcp_cupy as dcp
 from dcp_cupy._arrays import BFLOAT16, BYTE, DATA_TYPES, FLOAT16, FLOAT32, SUM_TYPES
-from dcp_cupy._formats import FP8, FP8_DS_MLA, INDEX_FP8, INDEX_MXFP4, NVFP4_DS_MLA
+from dcp_cupy._formats import FP8, FP8_DS_MLA, FP8_DS_V4, INDEX_FP8, INDEX_MXFP4, NVFP4_DS_MLA
 from dcp_cupy._ops.cuda import abi, compiler, dispatch, kernels
 from dcp_cupy._ops.cuda.tilings import SHARED_KIB, Device
 from tests.support.harness import assert_succeeded, geometry_of, mpiexec
@@ -63,9 +63,14 @@ def test_every_kernel_compiles_for_every_architecture():
     jobs += [(kernels.PULL.program(dtype), 90) for dtype in SUM_TYPES]
     for arch, (qk_dim, v_dim) in itertools.product((86, 90), [(8, 256), (72, 72), (192, 128), (256, 256)]):
         jobs += [(program, arch) for program in loops(arch, dcp.GQA(1, 1, qk_dim, v_dim=v_dim))[1:]]
-    for each in (FP8, FP8_DS_MLA, NVFP4_DS_MLA):
+    for arch in (86, 90):
+        spec = dcp.GQA(1, 1, 128, kv_format="fp8")
+        found = loops(arch, spec, rel_bias=True, head_scales=True) + loops(arch, dcp.GQA(1, 1, 512))
+        jobs += [(program, arch) for program in (*found, kernels.TOKENS.program(BYTE))]
+    for each in (FP8, FP8_DS_MLA, NVFP4_DS_MLA, FP8_DS_V4):
         found = [kernels.send(FLOAT16, each), kernels.DEQUANTISE.program(FLOAT16, each)]
-        found += loops(90, dcp.MLA(1, scale=1, dtype=FLOAT16, kv_format=each.name), max_topk=1)
+        spec = dcp.MLA(1, scale=1, rope_dim=each.rope_dim, dtype=FLOAT16, kv_format=each.name)
+        found += loops(90, spec, max_topk=1)
         jobs += [(program, 90) for program in found]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for (program, _), cubin in zip(jobs, pool.map(lambda job: compiler.cubin(*job), jobs), strict=True):
@@ -88,7 +93,9 @@ def test_the_launcher_lays_out_structs_as_the_compiler_does(monkeypatch):
         "Rows",
         "Picking",
         "Scoring",
+        "Bias",
         "Cache",
+        "Caches",
         "IndexQueries",
         "Ranking",
         "States",

@@ -32,8 +32,9 @@ def power_of_two_from(x):
 
 def fp8(x, scale):
     """The stored bytes, and what they stand for in float64. So do the others."""
-    values = e4m3(x.astype(F32) / F32(scale))
-    return raw(values), values.astype(np.float64) * float(F32(scale))
+    scale = np.array(scale, F32)[..., None]  # it may have a number for each head
+    values = e4m3(x.astype(F32) / scale)
+    return raw(values), values.astype(np.float64) * scale
 
 
 def block_e4m3(x, block, rule=power_of_two_from, least=1e-4):
@@ -46,6 +47,21 @@ def fp8_ds_mla(rows, rule=power_of_two_from):
     *stored, latent = block_e4m3(rows[:, :512].astype(F32), 128, rule)
     rope = rows[:, 512:].astype(F32).astype(ml_dtypes.bfloat16)
     return np.hstack([*stored, raw(rope)]), np.hstack([latent, rope.astype(np.float64)])
+
+
+def fp8_ds_v4(rows):
+    """The row's 576 bytes, and then its 8 of scales."""
+    first, last = rows[:, :448].astype(F32), rows[:, 448:].astype(F32).astype(ml_dtypes.bfloat16)
+    scales = power_of_two_from(np.maximum(largest(first, 64), F32(1e-4)) / F32(448))
+    values = e4m3(first / scales.repeat(64, axis=1))
+    stored = (
+        raw(values),
+        raw(last),
+        raw(scales.astype(ml_dtypes.float8_e8m0fnu)),
+        np.zeros((len(rows), 1), "u1"),
+    )
+    meant = values.astype(np.float64) * scales.repeat(64, axis=1), last.astype(np.float64)
+    return np.hstack(stored), np.hstack(meant)
 
 
 def nvfp4_ds_mla(rows):

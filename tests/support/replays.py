@@ -32,9 +32,9 @@ class Replayed(Counting):
 
         self.launch = launch
 
-    def replay(self, seq_lens, q_lens):
+    def replay(self, seq_lens, q_lens, **options):
         refill(self.buffers, self.inputs(seq_lens, q_lens, self.rows))
-        self.plan(seq_lens, q_lens)
+        self.plan(seq_lens, q_lens, **options)
         self.launch()
         self.group.synchronize()
         return row_values(self.out)

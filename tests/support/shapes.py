@@ -22,6 +22,7 @@ SHAPES = {
     "long chunk": Scenario(context=(600,), steps=((300,),), heads_per_kv=3, dim=128, dtype="float16"),
     "heads over a work tile": Scenario(context=(300, 1), steps=((2, 1),), kv_heads=1, heads_per_kv=192),
     "head of 256": Scenario(context=(900, 0), dim=256),
+    "head of 512": Scenario(context=(900, 0), dim=512, kv_heads=1, heads_per_kv=16),
     "head of 72": Scenario(context=(900, 0), dim=72, dtype="float16"),
     "head of 20": Scenario(context=(300, 0), dim=20),
     "narrow values": Scenario(context=(900, 0), dim=192, v_dim=128),
@@ -48,6 +49,20 @@ SHAPES = {
 MLA = Scenario(
     context=(700, 0, 63), steps=((1, 9, 2), (2, 1, 1)), kv_heads=1, heads_per_kv=128, mla=(512, 64)
 )
+
+
+# Between them, these reach every attention kernel of a GPU.
+_LATENT = {"kv_heads": 1, "heads_per_kv": 16}
+LOOPS = {
+    "GQA": Scenario(dim=128),
+    "GQA in fp8": Scenario(dim=128, page_size=4, kv_format="fp8", head_scales=True),
+    "GQA of 512": Scenario(dim=512, kv_heads=1, heads_per_kv=8),
+    "MLA": Scenario(mla=(512, 64), kv_heads=1, heads_per_kv=128),
+    "MLA with fp8 products": Scenario(mla=(512, 64), **_LATENT, kv_format="fp8", q_scale=0.25),
+    "MLA of V4": Scenario(mla=(512, 0), **_LATENT, kv_format="fp8_ds_v4"),
+    "a small latent": Scenario(mla=(128, 24), **_LATENT),
+    "float32": Scenario(dtype="float32"),
+}
 
 
 def check(scenario, device):
