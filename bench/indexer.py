@@ -48,9 +48,7 @@ def large_maxima(peers: Any) -> Times:
     with free_wire_group(RANKS) as group:
         work = IndexWorkload(group, 64, 1, 16384)
         layers = {"ours": work.layers(max_context=2**24), "peer ours with the true maximum": work.layers()}
-        return timing.microseconds(
-            {k: timing.captured(group, timing.at_least(8, x)) for k, x in layers.items()}
-        )
+        return timing.in_turns(group, layers)
 
 
 def sparse_layer(requests: int, context: int, peers: Any) -> Times:

@@ -19,7 +19,7 @@ def measure(name: str, peers: Any, bandwidth: float, flop_rate: float) -> dict[s
             contenders |= peers.contenders(work)
         times = timing.microseconds(contenders)
         group.synchronize()
-    return command.row(name, times, max(shape.kv_bytes / bandwidth, shape.flops / flop_rate))
+    return command.row(name, times, shape.floor_us(bandwidth, flop_rate))
 
 
 def main() -> None:

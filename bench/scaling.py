@@ -13,8 +13,9 @@ WINDOW = 4096
 
 def measure(context: int, window: int | None) -> dict[str, Any]:
     shape = Shape(ranks=8, requests=1, q_len=1, heads_per_rank=8, kv_heads=8, context=context // 8)
+    shape = shape._replace(window=window)
     with free_wire_group(shape.ranks) as group:
-        work = Workload(shape, group, window)
+        work = Workload(shape, group)
         # As many layers at every context, since a window's few pages stay in L2 either way.
         calls = timing.at_least(8, work.layers("direct")[:1] if window else work.layers("direct"))
         attn = work.attention("direct")

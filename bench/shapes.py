@@ -25,6 +25,11 @@ class Shape(NamedTuple):
     q_format: str | None = None
     softcap: float | None = None
     alibi: bool = False
+    window: int | None = None
+    bias: int = 0  # distances in a relative bias, which each query has for each head
+    parents: tuple[int, ...] | None = None  # of each request's queries, if they are a tree
+    rope_dim: int = ROPE_DIM
+    shared: int = 0  # tokens on this rank, in whole pages, that every request starts with
     topk: int = 0  # keys for each query, of which every rank holds an equal share
     padding: int = 0  # rows
     workspace_bytes: int | None = None
@@ -40,7 +45,7 @@ class Shape(NamedTuple):
 
     @property
     def qk_dim(self) -> int:
-        return LATENT_DIM + ROPE_DIM if self.mla else self.head_dim
+        return LATENT_DIM + self.rope_dim if self.mla else self.head_dim
 
     @property
     def v_dim(self) -> int:
@@ -56,12 +61,12 @@ class Shape(NamedTuple):
 
     @property
     def pages(self) -> int:
-        return sum(self.page_counts)
+        return sum(self.page_counts) - (self.requests - 1) * (self.shared // self.page_size)
 
     @property
     def kv_bytes(self) -> int:
         row_bytes = find_format("MLA", self.kv_format).row_bytes or self.qk_dim * (1 if self.kv_format else 2)
-        keys = self.tokens * self.topk // self.ranks or sum(self.contexts)
+        keys = self.tokens * self.topk // self.ranks or sum(self.contexts) - (self.requests - 1) * self.shared
         return keys * self.kv_heads * row_bytes * (1 if self.mla else 2)
 
     @property
@@ -69,6 +74,9 @@ class Shape(NamedTuple):
         keys_seen = sum(self.contexts) / self.requests - (self.q_len - 1) / (2 * self.ranks)
         keys_seen = self.topk / self.ranks or keys_seen
         return 2 * (self.qk_dim + self.v_dim) * self.tokens * self.heads * keys_seen
+
+    def floor_us(self, bandwidth: float, flop_rate: float) -> float:
+        return max(self.kv_bytes / bandwidth, self.flops / flop_rate)
 
     @property
     def layers(self) -> int:

@@ -51,6 +51,13 @@ def microseconds(contenders: Mapping[str, Timed]) -> dict[str, float]:
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
+def in_turns(group: Any, layers: Mapping[str, Sequence[Call]]) -> dict[str, float]:
+    """`microseconds` for contenders that are all on one group."""
+    times = microseconds({name: captured(group, at_least(8, calls)) for name, calls in layers.items()})
+    group.synchronize()
+    return times
+
+
 def host_microseconds(call: Call, burst: int = 20) -> float:
     """The median host time of an eager call, in bursts too short to fill the GPU's queue."""
     samples = []

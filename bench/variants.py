@@ -6,7 +6,7 @@ from typing import Any
 
 import cupy
 
-from bench import command, timing, tools
+from bench import command, sources, timing, tools
 from bench.command import Times
 from bench.shapes import MLA_SCALE, SHAPES, Shape, mla
 from bench.wire import free_wire_group
@@ -15,6 +15,7 @@ from dcp_cupy._constants import LATENT_DIM, ROPE_DIM
 from dcp_cupy._ops.cuda.launcher import acting_as
 
 _BATCH, _CHUNK = SHAPES["mla-batch"], SHAPES["gqa-prefill"]
+_GQA, _TREE = SHAPES["gqa-batch"], (-1, 0, 0, 1, 1, 2, 3, 5)
 _SPARSE = mla(8, 64, 1, 16, 16384)._replace(topk=2048, kv_format="fp8_ds_mla")
 
 
@@ -30,10 +31,13 @@ def against_peer(shape: Shape, kernel: str, peers: Any) -> Times:
 def against_ours(base: Shape, change: dict[str, Any], what: str, peers: Any) -> Times:
     with free_wire_group(base.ranks) as group:
         works = {"ours": Workload(base._replace(**change), group), f"peer ours {what}": Workload(base, group)}
-        layers = {name: timing.at_least(8, work.layers("auto")) for name, work in works.items()}
-        times = timing.microseconds({name: timing.captured(group, calls) for name, calls in layers.items()})
-        group.synchronize()
-    return times
+        return timing.in_turns(group, {name: work.layers("auto") for name, work in works.items()})
+
+
+def against_floor(shape: Shape, peers: Any) -> Times:
+    with free_wire_group(shape.ranks) as group:
+        times = timing.in_turns(group, {"ours": Workload(shape, group).layers("auto")})
+    return times | {"peer its floor": shape.floor_us(timing.read_bandwidth(), timing.flop_rate())}
 
 
 def short_prefill(peers: Any) -> Times:
@@ -75,7 +79,7 @@ def _ours(base: Shape, what: str, **change: Any) -> Callable[[Any], Times]:
 
 
 # Each row's goal for the yardstick's time over ours, and what measures them.
-ROWS: dict[str, tuple[float, Callable[[Any], Times]]] = {
+ROWS: dict[str, tuple[float | None, Callable[[Any], Times]]] = {
     **{
         f"{name}-sm80": (0.9, _peer(SHAPES[name], "FlashInfer", arch=80))
         for name in ("mla-short", "mla-1m", "mla-batch", "gqa-prefill")
@@ -95,6 +99,13 @@ ROWS: dict[str, tuple[float, Callable[[Any], Times]]] = {
     "sparse-nvfp4": (0.75, _ours(_SPARSE, "on fp8_ds_mla", kv_format="nvfp4_ds_mla")),
     "mla-chunk64": (0.65, short_prefill),
     "plan-ragged": (0.4, ragged_plan),
+    "gqa-tree": (0.9, _ours(_GQA._replace(q_len=8), "with 8 causal tokens", parents=_TREE)),
+    "mla-tree": (0.9, _ours(_BATCH._replace(q_len=8), "with 8 causal tokens", parents=_TREE)),
+    "gqa-bias": (0.8, _ours(_GQA, "without a bias", bias=1024)),
+    "gqa-d512": (0.75, functools.partial(against_floor, _GQA._replace(head_dim=512))),
+    "v4-layer": (1.1, sources.v4_layer),
+    "gqa-prefix": (None, functools.partial(sources.shared_prefix, SHAPES["gqa-1m"])),
+    "mla-prefix": (None, functools.partial(sources.shared_prefix, SHAPES["mla-1m"])),
 }
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cupy
@@ -16,24 +16,29 @@ from bench.timing import FP8_LIMIT, LIMIT, Call, drain, require_accuracy
 from bench.wire import free_wire_group, looped_back
 from dcp_cupy._constants import LATENT_DIM
 
+State = tuple[Any, Any]  # an output and its LSE
+
 
 class Workload:
-    def __init__(self, shape: Shape, group: dcp.Group, window: int | None = None) -> None:
+    def __init__(self, shape: Shape, group: dcp.Group) -> None:
         s, self.shape, self.group = shape, shape, group
         used = np.arange(max(s.page_counts)) < np.array(s.page_counts)[:, None]
+        used[1:, : (shared := s.shared // s.page_size)] = False
         self.table = np.zeros(used.shape, np.int32)
         self.table[used] = np.random.default_rng(0).permutation(s.pages)
+        self.table[:, :shared] = self.table[0, :shared]
         normal = functools.partial(tools.normal, dtype=s.dtype)
-        rows, common = s.tokens + s.padding, dict[str, Any](dtype=s.dtype, kv_format=s.kv_format)
+        rows = s.tokens + s.padding
+        common = dict[str, Any](dtype=s.dtype, kv_format=s.kv_format, window=s.window)
         self.spec: dcp.GQA | dcp.MLA
         if s.mla:
-            self.spec = dcp.MLA(s.heads, scale=MLA_SCALE, q_format=s.q_format, **common)
+            self.spec = dcp.MLA(s.heads, scale=MLA_SCALE, rope_dim=s.rope_dim, q_format=s.q_format, **common)
             shapes: list[tuple[int, ...]] = [(s.pages, s.page_size, s.qk_dim)]
             self.new = normal(rows, s.qk_dim)
             self.kv = self.new[:, :LATENT_DIM], self.new[:, LATENT_DIM:]
         else:
             slopes = 0.5 ** np.arange(1, s.heads + 1) if s.alibi else None
-            common |= {"window": window, "softcap": s.softcap, "alibi_slopes": slopes}
+            common |= {"softcap": s.softcap, "alibi_slopes": slopes}
             self.spec = dcp.GQA(s.heads, s.kv_heads, s.head_dim, **common)
             shapes = [(s.pages, s.page_size, s.kv_heads, s.head_dim)] * 2
             self.new = normal(2, rows, s.kv_heads, s.head_dim)
@@ -45,7 +50,9 @@ class Workload:
         self.q = cupy.empty_like(self.projected)
         self.out = cupy.empty((rows, s.heads_per_rank, s.v_dim), self.q.dtype)
         if s.kv_format:
-            self.caches = [self._quantised(arrays) for arrays in self.caches]
+            alone = self._alone(s.pages * s.page_size)
+            self.caches = [self._quantised(alone, arrays) for arrays in self.caches]
+        self.bias = normal(rows, s.heads, s.bias, spread=4) if s.bias else None
         self.indices: list[Any] = list(cupy.asarray(self._positions())) if s.topk else [None]
 
     def _positions(self) -> Any:
@@ -67,9 +74,8 @@ class Workload:
             page_size=self.shape.page_size, workspace_bytes=2**28,
         )  # fmt: skip
 
-    def _quantised(self, arrays: Sequence[Any]) -> list[Any]:
+    def _quantised(self, attn: dcp.Attention, arrays: Sequence[Any]) -> list[Any]:
         tokens = [array.reshape(-1, *array.shape[2:]) for array in arrays]
-        attn = self._alone(len(tokens[0]))
         cache = attn.new_cache(self.shape.pages)
         attn.plan([len(tokens[0])], [len(tokens[0])], [np.arange(self.shape.pages)])
         attn.store(
@@ -101,7 +107,7 @@ class Workload:
             max_context=max(s.contexts) * s.ranks, page_size=s.page_size, interleave=s.interleave,
             strategy=strategy, max_topk=s.topk, workspace_bytes=s.workspace_bytes,
         )  # fmt: skip
-        attn.plan(*self.lengths(), self.table)
+        attn.plan(*self.lengths(), self.table, parents=s.parents and s.parents * s.requests)
         return attn
 
     def lengths(self) -> tuple[Any, Any]:
@@ -112,31 +118,44 @@ class Workload:
     def layers(self, strategy: str) -> list[Call]:
         """One layer's call on each cache, or with each set of indices. The first has been checked."""
         attn = self.attention(strategy)
+        run = functools.partial(attn.run, self.q, self.kv, rel_bias=self.bias, out=self.out)
+        inputs = itertools.product([attn.wrap_cache(*arrays) for arrays in self.caches], self.indices)
+        runs = [functools.partial(run, cache, indices=indices) for cache, indices in inputs]
+        return self.checked(runs, strategy, self.reference)
 
-        def layer(cache: dcp.Cache, indices: Any) -> None:
+    def checked(self, runs: Sequence[Call], strategy: str, reference: Callable[[int], State]) -> list[Call]:
+        """Makes layers of calls that read `q` and fill `out`, and checks some rows of the first."""
+
+        def layer(run: Call) -> None:
             self.write_q()
-            attn.run(self.q, self.kv, cache, indices=indices, out=self.out)
+            run()
 
-        caches = [attn.wrap_cache(*arrays) for arrays in self.caches]
-        calls: list[Call] = [
-            functools.partial(layer, *each) for each in itertools.product(caches, self.indices)
-        ]
+        calls: list[Call] = [functools.partial(layer, run) for run in runs]
         self.out.fill(0)
         calls[0]()
         limit = FP8_LIMIT if self.shape.q_format else LIMIT
         for row in sorted({0, self.shape.tokens // 2, self.shape.tokens - 1}):
-            expected = looped_back(*self.reference(row), self.shape.ranks, strategy)
+            expected = looped_back(*reference(row), self.shape.ranks, strategy)
             require_accuracy(f"row {row} with {strategy}", self.out[row : row + 1], expected, limit)
         return calls
 
-    def reference(self, row: int) -> tuple[Any, Any]:
-        """One row's float64 output and LSE over this rank's shard of the first cache."""
+    def _seen(self, row: int) -> tuple[Any, Any]:
+        """The local indices of the keys that a row sees, and how far each lies behind it."""
         s, layout = self.shape, dcp.Layout(self.shape.ranks, self.shape.interleave)
-        request, index = divmod(row, s.q_len)
-        length = s.contexts[request] * s.ranks - s.q_len + index + 1
-        seen = layout.local_len(length, s.ranks - 1)
-        keys = cupy.arange(max(0, seen - (getattr(self.spec, "window", None) or 2**40) // s.ranks), seen)
-        keys = self.indices[0][row, :: s.ranks] // s.ranks if s.topk else keys
+        request, node = divmod(row, s.q_len)
+        nodes = [node]
+        while (node := s.parents[node] if s.parents else node - 1) >= 0:
+            nodes.append(node)
+        context = s.contexts[request] * s.ranks - s.q_len
+        positions = np.concatenate([context + np.array(nodes), np.arange(context)[::-1]])[: s.window]
+        is_seen = layout.owner(positions) == s.ranks - 1
+        if s.topk:
+            is_seen &= np.isin(positions, self.indices[0][row].get())
+        return cupy.asarray(layout.local_index(positions[is_seen])), cupy.asarray(np.flatnonzero(is_seen))
+
+    def reference(self, row: int) -> State:
+        """One row's float64 output and LSE over this rank's shard of the first cache."""
+        s, request, (keys, distances) = self.shape, row // self.shape.q_len, self._seen(row)
         rows = [x[keys].astype(cupy.float64) for x in self.tokens(request)]
         k, v, q = rows[0], rows[-1][..., : s.v_dim], self.q[row].get()
         q = q.astype(ml_dtypes.float8_e4m3fn) if s.q_format else q
@@ -145,8 +164,10 @@ class Workload:
         if s.softcap:
             scores = s.softcap * cupy.tanh(scores / s.softcap)
         if slopes := getattr(self.spec, "alibi_slopes", None):
-            distance = layout.position(keys, s.ranks - 1) - (length - 1)
-            scores += cupy.asarray(slopes).reshape(s.kv_heads, -1, 1) * distance
+            scores -= cupy.asarray(slopes).reshape(s.kv_heads, -1, 1) * distances
+        if self.bias is not None:
+            bias = self.bias[row].astype(cupy.float64).reshape(s.kv_heads, -1, s.bias)
+            scores += bias[..., distances.clip(0, s.bias - 1)] * (distances < s.bias)
         lse = cupy.log(cupy.exp(scores).sum(axis=2, keepdims=True))
         out = cupy.exp(scores - lse) @ v.transpose(1, 0, 2)
         return out.reshape(1, s.heads, -1), lse.reshape(1, s.heads)
