@@ -173,7 +173,7 @@ def test_the_wrong_device_and_a_head_too_wide():
         layer.plan([1], [1])
         with pytest.raises(TypeError, match=r"q must be a cupy array, got numpy\.ndarray"):
             layer.attn.run(layer.inputs([1], [1])[0], None, layer.cache)
-        with pytest.raises(ValueError, match="at most 256 wide on the GPU, got 264"):
-            Counting(group, dim=264)
+        with pytest.raises(ValueError, match="at most 512 wide on the GPU, got 520"):
+            Counting(group, dim=520)
 
     run(1, body, "cuda")
