@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 from dcp_cupy._cli.common import DTYPES, positive
+from dcp_cupy._formats import names_for
 from dcp_cupy._verify import containers, plot, shards, whole
 from dcp_cupy._verify.dump import Options
 from dcp_cupy._verify.refusals import naming
@@ -29,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--partials-exclude-new", action="store_true", help="the partials leave out this step's new tokens")
     add("--heads-first", action="store_true", help="heads come before tokens, in the arrays or in pages")
     add("--head-dim", type=positive, help="if both q and k have their heads joined with their columns")
+    add("--kv-format", choices=names_for("MLA"), help="the keys and values are bytes in this cache format")
     add("--dtype", choices=DTYPES, help="whose tolerance applies (default: the coarsest that the values fit)")
     add("--tolerance", type=float, help="the relative error allowed, in the place of the dtype's")
     add("--json", action="store_true", help="print the result as JSON")

@@ -12,6 +12,7 @@ from dcp_cupy._verify import model
 from dcp_cupy._verify.dump import Dump
 from dcp_cupy._verify.model import INTERLEAVES, Rules, States
 from dcp_cupy._verify.target import Target
+from dcp_cupy._verify.visibility import Mask
 
 _LN_2 = math.log(2)
 _USUAL_RANKS = 2, 4, 8, 16, 3, 6
@@ -46,6 +47,9 @@ def guesses(target: Target, dump: Dump, rules: Rules, lse_unit: float) -> Iterat
             detail = "the final LSE is in the other base"
             yield Guess("wrong LSE base", detail, dump.but(lse=dump.lse * factor), rules)
     yield from _reordered_results(dump, rules, right, stage)
+    if stage != "merge":
+        yield from _misread_masks(dump, rules)
+        yield from _misread_bias(dump, rules)
     for ranks in (dump.ranks,) if dump.ranks else _USUAL_RANKS:
         sharded = rules.but(ranks=ranks)
         found = [*_on_the_way(dump, sharded, stage, lse_unit), *_left_out(dump, sharded, right, target.ranks)]
@@ -128,8 +132,59 @@ def _nan(dump: Dump, rules: Rules, stage: str) -> Iterator[Guess]:
         yield Guess("NaN from an empty shard", detail, healed, rules, rank)
 
 
+def _remasked(dump: Dump, change: Callable[[Mask], Mask]) -> Dump:
+    """The same object if that changes nothing."""
+    requests = [each._replace(mask=change(each.mask)) for each in dump.requests]
+    pairs = zip(requests, dump.requests, strict=True)
+    is_same = all(all(map(np.array_equal, new.mask, old.mask)) for new, old in pairs)
+    return dump if is_same else dump.but(requests=requests)
+
+
+def _misread_masks(dump: Dump, rules: Rules) -> Iterator[Guess]:
+    """What an engine does that knows only causal attention, or only part of a mask's rules."""
+
+    def guess(cause: str, detail: str, change: Callable[[Mask], Mask]) -> Iterator[Guess]:
+        if (changed := _remasked(dump, change)) is not dump:
+            yield Guess(cause, detail, changed, rules)
+
+    causal = "each query saw all positions up to its own, and no others"
+    if any(each.mask.tree is not None for each in dump.requests):
+        yield from guess("tree ignored", causal, Mask.as_causal)
+        yield from guess(
+            "tree positions by index",
+            "windows and biases counted from where a node is stored; count from its depth",
+            lambda mask: mask._replace(positions=mask.as_causal().positions),
+        )
+    if any(each.mask.has_range for each in dump.requests):
+        yield from guess("key range ignored", causal, Mask.as_causal)
+        for detail, change in {
+            "every range began at 0": lambda x: x._replace(first=0 * x.first),
+            "each query also saw the key at its end": lambda x: x._replace(end=(x.end + 1).clip(0, x.length)),
+            "the causal mask applied too": lambda x: x._replace(end=np.minimum(x.end, x.as_causal().end)),
+        }.items():
+            yield from guess("key range misread", detail, change)
+
+
+def _misread_bias(dump: Dump, rules: Rules) -> Iterator[Guess]:
+    if (bias := dump.rel_bias) is None:
+        return
+    yield Guess("bias left out", "rel_bias was not added to the scores", dump.but(rel_bias=None), rules)
+    for detail, used in {
+        "rel_bias was read from its far end; column 0 is for the query's own position": bias[..., ::-1],
+        "rel_bias was added before the scale, not after it": bias * rules.scale,
+        "rel_bias was added to scores in base 2; multiply it by log2(e) first": bias * _LN_2,
+    }.items():
+        yield Guess("bias misread", detail, dump.but(rel_bias=used), rules)
+
+
 def _masks(dump: Dump, rules: Rules, stage: str) -> Iterator[Guess]:
-    causal = _changing(dump, rules, "causal mask from local lengths")
+    if any(each.mask.has_range for each in dump.requests):
+        detail = "each rank took the range for its own local indices; it holds global positions"
+        yield _changing(dump, rules, "key range in local indices")(detail, local_range=True)
+    if dump.rel_bias is not None or dump.slopes is not None:
+        detail = "each rank counted only its own keys back from the query; count in global positions"
+        yield _changing(dump, rules, "bias by local distances")(detail, local_distances=True)
+    causal = _changing(_remasked(dump, Mask.as_causal), rules, "causal mask from local lengths")
     detail = "each rank took the queries for its own last tokens; mask by global position"
     yield causal(detail, local_causal=True)
     if rules.window < INT32_MAX:
@@ -182,7 +237,7 @@ def _reordered_results(dump: Dump, rules: Rules, right: States, stage: str) -> I
     (tokens, heads, _), kv_heads = dump.out.shape, dump.requests[0].k.shape[1]
 
     def taking(order: Array, *names: str) -> Dump:
-        axes = {"q": 1, "out": 1, "lse": 1, "partials": 2, "lses": 2, "sinks": 0, "slopes": 0}
+        axes = {"q": 1, "out": 1, "lse": 1, "partials": 2, "lses": 2, "sinks": 0, "slopes": 0, "rel_bias": 1}
         present = [name for name in names or axes if getattr(dump, name) is not None]
         return dump.but(**{name: getattr(dump, name).take(order, axes[name]) for name in present})
 

@@ -17,7 +17,7 @@ from typing import IO
 import numpy as np
 
 from dcp_cupy._arrays import Array, DType
-from dcp_cupy._verify.files import Tensors
+from dcp_cupy._verify.files import IF_QUANTISED, Tensors
 from dcp_cupy._verify.refusals import NamedError, require_memory
 
 _Contents = tuple[list[str], Callable[[str], Array]]  # the arrays' names, and what reads one
@@ -128,5 +128,5 @@ def _reading(path: Path, how: str) -> Iterator[None]:
         raise NamedError(f"cannot read {path} {how}: it is cut short or damaged ({error})") from error
     except Exception as error:  # the readers have many kinds of their own
         reason = str(error).partition("\n")[0] or repr(error)
-        reason = "it is quantised; dequantise it first" if re.search("float[48]", reason) else reason
+        reason = f"it is quantised; {IF_QUANTISED}" if re.search("float[48]", reason) else reason
         raise NamedError(f"cannot read {path} {how}: {reason}") from error

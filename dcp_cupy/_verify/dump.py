@@ -20,8 +20,11 @@ from dcp_cupy._arrays import (
     one_of,
     real,
 )
+from dcp_cupy._constants import LATENT_DIM
+from dcp_cupy._formats import find_format
 from dcp_cupy._verify.files import Tensors
 from dcp_cupy._verify.refusals import naming
+from dcp_cupy._verify.visibility import Mask
 from dcp_cupy.reference import _check_values
 
 _SAMPLE = 100_000  # elements that show which type an array came from
@@ -42,6 +45,7 @@ class Options:
     head_dim: int | None = None
     dtype: Any = None
     tolerance: float | None = None
+    kv_format: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("scale", "softcap", "tolerance"):
@@ -53,6 +57,7 @@ class Options:
         self.interleave = integer("interleave", self.interleave)
         self.dtype = None if self.dtype is None else data_type("dtype", self.dtype)
         one_of("lse_base", self.lse_base, ("e", "2"))
+        find_format("MLA", self.kv_format)  # which has all of GQA's formats too
 
     @property
     def lse_unit(self) -> float:
@@ -63,9 +68,9 @@ class Options:
 class Request(NamedTuple):
     k: Array  # [L, KV heads, D]
     v: Array
-    new_tokens: int  # in this step
+    mask: Mask  # of all its queries in this step
     rows: Array  # of the dump
-    positions: Array  # of those rows
+    queries: Array  # which of its queries those rows are
 
 
 @dataclass(frozen=True)
@@ -81,6 +86,7 @@ class Dump:
     sinks: Array = None
     slopes: Array = None
     indices: Array = None
+    rel_bias: Array = None  # [T, H, n]
     ranks: int | None = None
     dtype: DType = FLOAT32
     copies: Sequence[Array] = ()  # of `out`, if every rank has it all
@@ -94,8 +100,8 @@ class Dump:
         return dataclasses.replace(self, **changes)
 
 
-def last_queries(k: Array, v: Array, first_row: int, count: int) -> Request:
-    return Request(k, v, count, first_row + np.arange(count), len(k) - count + np.arange(count))
+def whole_request(k: Array, v: Array, mask: Mask, first_row: int) -> Request:
+    return Request(k, v, mask, first_row + np.arange(mask.tokens), np.arange(mask.tokens))
 
 
 def without_batch(name: str, array: Array, ndim: int) -> Array:
@@ -144,14 +150,15 @@ def queries_for(q: Array, k: Array) -> Array:
 
 
 def values_in_keys(tensors: Tensors, k: Array, width: int, notes: list[str]) -> Array:
-    """MLA's: the start of each key, as wide as the output."""
-    if k.shape[-2] != 1 or not 0 < width < k.shape[-1]:
+    """MLA's: the start of each key, as wide as the output. With no rope part, that is all of a latent."""
+    if k.shape[-2] != 1 or not (0 < width < k.shape[-1] or width == k.shape[-1] == LATENT_DIM):
         tensors.require("v", "v_cache")
     notes.append(f"there are no values, so they are the first {width} columns of the keys, as in MLA")
     return k[..., :width]
 
 
-def _narrowest(array: Array) -> DType:
+def narrowest(array: Array) -> DType:
+    """The coarsest type that its values fit."""
     if array.itemsize == 2:
         return BFLOAT16 if array.dtype == BFLOAT16 else FLOAT16
     sample = array[
@@ -186,9 +193,9 @@ def completed(dump: Dump, options: Options) -> Dump:
         _check_finite(name, array)
     inputs = [array for _, array in named if array.size]
     coarsest_first = BFLOAT16, FLOAT16, FLOAT32
-    found = [max(map(_narrowest, inputs), key=coarsest_first.index)]
+    found = [max(map(narrowest, inputs), key=coarsest_first.index)]
     found += [
-        _narrowest(x) for x in (dump.out, dump.partials) if x is not None and np.isfinite(x[x != 0]).any()
+        narrowest(x) for x in (dump.out, dump.partials) if x is not None and np.isfinite(x[x != 0]).any()
     ]
     lse, lses = (None if x is None else x * options.lse_unit for x in (dump.lse, dump.lses))
     dtype = min(found, key=coarsest_first.index) if options.dtype is None else options.dtype

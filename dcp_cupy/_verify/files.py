@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterable
 
+import ml_dtypes
 import numpy as np
 
-from dcp_cupy._arrays import BFLOAT16, Array, DType
+from dcp_cupy._arrays import BFLOAT16, BYTE, Array, DType
 from dcp_cupy._verify.refusals import NamedError
 
 NAMES = {
@@ -18,9 +19,14 @@ NAMES = {
     "sinks": ("sink",),
     "alibi_slopes": (),
     "indices": (),
+    "key_range": (),
+    "parents": (),
+    "rel_bias": (),
     "k_cache": ("key_cache",),
     "v_cache": ("value_cache",),
     "kv_cache": ("cache",),
+    "k_scale": (),
+    "v_scale": (),
     "page_table": ("block_table", "block_tables", "table"),
     "seq_lens": ("seq_len", "lengths", "lens"),
     "local_lens": ("local_seq_lens", "cache_seqlens", "seqused_k"),
@@ -28,6 +34,8 @@ NAMES = {
     "query_start_loc": ("cu_seqlens_q",),
     "rank": (),
 }
+IF_QUANTISED = "dequantise it first, or save a cache's bytes as uint8 and give its kv_format"
+_BYTE_TYPES = BYTE, np.dtype(ml_dtypes.float8_e4m3fn), np.dtype("V1")  # numpy.savez makes the last of e4m3
 
 
 class Tensors:
@@ -65,9 +73,13 @@ class Tensors:
         if array.dtype.kind in "iu" and array.itemsize > 2:
             return array.astype(np.float64)
         raise NamedError(
-            f"{role} in {self.title} must hold floats of 16 bits or more, got {array.dtype}; "
-            "dequantise it first"
+            f"{role} in {self.title} must hold floats of 16 bits or more, got {array.dtype}; {IF_QUANTISED}"
         )
+
+    def raw_bytes(self, role: str) -> Array:
+        if (array := self._get(role)).dtype not in _BYTE_TYPES:
+            raise NamedError(f"with a kv_format, {role} in {self.title} must be uint8, got {array.dtype}")
+        return array.view(BYTE)
 
     def integers(self, role: str) -> Array:
         array = self._get(role)

@@ -107,18 +107,24 @@ class Fitter(NamedTuple):
     def _misses_by_window(self, sample: Dump, rules: Rules) -> Array:
         """The output's squared error with each window from 1 on, by sums that run back from the query."""
         [request], misses = sample.requests, np.zeros(self._longest)
-        scores = model.scores_of(sample, rules, request.rows, slice(None), request.k[:, 0], request.positions)
+        mask, windows = request.mask, np.arange(self._longest) + 1
+        keys, unbounded = request.k[:, 0], rules.but(window=INT32_MAX)
+        scores = model.scores_of(sample, unbounded, request.rows, slice(None), keys, mask, request.queries)
+        behind = mask.behind(request.queries)
         for row, head in np.ndindex(scores.shape[:2]):
-            backwards, got = slice(request.positions[row], None, -1), sample.out[row, head, :_WINDOW_COLUMNS]
+            query, got = request.queries[row], sample.out[row, head, :_WINDOW_COLUMNS]
+            backwards = np.arange(mask.first[query], mask.end[query])[::-1]
+            backwards = backwards[np.isfinite(scores[row, head, backwards])]
             own = scores[row, head, backwards]
             # Slots behind the window may hold anything, so weights are relative to the nearest key's.
-            nearest = np.nan_to_num(own[np.isfinite(own).argmax()], neginf=0)
+            nearest = own[0] if len(own) else 0
             weights = np.exp(np.minimum(own - nearest, _LARGEST_EXPONENT))
             sink = 0 if sample.sinks is None else np.exp(sample.sinks[head] - nearest)
-            outs = np.cumsum(weights[:, None] * request.v[backwards, 0, :_WINDOW_COLUMNS], axis=0)
-            outs /= np.maximum(weights.cumsum() + sink, 1e-300)[:, None]
+            outs = np.zeros((len(own) + 1, len(got)))  # by the number of keys in the window
+            np.cumsum(weights[:, None] * request.v[backwards, 0, :_WINDOW_COLUMNS], axis=0, out=outs[1:])
+            outs[1:] /= np.maximum(weights.cumsum() + sink, 1e-300)[:, None]
             found = np.square(outs - got).sum(axis=1) / max(got @ got, 1e-60) / self.target.limits.out**2
-            misses += np.pad(np.nan_to_num(found, nan=np.inf), (0, len(misses) - len(found)), "edge")
+            misses += np.nan_to_num(found, nan=np.inf)[behind[row, backwards].searchsorted(windows)]
         return misses
 
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from dcp_cupy._arrays import INT32_MAX, Array, DType, ceil_div
 from dcp_cupy._layout import Layout
-from dcp_cupy._verify.dump import Dump, Options, Request
+from dcp_cupy._verify.dump import Dump, Options
+from dcp_cupy._verify.visibility import Mask
 
 INTERLEAVES = 1, 2, 4, 8, 16, 32, 64, 128, 256  # the usual ones
 _SCORES, _KEYS = 2**23, 2**13  # that are held, and widened, at once
@@ -28,6 +29,8 @@ class Rules:
     believed: int  # and that of the lengths and masks
     new_apart: bool  # whether the step's new tokens have a state of their own
     local_causal: bool = False
+    local_range: bool = False  # whether each rank takes a key range for its own local indices
+    local_distances: bool = False  # whether biases count only the rank's own keys
     local_window: str | None = None  # counted back from the last key "seen", or "held"
     sinks_in: str = "merge"  # or "shards", or "shards with keys"
     lse_factor: float = 1
@@ -73,11 +76,11 @@ def attend(dump: Dump, rules: Rules) -> States:
         group = dump.q.shape[1] // request.k.shape[1]
         step = max(1, _SCORES // (group * len(request.k)))
         for first in range(0, len(request.rows), step):
-            rows, positions = request.rows[first : first + step], request.positions[first : first + step]
-            shards = list(_shards(request, rules, positions))
+            rows, queries = request.rows[first : first + step], request.queries[first : first + step]
+            shards = list(_shards(request.mask, rules, queries))
             for kv_head in range(request.k.shape[1]):
                 heads = slice(kv_head * group, (kv_head + 1) * group)
-                scores = scores_of(dump, rules, rows, heads, request.k[:, kv_head], positions)
+                scores = scores_of(dump, rules, rows, heads, request.k[:, kv_head], request.mask, queries)
                 for which, keys, seen in shards:
                     own = np.where(seen[:, None], scores[..., keys], -np.inf)
                     states.outs[which, rows, heads], states.lses[which, rows, heads] = _mix(
@@ -86,20 +89,22 @@ def attend(dump: Dump, rules: Rules) -> States:
     return states
 
 
-def _shards(request: Request, rules: Rules, positions: Array) -> Iterator[tuple[slice, Array, Array]]:
+def _shards(mask: Mask, rules: Rules, queries: Array) -> Iterator[tuple[slice, Array, Array]]:
     """Some states, the positions of their keys [S, n], and which of those each query sees [T, S, n].
 
     The ranks that hold any keys come all at once, so that many ranks take no longer than few.
     """
-    length, positions = len(request.k), positions[:, None]
-    sharded = length - request.new_tokens * rules.new_apart
+    length, queries = mask.length, queries[:, None]
+    sharded = max(0, length - mask.tokens * rules.new_apart)
     dealt, believed = Layout(rules.ranks, rules.dealt), Layout(rules.ranks, rules.believed)
-    firsts = np.maximum(positions + 1 - rules.window, 0)
+    firsts, ends = mask.first_within(rules.window)[queries], mask.end[queries]
     if sharded:
         ranks = np.arange(min(rules.ranks, ceil_div(sharded, rules.dealt)))
-        end = believed.local_len(np.minimum(positions + 1, sharded), ranks)
-        from_the_end = believed.local_len(sharded, ranks) - (length - 1 - positions)
+        end = believed.local_len(np.minimum(ends, sharded), ranks)
+        from_the_end = believed.local_len(sharded, ranks) - (mask.tokens - 1 - queries)
         end, begin = from_the_end if rules.local_causal else end, believed.local_len(firsts, ranks)
+        if rules.local_range:
+            begin, end = np.maximum(begin, mask.first[queries]), ends
         if rules.local_window:
             begin = (end if rules.local_window == "seen" else from_the_end) - rules.window
         end = np.minimum(end, dealt.local_len(sharded, ranks))
@@ -108,19 +113,37 @@ def _shards(request: Request, rules: Rules, positions: Array) -> Iterator[tuple[
         yield slice(len(ranks)), keys, (local >= begin[..., None]) & (local < end[..., None])
     if rules.new_apart:
         new = np.arange(sharded, length)
-        yield slice(rules.ranks, None), new[None], ((new >= firsts) & (new <= positions))[:, None]
+        yield slice(rules.ranks, None), new[None], ((new >= firsts) & (new < ends))[:, None]
 
 
-def scores_of(dump: Dump, rules: Rules, rows: Array, heads: slice, k: Array, positions: Array) -> Array:
-    """[rows, heads, L], before the causal mask and the window."""
+def scores_of(
+    dump: Dump, rules: Rules, rows: Array, heads: slice, k: Array, mask: Mask, queries: Array
+) -> Array:
+    """[rows, heads, L]. Of the mask and the window, it applies only what a tree hides of the new tokens."""
     scores, keys = dots(dump.q[rows, heads], k) * rules.scale, np.arange(len(k))
     if rules.softcap:
         scores = rules.softcap * np.tanh(scores / rules.softcap)
     if dump.slopes is not None:
-        scores += dump.slopes[heads, None] * (keys - positions[:, None, None])
+        scores -= dump.slopes[heads, None] * _distances(mask, rules, queries)[:, None]
+    if dump.rel_bias is not None:
+        for row_scores, row, behind in zip(scores, rows, _distances(mask, rules, queries), strict=True):
+            is_near = (behind >= 0) & (behind < dump.rel_bias.shape[2])
+            row_scores[:, is_near] += dump.rel_bias[row, heads][:, behind[is_near]]
+    if mask.tree is not None:
+        hidden = mask.hidden_nodes(queries, rules.window)
+        np.copyto(scores[..., -mask.tokens :], -np.inf, where=hidden[:, None])
     for row_scores, picked in zip(scores, () if dump.indices is None else dump.indices[rows], strict=False):
         row_scores[:, ~np.isin(keys, picked)] = -np.inf
     return scores
+
+
+def _distances(mask: Mask, rules: Rules, queries: Array) -> Array:
+    """[queries, L], as biases count them."""
+    if not rules.local_distances:
+        return mask.behind(queries)
+    layout, keys = Layout(rules.ranks, rules.dealt), np.arange(mask.length)
+    held = layout.local_len(np.maximum(mask.positions[queries, None] + 1, 0), layout.owner(keys))
+    return held - 1 - layout.local_index(keys)
 
 
 def _softmax(scores: Array, axis: int) -> tuple[Array, Array]:

@@ -7,10 +7,11 @@ import numpy as np
 
 from dcp_cupy._arrays import INT32_MAX, Array
 from dcp_cupy._layout import Layout
-from dcp_cupy._verify import dump
-from dcp_cupy._verify.dump import Request
+from dcp_cupy._verify import dump, quantised
+from dcp_cupy._verify.dump import Options, Request
 from dcp_cupy._verify.files import Tensors
 from dcp_cupy._verify.refusals import NamedError, require_memory
+from dcp_cupy._verify.visibility import Mask
 
 
 class Shard(NamedTuple):
@@ -37,7 +38,7 @@ def require_alike(files: Sequence[Tensors], what: str, found: Sequence[Any]) -> 
             )
 
 
-def shard_of(tensors: Tensors, heads_first: bool, notes: list[str]) -> Shard:
+def shard_of(tensors: Tensors, options: Options, notes: list[str]) -> Shard:
     for roles in (
         ("page_table",),
         ("k_cache", "kv_cache", "k"),
@@ -47,16 +48,18 @@ def shard_of(tensors: Tensors, heads_first: bool, notes: list[str]) -> Shard:
     ):
         tensors.require(*roles)
     role = next(role for role in ("k_cache", "kv_cache", "k") if role in tensors)
-    k, v = tensors.floats(role), tensors.floats("v" if role == "k" else "v_cache")
+    roles = role, "v" if role == "k" else "v_cache"
+    k, v = (quantised.decoded(tensors, each, options, paged=True) for each in roles)
     if v is None and k.ndim == 5 and 2 in k.shape[:2]:
         k, v = k if len(k) == 2 else k.swapaxes(0, 1)
-    k, v = (x.swapaxes(1, 2) if heads_first and x is not None and x.ndim == 4 else x for x in (k, v))
+    k, v = (x.swapaxes(1, 2) if options.heads_first and x is not None and x.ndim == 4 else x for x in (k, v))
     k, v = (x[:, :, None] if x is not None and x.ndim == 3 else x for x in (k, v))
     if k.ndim != 4 or not k.size or (v is not None and (v.shape[:-1] != k.shape[:-1] or not v.size)):
         got = " and ".join(str(list(x.shape)) for x in (k, v) if x is not None)
         raise NamedError(
             f"the cache in {tensors.title} must be [pages, page size, KV heads, width], got {got}"
         )
+    k, v = quantised.scaled(tensors, options, k, v)
     table = np.atleast_2d(tensors.integers("page_table"))
     return Shard(
         tensors.title,
@@ -107,11 +110,8 @@ def query_counts(tensors: Tensors, seq_lens: Array, rows: int) -> Array:
         )
     if len(q_lens) == len(seq_lens):  # requests of no tokens at the end are padding
         q_lens[len(np.trim_zeros(seq_lens, "b")) :] = 0
-    if (
-        len(q_lens) != len(seq_lens)
-        or not 0 < q_lens.sum() <= rows
-        or ((q_lens < 0) | (q_lens > seq_lens)).any()
-    ):
+    most = rows if "key_range" in tensors else seq_lens
+    if len(q_lens) != len(seq_lens) or not 0 < q_lens.sum() <= rows or ((q_lens < 0) | (q_lens > most)).any():
         raise ValueError(
             f"q_lens {q_lens.tolist()} does not fit {rows} rows and the lengths {seq_lens.tolist()}"
         )
@@ -130,24 +130,25 @@ def _require_pages(shards: Sequence[Shard], layout: Layout, request: int, length
 
 
 def requests_of(
-    shards: Sequence[Shard], seq_lens: Array, q_lens: Array, window: int | None, interleave: int
+    shards: Sequence[Shard], seq_lens: Array, masks: Sequence[Mask], window: int | None, interleave: int
 ) -> list[Request]:
-    """Puts each request together. Tokens behind the window whose pages are gone become zeros."""
+    """Puts each request together. Tokens that no query sees, and whose pages are gone, become zeros."""
     layout, requests = Layout(len(shards), interleave), []
+    q_lens = np.array([mask.tokens for mask in masks])
     for i in np.flatnonzero(q_lens):
         _require_pages(shards, layout, int(i), int(seq_lens[i]))
     # Requests may share pages, so together they can be far larger than the caches.
     total, token_bytes = int(seq_lens[q_lens > 0].sum()), shards[0].k[0, 0].nbytes + shards[0].v[0, 0].nbytes
     require_memory(f"the requests' {total} tokens", total * token_bytes)
     for i in np.flatnonzero(q_lens):
-        length = int(seq_lens[i])
-        first_seen = 0 if window is None else length - q_lens[i] + 1 - window
-        k, v = (np.zeros((length, *x.shape[2:]), x.dtype) for x in (shards[0].k, shards[0].v))
+        length, mask = int(seq_lens[i]), masks[int(i)]
+        is_seen = mask.seen_by_any(window or INT32_MAX)
+        k, v = (np.zeros((mask.length, *x.shape[2:]), x.dtype) for x in (shards[0].k, shards[0].v))
         for rank, shard in enumerate(shards):
             local = np.arange(layout.local_len(length, rank))
             positions, (column, slot) = layout.position(local, rank), np.divmod(local, shard.k.shape[1])
             pages = shard.table[i, column]
-            held, seen = (pages >= 0) & (pages < len(shard.k)), positions >= first_seen
+            held, seen = (pages >= 0) & (pages < len(shard.k)), is_seen[positions]
             if (missing := pages[seen & ~held]).size:
                 raise MisplacedError(
                     rank, f"{shard.title} names page {missing[0]}, but its cache has {len(shard.k)} pages"
@@ -161,5 +162,5 @@ def requests_of(
                     )
                 tokens[unused] = 0
                 whole[positions[held]] = tokens
-        requests.append(dump.last_queries(k, v, int(q_lens[:i].sum()), int(q_lens[i])))
+        requests.append(dump.whole_request(k, v, mask, int(q_lens[:i].sum())))
     return requests

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dcp_cupy._arrays import Array, Shape
-from dcp_cupy._verify import dump, rank_caches
+from dcp_cupy._verify import dump, mask_arrays, rank_caches
 from dcp_cupy._verify.dump import Dump, Options, fitted
 from dcp_cupy._verify.files import Tensors
 from dcp_cupy._verify.model import INTERLEAVES
@@ -98,7 +98,7 @@ def _as_stated(files: Sequence[Tensors], options: Options) -> Verdict:
 
 def _read(files: Sequence[Tensors], options: Options, lengths_are_local: bool = False) -> Dump:
     notes: list[str] = []
-    shards = [rank_caches.shard_of(each, options.heads_first, notes) for each in files]
+    shards = [rank_caches.shard_of(each, options, notes) for each in files]
     tokens = [f"keys {list(shard.k.shape[2:])} and values {list(shard.v.shape[2:])}" for shard in shards]
     rank_caches.require_alike(files, "the caches' KV heads and widths", tokens)
     (_, page_size, kv_heads, _), width = shards[0].k.shape, shards[0].v.shape[3]
@@ -125,7 +125,8 @@ def _read(files: Sequence[Tensors], options: Options, lengths_are_local: bool = 
     ):
         lses, lse = np.array(lse), []
     sinks, slopes = (_by_heads(files, role, (1, heads)) for role in ("sinks", "alibi_slopes"))
-    redeal = functools.partial(rank_caches.requests_of, shards, seq_lens, q_lens, options.window)
+    masks = mask_arrays.masks_of(files, seq_lens, q_lens, rows)
+    redeal = functools.partial(rank_caches.requests_of, shards, seq_lens, masks, options.window)
     found = Dump(
         q[:used],
         redeal(options.interleave),
@@ -136,6 +137,7 @@ def _read(files: Sequence[Tensors], options: Options, lengths_are_local: bool = 
         sinks=sinks[0][0] if sinks else None,
         slopes=slopes[0][0] if slopes else None,
         indices=dump.picks(files[0], rows),
+        rel_bias=mask_arrays.bias_of(files, used, rows, heads),
         ranks=len(files),
         copies=[out[:used] for out in outs] if len(outs) > 1 else (),
         redeal=redeal,

@@ -65,7 +65,7 @@ def sample_of(dump: Dump, found: Array) -> Dump:
         np.eye(keys.shape[1]).reshape(len(rows), len(heads), -1),
         [
             request._replace(
-                k=keys[:, None], v=values, rows=np.arange(len(rows)), positions=request.positions[chosen]
+                k=keys[:, None], v=values, rows=np.arange(len(rows)), queries=request.queries[chosen]
             )
         ],
         taken(dump.out, wide=True),
@@ -75,5 +75,6 @@ def sample_of(dump: Dump, found: Array) -> Dump:
         None if dump.sinks is None else dump.sinks[heads],
         None if dump.slopes is None else dump.slopes[heads],
         None if dump.indices is None else dump.indices[rows],
+        None if dump.rel_bias is None else dump.rel_bias[rows[:, None], heads],
         places=heads / dump.q.shape[1],
     )
