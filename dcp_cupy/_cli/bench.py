@@ -61,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 @on_every_rank
 def run(group: dcp.Group, args: argparse.Namespace) -> int:
     spec = layer_flags.spec_of(args, args.dtype, group.size * args.heads_per_rank)
-    load = Workload(spec, group.size, args.page_size, _TOPK * args.sparse)
+    load = Workload.of(args, spec, group.size, _TOPK)
     longest, layers, samples = (131072, 8, 200) if group.device == "cuda" else (4096, 1, 10)
     counts = _Counts(args.batch, args.layers or layers, args.samples or samples)
     rows = _rows(group, load, counts, args.max_context or longest, args.timeout)
@@ -152,16 +152,17 @@ def _layer_times(group: dcp.Group, load: Workload, counts: _Counts, context: int
     batch, on_device, rng = counts.batch, group.xp.asarray, np.random.default_rng(0)
     attn = load.attention(group, max_tokens=batch, max_requests=batch, max_context=context, strategy=strategy)
     pages = batch * ceil_div(context, attn.block_tokens)
-    caches = [attn.new_cache(pages) for _ in range(counts.layers)]
+    caches = [load.new_cache(attn, pages) for _ in range(counts.layers)]
     page, _ = load.stored(load.tokens(rng, attn.page_size))
     for cache in caches:
         for array, part in zip(cache.arrays, page, strict=True):
             array[...] = on_device(part)
     q, *kv = map(on_device, (load.queries(rng, batch, load.heads_per_rank), *load.tokens(rng, batch)))
-    indices = on_device(load.indices(rng, [context - 1] * batch)) if load.topk else None
+    indices, bias = load.indices(rng, [context - 1] * batch), load.bias(rng, batch, load.heads_per_rank)
+    options = {name: on_device(x) for name, x in load.call_options(indices, bias).items()}
     out = group.xp.empty((*q.shape[:2], load.spec._geometry()["v_dim"]), q.dtype)
     attn.plan([context] * batch, [1] * batch, rng.permutation(pages).reshape(batch, -1))
-    with group.capture(lambda: [attn.run(q, kv, each, indices=indices, out=out) for each in caches]) as graph:
+    with group.capture(lambda: [attn.run(q, kv, each, out=out, **options) for each in caches]) as graph:
         return _replay_microseconds(group, graph, _WARM_UPS + counts.samples)[_WARM_UPS:] / counts.layers
 
 

@@ -2,8 +2,10 @@
 
 import argparse
 import dataclasses
+import itertools
 import os
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -74,16 +76,23 @@ def _device(arch: int | None) -> Device:
     return Device(arch, _SMS, 1024 * SHARED_KIB[arch])
 
 
+def _kinds(g: Geometry, args: argparse.Namespace) -> Iterator[Geometry]:
+    """The layer as `run` and each form of `prefill` see it, with and without what a call or a cache adds."""
+    kinds, widths = [g], (args.head_dim or 192, args.v_dim or 128) if args.mla else (g.qk_dim, g.v_dim)
+    for heads in (g.q_heads, g.q_heads // args.ranks)[: 1 + (g.q_heads % args.ranks == 0)]:
+        kinds.append(gathered(g, heads, widths))
+        if args.mla or args.sparse:  # only these attend over the tokens as they are stored
+            kinds.append(gathered(g, heads))
+    for kind, bias, scales in itertools.product(kinds, {False, args.rel_bias > 0}, {False, args.head_scales}):
+        yield dataclasses.replace(kind, rel_bias=bias, head_scales=scales)
+
+
 def _programs(device: Device, args: argparse.Namespace) -> list[Program]:
     spec = layer_flags.spec_of(args, args.dtype, 128 if args.mla else 64)
     common: dict[str, Any] = dict.fromkeys(("max_tokens", "max_requests", "max_context"), 1)
     common |= {"layout": dcp.Layout(args.ranks), "rank": 0, "page_size": args.page_size}
     g = Geometry(max_topk=args.sparse, **spec._geometry(), **common)
-    widths = (args.head_dim or 192, args.v_dim or 128) if args.mla else (g.qk_dim, g.v_dim)
-    for_prefill = gathered(g, g.q_heads, widths)
-    found = dispatch.for_attention(device, g) + dispatch.for_attention(device, for_prefill)
-    if args.sparse:
-        found += dispatch.for_attention(device, gathered(g, max(1, g.q_heads // args.ranks)))
+    found = [program for kind in _kinds(g, args) for program in dispatch.for_attention(device, kind)]
     found += kernels.for_exchanges(g.dtype) + kernels.for_exchanges(FLOAT32)  # which tests peer memory
     found += [each.program(t) for each in (kernels.PULL, kernels.TOKENS) for t in (g.dtype, FLOAT32, BYTE)]
     if spec.kv_format:

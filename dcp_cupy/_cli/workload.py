@@ -1,5 +1,6 @@
 """A layer for `check` or `bench` to run, and random inputs for it."""
 
+import argparse
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,13 @@ class Workload:
     ranks: int
     page_size: int
     topk: int  # the keys that a query picks, or 0 if it sees all
+    rel_bias: int  # how many distances it has, or 0 for none
+    head_scales: bool
+
+    @classmethod
+    def of(cls, args: argparse.Namespace, spec: Spec, ranks: int, topk: int) -> "Workload":
+        """`topk` applies if the flags make the layer sparse."""
+        return cls(spec, ranks, args.page_size, topk * args.sparse, args.rel_bias, args.head_scales)
 
     def __post_init__(self) -> None:
         if (heads := self.spec.q_heads) % self.ranks:
@@ -35,10 +43,18 @@ class Workload:
 
     def as_json(self) -> dict[str, Any]:
         more = {"dtype": self.spec.dtype.name, "page_size": self.page_size, "topk": self.topk or None}
+        more |= {"rel_bias": self.rel_bias or None, "head_scales": self.head_scales or None}
         return {"kind": type(self.spec).__name__} | vars(self.spec) | more
 
     def attention(self, group: dcp.Group, **options: Any) -> dcp.Attention:
         return dcp.Attention(self.spec, group, page_size=self.page_size, max_topk=self.topk, **options)
+
+    def new_cache(self, attn: dcp.Attention, num_pages: int) -> dcp.Cache:
+        """Any scales are powers of two, so that the data type holds the cache's values exactly."""
+        if not (self.head_scales and isinstance(self.spec, dcp.GQA)):
+            return attn.new_cache(num_pages)
+        heads = np.arange(self.spec.kv_heads)
+        return attn.new_cache(num_pages, k_scale=0.5 ** (1 + heads % 4), v_scale=0.5 ** (3 - heads % 3))
 
     def queries(self, rng: np.random.Generator, tokens: int, heads: int, spread: float = 1) -> Array:
         """If the layer rounds them to fp8, that leaves them as they are."""
@@ -58,6 +74,14 @@ class Workload:
             row[:count] = rng.choice(position + 1, count, replace=False)
         return picks
 
+    def bias(self, rng: np.random.Generator, tokens: int, heads: int, spread: float = 1) -> Array:
+        """It has no columns if the layer has no relative bias."""
+        return (spread * rng.standard_normal((tokens, heads, self.rel_bias))).astype(self.spec.dtype)
+
+    def call_options(self, indices: Array, bias: Array) -> dict[str, Array]:
+        """Those of the two that the layer has, under the names that `run` and the reference give them."""
+        return ({"indices": indices} if self.topk else {}) | ({"rel_bias": bias} if self.rel_bias else {})
+
     def stored(self, kv: Sequence[Array]) -> tuple[Sequence[Array], Sequence[Array]]:
         """A cache's arrays with these tokens as its one page, and the tokens as they are read back."""
 
@@ -65,7 +89,7 @@ class Workload:
             n = len(kv[0])
             attn = dcp.Attention(self.spec, group, max_tokens=n, max_requests=1, max_context=n, page_size=n)
             attn.plan([n], [n], [[0]])
-            attn.store(kv, cache := attn.new_cache(1))
+            attn.store(kv, cache := self.new_cache(attn, 1))
             return cache.arrays, attn.gather(cache)
 
         return dcp.run_local(1, body, device="cpu")[0]

@@ -6,8 +6,9 @@ import sys
 
 import pytest
 
-from dcp_cupy._cli import doctor, main
+from dcp_cupy._cli import _parser, doctor, main, warmup
 from dcp_cupy._ops.cpu import softmax
+from dcp_cupy._ops.cuda.tilings import SHARED_KIB, Device
 from tests.support.harness import assert_succeeded, command, mpiexec
 
 pytestmark = pytest.mark.slow
@@ -140,23 +141,73 @@ def test_warmup_needs_no_gpu_and_says_if_it_cannot_write(tmp_path, monkeypatch, 
     assert main(["warmup", "--arch", "90"]) == 2 and "cannot be written" in capsys.readouterr().err
 
 
-@pytest.mark.gpu
-def test_after_warmup_a_layer_compiles_nothing(tmp_path):
-    program = """
+def attention_loops(flags):
+    """The options of each attention kernel that `warmup` compiles for an H100."""
+    args = _parser().parse_args(["warmup", *flags.split()])
+    programs = warmup._programs(Device(90, 132, 1024 * SHARED_KIB[90]), args)
+    return [dict(each.defines) for each in programs if each.path.startswith("attend/")]
+
+
+@pytest.mark.parametrize(
+    ("flags", "variants"),
+    [
+        ("", {(0, 0)}),
+        ("--rel-bias 9", {(0, 0), (1, 0)}),
+        ("--head-scales", {(0, 0), (0, 1)}),
+        ("--head-scales --rel-bias 9", {(0, 0), (0, 1), (1, 0), (1, 1)}),
+    ],
+)
+def test_warmup_takes_the_variants_that_are_asked_for(flags, variants):
+    loops = attention_loops(f"--kv-heads 8 --head-dim 512 --kv-format fp8 {flags}")
+    for cache_format in ("FP8", "PLAIN"):  # `prefill` widens the cache first
+        found = {(x["REL_BIAS"], x["HEAD_SCALES"]) for x in loops if x["FORMAT"] == cache_format}
+        assert found == variants
+    assert {x["QK_DIM"] for x in loops} == {512}
+
+
+# The flags of `warmup`, and the fields of a Scenario with that layer.
+WARMED = {
+    "--head-dim 128": "dim=128",
+    "--q-heads 8 --kv-heads 2 --head-dim 512": "dim=512",
+    "--q-heads 8 --kv-heads 2 --head-dim 64 --kv-format fp8 --head-scales --rel-bias 9": (
+        'kv_format="fp8", head_scales=True, bias=9'
+    ),
+    "--mla": "mla=(512, 64), kv_heads=1, heads_per_kv=128",
+    "--mla --kv-format fp8 --sparse --index-dim 128": (
+        'mla=(512, 64), kv_heads=1, heads_per_kv=128, kv_format="fp8", topk=4'
+    ),
+    "--mla --q-heads 8 --kv-format fp8_ds_v4 --window 20": (
+        'mla=(512, 0), kv_heads=1, heads_per_kv=8, kv_format="fp8_ds_v4", window=20'
+    ),
+}
+# It takes a layer through `run` and `prefill`, with each mask and `accept`, and with own and all heads.
+WITHOUT_A_COMPILER = """
+import itertools, sys
+import dcp_cupy as dcp
 from dcp_cupy._ops.cuda import compiler
-from tests.support.selection import HEADS, make_indexer
-from tests.support.scenario import *
-compiler.compile_uncached = None
+from tests.support.scenario import Scenario, play
+from tests.support.selection import make_indexer
+
+def refuse(program, arch):
+    raise AssertionError(f"warmup left out {{program}}")
+
 def body(group):
-    play(Scenario(mla=(512, 64), kv_heads=1, heads_per_kv=128, kv_format="fp8", topk=4), group, lock=False)
-    play(Scenario(dim=128, method="prefill"), group, lock=False)
-    make_indexer(group, topk=4)
-dcp.run_local(2, body, device="cuda")
+    for method, (seed, mask) in itertools.product(["run", "prefill"], enumerate([None, "ranges", "tree"])):
+        step = dict(method=method, mask=mask, seed=seed, all_heads=mask == "tree")
+        play(Scenario({fields}, **step), group, lock=False)
+    if "--index-dim" in sys.argv:
+        make_indexer(group, topk=4)
+
+compiler.compile_uncached = refuse
+dcp.run_local(2, body, device="{device}")
 """
-    mla = "--mla", "--kv-format", "fp8", "--sparse", "--index-dim", 128
-    for arguments in (
-        ("-m", "dcp_cupy", "warmup", "--ranks", 2),
-        ("-m", "dcp_cupy", "warmup", "--ranks", 2, *mla),
-        ("-c", program),
-    ):
-        assert_succeeded(command(sys.executable, *arguments, DCP_CUPY_CACHE_DIR=str(tmp_path)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("flags", WARMED)
+def test_after_warmup_a_layer_compiles_nothing(tmp_path, flags):
+    program = WITHOUT_A_COMPILER.format(fields=WARMED[flags], device="cuda")
+    for arguments in ("-m", "dcp_cupy", "warmup", "--ranks", 2), ("-c", program):
+        assert_succeeded(
+            command(sys.executable, *arguments, *flags.split(), DCP_CUPY_CACHE_DIR=str(tmp_path))
+        )

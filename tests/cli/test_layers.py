@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 import dcp_cupy as dcp
@@ -18,6 +19,10 @@ LAYERS = {
     "--mla --q-heads 4 --kv-format fp8_ds_mla --sparse": dict(kv_format="fp8_ds_mla", sparse=True),
     "--mla --q-heads 4 --kv-format nvfp4_ds_mla": dict(latent_dim=512, kv_format="nvfp4_ds_mla"),
     "--mla --q-heads 4 --kv-format fp8 --q-format fp8": dict(kv_format="fp8", q_format="fp8"),
+    "--q-heads 2 --kv-heads 1 --head-dim 512 --window 9": dict(head_dim=512, v_dim=512, window=9),
+    "--kv-heads 4 --kv-format fp8 --head-scales --rel-bias 20": dict(kv_heads=4, scales=4, rel_bias=20),
+    "--mla --q-heads 4 --kv-format fp8_ds_v4 --window 30": dict(kv_format="fp8_ds_v4", rope_dim=0, window=30),
+    "--mla --q-heads 4 --rel-bias 7 --sparse": dict(rope_dim=64, window=None, rel_bias=7, sparse=True),
 }
 
 
@@ -26,10 +31,12 @@ def layers(monkeypatch):
     """For each number of ranks, what the last layer that ran was like."""
     found, run = {}, dcp.Attention.run
 
-    def recording(attn, *arguments, **options):
+    def recording(attn, q, kv, cache, **options):
         more = {"page_size": attn.page_size, "sparse": options.get("indices") is not None}
+        more["rel_bias"] = options["rel_bias"].shape[-1] if "rel_bias" in options else None
+        more["scales"] = len(np.unique(cache.k_scale))
         found[attn.group.size] = vars(attn.spec) | more
-        return run(attn, *arguments, **options)
+        return run(attn, q, kv, cache, **options)
 
     monkeypatch.setattr(dcp.Attention, "run", recording)
     return found
@@ -49,6 +56,20 @@ def test_check_notices_a_wrong_result_of_any_layer(monkeypatch, flags):
     assert main(f"check --dtype bfloat16 --ranks 2 --device cpu {flags}".split()) == 1
 
 
+@pytest.mark.parametrize("flags", ["", "--mla --q-heads 4 --latent-dim 32 --sparse", "--window 4"])
+@pytest.mark.parametrize(
+    ("lost", "steps"), [("key_range", "key range"), ("parents", "tree"), ("accept", "decode after accept")]
+)
+def test_check_names_the_step_whose_mask_or_move_is_lost(monkeypatch, capsys, flags, lost, steps):
+    plan = dcp.Attention.plan
+    if lost == "accept":
+        monkeypatch.setattr(dcp.Attention, "accept", lambda *_: None)
+    else:
+        monkeypatch.setattr(dcp.Attention, "plan", lambda *given, **mask: plan(*given, **mask | {lost: None}))
+    assert main(f"check --dtype bfloat16 --ranks 2 --device cpu {flags}".split()) == 1
+    assert f"\nwrong steps: {steps}\n" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(("kv_heads", "ranks", "held"), [(1, 2, 1), (2, 4, 1), (8, 2, 4), (8, 3, 4)])
 def test_an_unsharded_rank_holds_only_the_kv_heads_that_it_reads(layers, kv_heads, ranks, held):
     assert main(f"bench {QUICK} --device cpu --ranks {ranks} --q-heads 24 --kv-heads {kv_heads}".split()) == 0
@@ -63,6 +84,12 @@ def test_an_unsharded_rank_holds_only_the_kv_heads_that_it_reads(layers, kv_head
         ("--q-heads 6 --kv-heads 4", "q_heads must be a multiple of kv_heads, got 6 and 4"),
         ("--mla --kv-heads 2", "MLA has neither --biased nor --kv-heads"),
         ("--kv-format fp8_ds_mla", "kv_format must be one of"),
+        (
+            "--mla --kv-format fp8_ds_v4 --rope-dim 64",
+            "fp8_ds_v4 needs a latent_dim of 512 and a rope_dim of 0",
+        ),
+        ("--head-scales", "--head-scales needs GQA with --kv-format fp8"),
+        ("--mla --kv-format fp8 --head-scales", "--head-scales needs GQA with --kv-format fp8"),
     ],
 )
 def test_a_layer_that_cannot_be_is_refused_before_any_output(capsys, command, flags, message):
