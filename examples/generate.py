@@ -8,8 +8,9 @@ The prompt is taken as it is, with no chat template. Only the continuation goes 
 import argparse
 import sys
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
+from typing import Any
 
 from checkpoint import locate, read_tokenizer, stop_tokens
 from llama import Llama
@@ -17,6 +18,13 @@ from llama import Llama
 import dcp_cupy as dcp
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pick(group: dcp.Group, logits: Any) -> list[int]:
+    """The likeliest token of each row of logits. Ranks may round differently, so all follow rank 0."""
+    choices = group.all_gather(logits.argmax(axis=-1).reshape(1, -1))
+    group.synchronize()
+    return choices[0].tolist()
 
 
 def generate(
@@ -35,32 +43,26 @@ def generate(
         if group.rank == 0:
             print(text, file=sys.stderr, flush=True)
 
-    def pick(logits: object) -> int:
-        # Ranks may round differently, so all follow rank 0's choice.
-        choices = group.all_gather(group.xp.argmax(logits).reshape(1))
-        group.synchronize()
-        return int(choices[0])
-
     chunk = min(chunk, len(prompt))
     model = Llama(folder, group, dtype=dtype, max_context=len(prompt) + max_new_tokens, chunk=chunk)
     progress(f"{group.size} ranks on {group.device}; KV cache: {model.kv_bytes:,} bytes per rank")
 
     start = time.perf_counter()
     for first in range(0, len(prompt), chunk):
-        new = [pick(model.feed(prompt[first : first + chunk]))]
+        new = pick(group, model.feed(prompt[first : first + chunk]))
         rate = model.length / (time.perf_counter() - start)
         progress(f"prefill: {model.length} of {len(prompt)} tokens, {rate:.1f} tokens/s")
 
     start = time.perf_counter()
     while len(new) < max_new_tokens and new[-1] not in stop:
-        new.append(pick(model.feed(new[-1:])))
+        new += pick(group, model.feed(new[-1:]))
     progress(f"decode: {len(new) - 1} steps, {(len(new) - 1) / (time.perf_counter() - start):.1f} tokens/s")
     return new[:max_new_tokens]
 
 
-def parse_arguments() -> argparse.Namespace:
+def parse_arguments(description: str | None = __doc__) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--prompt", required=True)
     parser.add_argument("--max-new-tokens", type=int, default=32)
@@ -76,8 +78,9 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def main() -> None:
-    args = parse_arguments()
+def main(decode: Callable[..., list[int]] = generate, description: str | None = __doc__) -> None:
+    """Runs the command line. Another example can bring its own `decode`, with `generate`'s arguments."""
+    args = parse_arguments(description)
     folder = locate(args.model)
     tokenizer = read_tokenizer(folder)
     prompt = list(tokenizer.encode(args.prompt).ids)
@@ -87,7 +90,7 @@ def main() -> None:
     # The timeout covers the slowest rank's loading of the weights.
     with dcp.init(device=args.device, timeout=300) as group:
         stop = stop_tokens(folder)
-        new = generate(
+        new = decode(
             group, folder, prompt, args.max_new_tokens, dtype=args.dtype, chunk=args.chunk, stop=stop
         )
         if group.rank == 0:

@@ -51,22 +51,45 @@ class Llama:
 
     def feed(self, tokens: Sequence[int]) -> Any:
         """Appends up to `chunk` tokens to the request, and returns the logits of the next."""
-        xp, positions = self.xp, np.arange(self.length, self.length + len(tokens), dtype=np.float32)
+        x = self._forward(tokens, range(len(tokens)), None)
         self.length += len(tokens)
-        self.pages.resize("request", self.length)
-        self.attn.plan([self.length], [len(tokens)], self.pages.table(["request"]))
+        return self._logits(x[-1])
+
+    def feed_tree(self, tokens: Sequence[int], parents: Sequence[int]) -> Any:
+        """The logits that follow each node of a draft tree. The request grows only by `accept`.
+
+        `parents[j]` is the index of node j's parent, or -1 if the node follows the request itself.
+        """
+        depths: list[int] = []
+        for parent in parents:
+            depths.append(0 if parent < 0 else depths[parent] + 1)
+        return self._logits(self._forward(tokens, depths, parents))
+
+    def accept(self, path: Sequence[int]) -> None:
+        """Appends these nodes of the last tree to the request, and drops the others."""
+        self.attn.accept(self.caches, [path])
+        self.length += len(path)
+
+    def _forward(self, tokens: Sequence[int], depths: Sequence[int], parents: Sequence[int] | None) -> Any:
+        xp, positions = self.xp, self.length + np.array(depths, np.float32)
+        stored = self.length + len(tokens)
+        self.pages.resize("request", stored)
+        self.attn.plan([stored], [len(tokens)], self.pages.table(["request"]), parents=parents)
 
         angles = positions[:, None, None] * self.frequencies
         rotation = xp.asarray(np.cos(angles)), xp.asarray(np.sin(angles))
-        embedding = self.weights["model.embed_tokens.weight"]
-        x = embedding[xp.asarray(tokens)]
+        x = self.weights["model.embed_tokens.weight"][xp.asarray(tokens)]
         for index, cache in enumerate(self.caches):
             layer = f"model.layers.{index}"
             x = x + self._attend(
                 f"{layer}.self_attn", self._norm(f"{layer}.input_layernorm", x), rotation, cache
             )
             x = x + self._mlp(f"{layer}.mlp", self._norm(f"{layer}.post_attention_layernorm", x))
-        return self.weights.get("lm_head.weight", embedding) @ self._norm("model.norm", x[-1])
+        return x
+
+    def _logits(self, x: Any) -> Any:
+        head = self.weights.get("lm_head.weight", self.weights["model.embed_tokens.weight"])
+        return self._norm("model.norm", x) @ head.T
 
     def _attend(self, name: str, x: Any, rotation: tuple[Any, Any], cache: dcp.Cache) -> Any:
         spec = self.attn.spec

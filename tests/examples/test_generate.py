@@ -1,4 +1,7 @@
-"""examples/generate.py on a small checkpoint with random weights. The comparisons need transformers."""
+"""generate.py and tree_speculation.py on a small checkpoint with random weights.
+
+The comparisons with transformers skip unless it is installed.
+"""
 
 import json
 import sys
@@ -79,10 +82,10 @@ def folder(tmp_path_factory):
     return folder
 
 
-def continuation(folder, ranks, device, dtype):
+def continuation(folder, ranks, device, dtype, example="generate.py"):
     prompt = " ".join(f"w{i}" for i in PROMPT)
     options = "--max-new-tokens", 16, "--chunk", 32, "--dtype", dtype, "--device", device
-    result = mpiexec(ranks, "examples/generate.py", "--model", folder, "--prompt", prompt, *options)
+    result = mpiexec(ranks, f"examples/{example}", "--model", folder, "--prompt", prompt, *options)
     assert_succeeded(result)
     return [int(word) for word in result.stdout.split("w")[1:]]
 
@@ -119,10 +122,16 @@ def test_the_number_of_ranks_does_not_change_the_text(folder):
     assert len(alone) == 16 and continuation(folder, 3, "cpu", "float32") == alone
 
 
-def test_bad_input_is_one_line(folder, tmp_path):
+def test_speculation_does_not_change_the_text(device, folder):
+    plain = continuation(folder, 1, "cpu", "float32")
+    assert len(plain) == 16 and continuation(folder, 2, device, "float32", "tree_speculation.py") == plain
+
+
+@pytest.mark.parametrize("example", ["generate.py", "tree_speculation.py"])
+def test_bad_input_is_one_line(folder, tmp_path, example):
     for model, prompt, message in (
         (tmp_path, "w1", "has no tokenizer.json"),
         (folder, "", "the prompt has no tokens"),
     ):
-        result = command(sys.executable, "examples/generate.py", "--model", model, "--prompt", prompt)
+        result = command(sys.executable, f"examples/{example}", "--model", model, "--prompt", prompt)
         assert result.returncode == 1 and message in result.stderr and "Traceback" not in result.stderr

@@ -1,16 +1,20 @@
-"""examples/generate.py, and attention, on a real model. It is downloaded on first use."""
+"""The examples that decode, and attention, on a real model. It is downloaded on first use."""
 
+import importlib
 import json
 import os
+import re
 
 import numpy as np
 import pytest
+import threadpoolctl
 
 import dcp_cupy as dcp
 from tests.support import real_model
-from tests.support.harness import assert_succeeded, mpiexec
+from tests.support.harness import assert_succeeded, mpiexec, run
 from tests.support.real_model import GREEDY, PROMPTS, RECORDED_LAYERS, checkpoint, generate
 
+tree_speculation = importlib.import_module("tree_speculation")  # real_model puts the examples on the path
 pytestmark = pytest.mark.slow
 
 
@@ -35,6 +39,62 @@ def test_the_same_32_tokens_as_transformers(folder, prompt, ranks):
     assert result.stdout == tokenizer.decode(expected) + "\n"
     assert "tokens/s" in result.stderr and "bytes per rank" in result.stderr
     assert result.stderr.count("prefill:") == (1 if prompt == "short" else 5)
+
+
+def test_tree_speculation_prints_the_greedy_text_in_fewer_steps(folder):
+    expected = checkpoint.read_tokenizer(folder).decode(json.loads(GREEDY.read_text())["long"])
+    options = "--max-new-tokens", 32, "--dtype", "float32", "--device", "cpu"
+    result = mpiexec(2, "examples/tree_speculation.py", "--prompt", PROMPTS["long"], *options)
+    assert_succeeded(result)
+    print(result.stderr)
+    assert result.stdout == expected + "\n"
+    counts = re.search(r"32 tokens in (\d+) steps; (\d+) moved, (\d+) to another rank", result.stderr)
+    steps, moved, sent = map(int, counts.groups())
+    assert steps < 32 and moved >= sent > 0
+
+
+# The right tokens are nodes 0, 2, 5, 7 and 10. Each but the root has to move: by 1, 3, 4 and 6 places.
+PARENTS, RIGHT_PATH = [-1, 0, 0, 1, 2, 2, 3, 5, 5, 7, 7], [0, 2, 5, 7, 10]
+
+
+def decode_with_decoys(folder, ranks, monkeypatch, count, moves=True):
+    """The tokens of each rank, the recorded greedy ones, and the paths that rank 0 gave to `accept`.
+
+    Every tree hides the recorded tokens among wrong ones. Only the model's own choices decide what is kept.
+    """
+    prompt = list(checkpoint.read_tokenizer(folder).encode(PROMPTS["short"]).ids)
+    greedy, paths, accept = json.loads(GREEDY.read_text())["short"][:count], [], dcp.Attention.accept
+
+    def draft(text):
+        right = dict(zip(RIGHT_PATH, [text[-1], *greedy[len(text) - len(prompt) :]], strict=False))
+        return [right.get(node, 2000 + node) for node in range(len(PARENTS))], PARENTS
+
+    def watched_accept(attn, caches, path):
+        paths.extend(path if attn.group.rank == 0 else [])
+        accept(attn, caches if moves else [], path)
+
+    monkeypatch.setattr(tree_speculation, "draft", draft)
+    monkeypatch.setattr(dcp.Attention, "accept", watched_accept)
+
+    def body(group):
+        return tree_speculation.speculate(group, folder, prompt, count, dtype="float32")
+
+    with threadpoolctl.threadpool_limits(1):  # or the ranks' BLAS threads fight over the cores
+        return run(ranks, body, "cpu", timeout=300), greedy, paths
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_tree_decoding_gives_exactly_the_greedy_tokens(folder, ranks, monkeypatch):
+    tokens, greedy, paths = decode_with_decoys(folder, ranks, monkeypatch, 30)
+    assert tokens == [greedy] * ranks
+    assert paths == [RIGHT_PATH] * 6
+    # Some tokens move within a rank, and some to another.
+    assert {(node - j) % ranks == 0 for j, node in enumerate(RIGHT_PATH) if node != j} == {True, False}
+
+
+def test_tree_decoding_goes_wrong_if_accept_moves_nothing(folder, monkeypatch):
+    [tokens, _], greedy, _ = decode_with_decoys(folder, 2, monkeypatch, 10, moves=False)
+    assert tokens[:5] == greedy[:5] and tokens != greedy
 
 
 @pytest.fixture(scope="module")
