@@ -15,7 +15,7 @@ NVRTC := $(if $(EXTRA),,"cuda-bindings<13" "nvidia-cuda-nvrtc-cu12>=12.9")
 OLDER_GPUS ?= 80 89
 ATTENTION_TESTS := tests/attention tests/ops/test_every_kernel.py -k "not (a2a or ag_rs or all_reduce or example)"
 
-.PHONY: run test test-gpu lint sanitize
+.PHONY: run test test-gpu test-protocol lint sanitize
 run: $(VENV)/.run-$(EXTRA)
 	$(BIN)/mpiexec -n 4 $(BIN)/dcp-cupy check
 
@@ -27,6 +27,10 @@ test-gpu: $(VENV)/.test-$(EXTRA)
 	for arch in $(OLDER_GPUS); do \
 		$(BIN)/python -m pytest --require-gpu -m gpu -n 7 --arch $$arch $(ATTENTION_TESTS) || exit; \
 	done
+
+# Needs gcc and the model checker spin. Without them `make test` skips these tests, and this fails.
+test-protocol: $(VENV)/.test-$(EXTRA)
+	REQUIRE_SPIN=1 $(BIN)/python -m pytest tests/exchange/test_protocol.py
 
 lint: $(VENV)/.test-$(EXTRA)
 	$(BIN)/ruff check .
