@@ -87,6 +87,7 @@ class Step:
         masks: the same worked out, if that has been needed. Without either, the step is causal.
         table_starts: where each request's page ids start, or without pages its keys, and where the last end.
         top_page: the highest page id in use, if the host knows it.
+        rejected: what the host has subtracted from `seq_lens`, if anything.
         is_exact: if not, only the device knows the rejected tokens or the masks.
         overwrite: if storing the step's tokens would destroy one that is still seen, the error's text.
     """
@@ -96,6 +97,7 @@ class Step:
     is_exact = True
     overwrite = ""
     rule: MaskRule | None = None
+    rejected: Array = None
 
     def __init__(
         self, seq_lens: Array, q_lens: Array, key_counts: Array = None, masks: Masks | None = None

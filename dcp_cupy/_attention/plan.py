@@ -43,7 +43,8 @@ def make_step(
         )
     needed, step.table_starts = table[:, :width], row_starts(len(table), width)
     if rejected is not None and not is_on_gpu(rejected := _vector(ctx, "rejected", rejected, len(table))):
-        step.seq_lens -= _checked_rejected(step, host_lengths("rejected", rejected))
+        step.rejected = _checked_rejected(step, host_lengths("rejected", rejected))
+        step.seq_lens -= step.rejected
         rejected = None
     step.is_exact = rejected is None and not (step.rule and any(map(is_on_gpu, step.rule)))
     if is_on_gpu(table):

@@ -142,8 +142,9 @@ def test_rejected_clips_a_range_and_moves_a_tree(device):
         layer.step([12], [12])
         q, k, v = layer.inputs([8], [4])
         for place in (np.array, group.xp.asarray):
-            layer.plan([12], [4], rejected=place([4]), key_range=([0, 2, 7, 9], [3, 12, 9, 12]))
-            assert row_values(layer.run(q, k, v)) == near([1, 4.5, 7, 0])
+            for end in ([3, 12, 9, 12], group.xp.asarray([3, 12, 9, 12])):
+                layer.plan([12], [4], rejected=place([4]), key_range=([0, 2, 7, 9], end))
+                assert row_values(layer.run(q, k, v)) == near([1, 4.5, 7, 0])
             layer.plan([12], [4], rejected=place([4]), parents=TREE)
             assert row_values(layer.run(q, k, v)) == near([2, 2.5, 8 / 3, 23 / 7])
 

@@ -65,6 +65,9 @@ class CudaPager:
             self._starts[1:],
             step.store_ends,
         )
+        if step.rule and step.rejected is not None:  # ranges are checked against the lengths as given
+            lengths[1] += step.rejected
+            rejected = _on_gpu(step.rejected)
         if on_host is not None:
             stage[self._table_at :].reshape(table.shape)[...] = table
         self._uploader.upload(stage)
