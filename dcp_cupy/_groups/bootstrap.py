@@ -9,9 +9,10 @@ from dcp_cupy._error_state import ErrorState
 from dcp_cupy._errors import GroupError
 from dcp_cupy._groups.agreement import agree
 from dcp_cupy._groups.context import Context
+from dcp_cupy._groups.cores import share_cores
 from dcp_cupy._groups.exit import hook_into_exit, keep
 from dcp_cupy._groups.group import Group, check_pool
-from dcp_cupy._groups.placement import place_on_gpu, share_cores
+from dcp_cupy._groups.placement import place_on_gpu
 from dcp_cupy._groups.sockets import SocketTransport, read_id
 from dcp_cupy._groups.timeouts import check_timeout
 from dcp_cupy._groups.transport import Transport

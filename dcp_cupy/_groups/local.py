@@ -11,6 +11,7 @@ from dcp_cupy._arrays import integer
 from dcp_cupy._constants import MAX_RANKS
 from dcp_cupy._error_state import poll
 from dcp_cupy._groups.context import Context
+from dcp_cupy._groups.cores import cap_blas
 from dcp_cupy._groups.group import Group, check_pool
 from dcp_cupy._groups.threads import CpuThreadTransport, Crew, Meeting, ThreadTransport
 from dcp_cupy._groups.timeouts import check_timeout
@@ -98,7 +99,8 @@ def _join(threads: list[threading.Thread], crew: Crew, raised: list[BaseExceptio
 def _places(device: str, size: int) -> Iterator[list[_Place]]:
     """For each rank its transport, and the context that its thread works in."""
     if device == "cpu":
-        yield [(CpuThreadTransport, contextlib.nullcontext())] * size
+        with cap_blas(size):
+            yield [(CpuThreadTransport, contextlib.nullcontext())] * size
         return
     from dcp_cupy._groups.cuda_threads import CudaThreadTransport, rank_streams
 

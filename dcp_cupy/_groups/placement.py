@@ -1,31 +1,12 @@
-"""Gives each process its part of the node: a GPU, or a share of the cores."""
+"""Gives each process its GPU."""
 
 import os
 import socket
 import warnings
 from typing import Any, NamedTuple
 
-from dcp_cupy._errors import log
 from dcp_cupy._groups.transport import Transport
 from dcp_cupy._ops.devices import SHARED_GPU_WARNING
-
-
-def share_cores(world: Transport) -> None:
-    """Caps BLAS at this rank's share of the node. Its threads spin, so too many are ruinously slow."""
-    neighbours = world.share("counting local ranks", socket.gethostname()).count(socket.gethostname())
-    if neighbours == 1 or {"OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"} & os.environ.keys():
-        return
-    try:
-        from threadpoolctl import ThreadpoolController
-    except ImportError:
-        if world.rank == 0:
-            log.warning(
-                "dcp_cupy: ranks share this node's cores; set OMP_NUM_THREADS or install threadpoolctl"
-            )
-        return
-    share = max(1, (os.cpu_count() or 1) // neighbours)
-    for library in ThreadpoolController().select(user_api="blas").lib_controllers:
-        library.set_num_threads(min(share, library.num_threads))
 
 
 class Sight(NamedTuple):

@@ -7,7 +7,6 @@ import re
 
 import numpy as np
 import pytest
-import threadpoolctl
 
 import dcp_cupy as dcp
 from tests.support import real_model
@@ -79,8 +78,7 @@ def decode_with_decoys(folder, ranks, monkeypatch, count, moves=True):
     def body(group):
         return tree_speculation.speculate(group, folder, prompt, count, dtype="float32")
 
-    with threadpoolctl.threadpool_limits(1):  # or the ranks' BLAS threads fight over the cores
-        return run(ranks, body, "cpu", timeout=300), greedy, paths
+    return run(ranks, body, "cpu", timeout=300), greedy, paths
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])

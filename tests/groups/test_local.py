@@ -2,12 +2,14 @@
 
 import ctypes
 import logging
+import os
 import sys
 import threading
 import time
 import types
 
 import pytest
+import threadpoolctl
 
 import dcp_cupy as dcp
 from dcp_cupy._groups.placement import Sight, assign_gpus
@@ -139,3 +141,16 @@ def test_thread_ranks_may_compile_and_free_while_others_wait(strategy):
         return host(out).item()
 
     assert run(4, body, "cuda") == [1.5] * 4
+
+
+def test_cpu_ranks_divide_the_cores_while_they_run(monkeypatch):
+    def blas_threads(group=None):
+        return [each["num_threads"] for each in threadpoolctl.threadpool_info() if each["user_api"] == "blas"]
+
+    for name in ("OMP", "OPENBLAS", "MKL"):
+        monkeypatch.delenv(f"{name}_NUM_THREADS", raising=False)
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    with threadpoolctl.threadpool_limits(2):
+        before = blas_threads()
+        assert dcp.run_local(2, blas_threads, device="cpu") == [[1] * len(before)] * 2
+        assert blas_threads() == before and 2 in before
