@@ -6,7 +6,7 @@ import itertools
 import pytest
 
 import dcp_cupy as dcp
-from dcp_cupy._arrays import BFLOAT16
+from dcp_cupy._arrays import BFLOAT16, FLOAT16
 from dcp_cupy._formats import FORMATS, Format, find_format, names_for
 from dcp_cupy._ops.cpu import codecs
 from dcp_cupy._ops.cuda import compiler, dispatch, kernels
@@ -24,9 +24,13 @@ def program_of(source, cache_format):
         mla = dcp.MLA(128, scale=1, rope_dim=cache_format.rope_dim)
         g = geometry_of(mla if takes_mla else GQA, format=cache_format)
         return dispatch.instantiate(source, H100, g).program
-    return source.program(
-        BFLOAT16, cache_format, DIM=64, TENSOR_CORES=1, SPLITS=1, MOST_STATES=2, FP8_QUERIES=0
-    )
+    sizes = {"DIM": 64, "HELD_HEADS": 16}
+    if source in kernels.SCORERS:
+        keys = cache_format if cache_format in source.formats else source.formats[0]
+        tiling = source.tiling(H100, geometry_of(dcp.GQA(16, 1, 64), format=keys))
+        program = source.program(FLOAT16, cache_format, **sizes, **dict(tiling.defines))
+        return dataclasses.replace(program, shared_bytes=tiling.shared_bytes)
+    return source.program(BFLOAT16, cache_format, **sizes, SPLITS=1, MOST_STATES=2, FP8_QUERIES=0)
 
 
 def test_the_table_has_every_kernel_file():
