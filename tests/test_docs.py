@@ -39,7 +39,7 @@ def test_a_page_runs_as_one_program_and_its_commands_print_what_it_shows(name, t
 def test_the_signatures_are_those_of_the_code():
     owners = {"dcp": dcp, "attn": dcp.Attention, "indexer": dcp.Indexer, "layout": dcp.Layout}
     listed = re.sub("#.*", "", "".join(blocks("".join(PAGES.values()), "python signatures")))
-    calls = re.findall(r"(\w+)\.([\w.]+)\(([^)]*)\)", listed)
+    calls = re.findall(r"(\w+)\.([\w.]+)\(((?:\(\)|[^)])*)\)", listed)
     for owner, path, parameters in calls:
         function = owners[owner]
         for name in path.split("."):
