@@ -161,7 +161,8 @@ class MLA:
             )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"q_format": None, "window": None} | state)  # earlier releases' pickles lack them
+        """Earlier releases' pickles lack the last two fields. Ranks compare the fields in their order."""
+        vars(self).update(state, q_format=state.get("q_format"), window=state.get("window"))
 
     @property
     def _format(self) -> Format:

@@ -1,5 +1,6 @@
 """Ranks that do not make the same calls get an error that shows the difference, and no result."""
 
+import copy
 import dataclasses
 
 import numpy as np
@@ -43,3 +44,10 @@ def test_the_same_bits_on_every_run(device, strategy):
 
     first, second = (run(s.ranks, body, device) for _ in range(2))
     assert first == second and all(len(results) == 1 for results in first)
+
+
+def test_a_copy_of_a_spec_agrees_with_it():
+    spec = dcp.MLA(2, scale=1, dtype="float32")
+    specs = spec, copy.deepcopy(spec)
+    sizes = {"max_tokens": 1, "max_requests": 1, "max_context": 1}
+    assert run(2, lambda group: dcp.Attention(specs[group.rank], group, **sizes).page_size, "cpu") == [16, 16]
