@@ -23,7 +23,8 @@ class Status(enum.IntEnum):
 
 
 _COMPLAINTS = {
-    Status.TOO_FEW_ROWS: "a graph was replayed after a plan with more tokens than it has rows",
+    Status.TOO_FEW_ROWS: "a graph was replayed after a plan with more tokens than it has rows, or with "
+    "more requests than its path has",
     Status.PAGE_OUTSIDE: "a step was planned with page ids that its cache does not have; they were skipped",
     Status.BAD_INDEX: "indices must be positions or -1, but one was below -1; it was skipped",
     Status.BAD_LENGTH: "local_lens must be from 0 to the width of scores, but one was not; it was clipped",

@@ -34,7 +34,7 @@ def move_paths(
     most_caches = max(1, workspace.most_rows(len(caches), lambda n: footprint(buffers(n, most_rows)), budget))
     launches.budget = budget
     for at, row in itertools.product(range(0, len(caches), most_caches), range(0, len(path), most_rows)):
-        moves = Moves(caches[at : at + most_caches], path[row : row + most_rows], row)
+        moves = Moves(caches[at : at + most_caches], path[row : row + most_rows], row, len(path))
         with launches.scope(*buffers(len(moves.caches), len(moves.path))) as ends:
             pager.move(launches, moves, ends[0], unpacks=False)
             if ctx.size > 1:

@@ -158,6 +158,7 @@ class PagedLayer(abc.ABC):
             raise TypeError(f"caches must be a list or a tuple, got {type_name(caches)}")
         for cache in caches:
             self._check_kind(cache)
+        caches = list(dict.fromkeys(caches))  # layers may share a cache, whose tokens must move only once
         self._check_movable(caches, len(path := integers(ctx, "path", path, ("requests", "n"))))
         if not is_on_gpu(path):
             path = self._agreed_path(path)
@@ -332,6 +333,10 @@ class PagedLayer(abc.ABC):
                 raise ValueError(step.overwrite)
             if step.stores > stored[1]:
                 raise ValueError("the plan has {} tokens, but {} has {} rows".format(step.stores, *stored))
+            if rows and rows[1] and not stored[1] and self._ctx.ops.capturing() and recording.get() is None:
+                raise ValueError(  # no kernel would be there to notice a later plan that stores
+                    f"in a capture by hand, {stored[0]} must have rows or be None"
+                )
             # A graph may have been made for other plans, but elsewhere this is a mistake.
             is_odd = rows and rows[1] != stored[1] and not step.has_store_lens
             if rows and is_odd and not (replays or in_graph.get() or self._ctx.ops.capturing()):

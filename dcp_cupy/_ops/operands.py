@@ -134,3 +134,4 @@ class Moves(NamedTuple):
     caches: Sequence[Pages]
     path: Array  # int32 [requests, n]
     first_request: int  # that `path` has a row for
+    batch: int  # the rows of the whole path, of which this may be a part

@@ -38,11 +38,14 @@ __device__ bool is_path(const View<int, 2>& path, int row, int width, int tokens
 // request of one cache. CpuPager.move in dcp_cupy/_ops/cpu/paging.py describes `buffer`.
 extern "C" __global__ void __launch_bounds__(THREADS)
     move_paths(const __grid_constant__ Caches caches, Plan plan, Dealing dealing, View<int, 2> path,
-               int width, int first_request, View<Elem, 6> buffer, int unpacks) {
+               int width, int first_request, int batch, View<Elem, 6> buffer, int unpacks) {
   const Lengths lengths{plan.header + HEADER_WORDS, plan.header[REQUESTS]};
   const int row = blockIdx.x, request = first_request + row;
+  if (lengths.requests > batch) return report(plan.status, TOO_FEW_ROWS);
   if (request >= lengths.requests) return;
-  if (!is_path(path, row, width, lengths.queries(request))) return report(plan.status, BAD_PATH);
+  // Queries that the step did not store may have no position at all, so no path leads through them.
+  const int tokens = lengths.stores(request) == lengths.queries(request) ? lengths.queries(request) : 0;
+  if (!is_path(path, row, width, tokens)) return report(plan.status, BAD_PATH);
   const Cache& cache = caches.each[blockIdx.y];
   const int root = lengths.length(request) - lengths.queries(request);
   for (int i = threadIdx.x;; i += THREADS) {

@@ -249,3 +249,43 @@ def test_a_bad_path_on_the_device_moves_nothing_of_its_request():
         assert host(layer.attn.gather(layer.cache)[1])[:, 0, 0].tolist() == [0, 1, 2, 3, 1, 2, 2, 3]
 
     run(2, body, "cuda")
+
+
+def test_a_cache_that_is_listed_twice_moves_once(device):
+    """In this workspace each cache would have an exchange of its own."""
+
+    def body(group):
+        layer = Counting(group, workspace_bytes=8192)
+        layer.step([4], [4], parents=[-1, -1, 1, 2])
+        layer.attn.accept([layer.cache] * 2, [[1, 2, 3] + [-1] * 13])
+        assert row_values(layer.attn.gather(layer.cache)[1]) == [1, 2, 3, 3]
+
+    run(2, body, device)
+
+
+@pytest.mark.gpu
+def test_an_accept_that_was_captured_by_hand_reports_a_plan_that_does_not_fit():
+    def body(group):
+        layer, path = Counting(group), put(group, [[1, 2]], "int32")
+        q, k, v = map(group.xp.asarray, layer.inputs([1], [1]))
+        stream, out = group.xp.cuda.get_current_stream(), group.xp.empty_like(q)
+        layer.plan([], [])
+        layer.attn.accept([layer.cache], path)
+        stream.begin_capture()
+        layer.attn.accept([layer.cache], path)
+        with pytest.raises(ValueError, match="must have rows or be None"):
+            layer.attn.run(q, (k[:0], v[:0]), layer.cache, out=out)
+        graph = stream.end_capture()
+        layer.step([4, 4], [4, 4])
+        before = bits(layer.cache.arrays[1])
+        for lens, options, message in [
+            (([4, 4], [4, 4]), {}, "more requests than its path has"),
+            (([1], [4]), {"store_lens": [1], "key_range": (None, [1] * 4)}, "a row of path"),
+        ]:
+            layer.plan(*lens, **options)
+            graph.launch()
+            with pytest.raises(ValueError, match=message):
+                group.synchronize()
+        assert bits(layer.cache.arrays[1]) == before
+
+    run(1, body, "cuda")

@@ -51,7 +51,7 @@ class CpuPager:
         launches.call(self._move, moves, buffer, unpacks)
 
     def _move(self, moves: Moves, buffer: Array, unpacks: bool) -> None:
-        layout, step, (caches, path, first) = self.geometry.layout, self._step, moves
+        layout, step, (caches, path, first, _) = self.geometry.layout, self._step, moves
         path = path[: max(len(step.q_lens) - first, 0)]
         row, index = np.nonzero((path >= 0) & (path != np.arange(path.shape[1])))
         root = (step.seq_lens - step.q_lens)[first + row]

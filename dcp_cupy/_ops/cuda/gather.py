@@ -64,10 +64,10 @@ def read_pages(
 def move_paths(
     launches: LaunchList, moves: Moves, plan: Record, dealing: Record, buffer: Array, unpacks: bool
 ) -> None:
-    (caches, path, first_request), kernel = moves, _tokens(buffer.dtype)["move_paths"]
+    (caches, path, *rows), kernel = moves, _tokens(buffer.dtype)["move_paths"]
     for first in range(0, len(caches), MAX_CACHES):
         some = [cache_record(x.parts[0], x.parts[1], UNSCALED) for x in caches[first : first + MAX_CACHES]]
-        arguments = Record("Caches", each=some), plan, dealing, path, path.shape[1], first_request
+        arguments = Record("Caches", each=some), plan, dealing, path, path.shape[1], *rows
         kernel(launches, (len(path), len(some)), *arguments, buffer[:, first:], unpacks)
 
 
