@@ -18,6 +18,7 @@ BLOCK_THREADS = 256  # in the kernels that move and merge data
 SEND_BLOCKS_PER_SM, MERGE_BLOCKS_PER_SM = 3, 2  # their launch bounds
 STATS_BYTES = 8  # a softmax's peak and sum, in float32
 CHUNK_BYTES = BLOCK_THREADS * (16 + STATS_BYTES)  # in peer memory: a vector and statistics for each thread
+CONTROL_WORDS = 2  # before the channels' round counts: a failure mark, and when the host was last polled
 
 # The sizes of a plan's structs.
 HEADER_WORDS, SLOT_WORDS, MASK_WORDS, QUERY_WORDS, WORK_TILE_WORDS, CTA_RANGE_WORDS = 3, 2, 4, 12, 8, 12

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from dcp_cupy._arrays import Array, round_up
-from dcp_cupy._constants import STATS_BYTES
+from dcp_cupy._constants import MERGE_BLOCKS_PER_SM, SEND_BLOCKS_PER_SM, STATS_BYTES
 from dcp_cupy._error_state import ErrorState
 
 
@@ -20,10 +20,15 @@ class PeerMemory(NamedTuple):
     """What kernels need to write into the other ranks' buffers, and to wait for their own."""
 
     destinations: list[int]  # the address of this rank's slot in each rank's buffer
-    control: Array  # uint32: a failure mark, then each channel's round count
+    control: Array  # uint32: CONTROL_WORDS, then each channel's round count
     errors: ErrorState  # how long kernels wait, and where they report
     channels: int  # blocks that may wait at once; the same on every rank
     owns_gpu: bool  # whether this group's kernels may fill the GPU while they wait
+
+    @property
+    def merge_channels(self) -> int:
+        """All waiting blocks must be resident, and fewer of the merge's fit an SM."""
+        return self.channels // SEND_BLOCKS_PER_SM * MERGE_BLOCKS_PER_SM if self.owns_gpu else self.channels
 
 
 class SymmetricBuffer(NamedTuple):

@@ -53,6 +53,9 @@ class CudaThreadTransport(ThreadTransport, CudaTransport):
         self._recv_buffers = self.share("peer set-up", recv)
         return [each.data.ptr + self.rank * recv.shape[1] for each in self._recv_buffers]
 
+    def _unmap_peers(self) -> None:
+        self._recv_buffers = []
+
     def prepare(self, dtype: DType) -> None:
         pull.warm_up(dtype)
         self.peer_buffer()
@@ -92,4 +95,4 @@ class CudaThreadTransport(ThreadTransport, CudaTransport):
 
     def close(self) -> None:
         super().close()
-        self._recv_buffers = []
+        self._unmap_peers()

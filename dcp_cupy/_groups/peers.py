@@ -1,15 +1,15 @@
 """Peer memory: a symmetric buffer that the other ranks' kernels write into. See docs/direct.md."""
 
 import abc
-import itertools
-import threading
+from typing import Any
 
 import cupy
 import numpy as np
 
 from dcp_cupy._arrays import BYTE, FLOAT32, Array
-from dcp_cupy._constants import BLOCK_THREADS, CHUNK_BYTES, MAX_PEERS, SEND_BLOCKS_PER_SM
+from dcp_cupy._constants import BLOCK_THREADS, CHUNK_BYTES, CONTROL_WORDS, MAX_PEERS
 from dcp_cupy._error_state import ErrorState, Status, poll
+from dcp_cupy._groups import sm_budget
 from dcp_cupy._groups.transport import Transport
 from dcp_cupy._launches import AT_ONCE
 from dcp_cupy._messages import PeerMemory, SymmetricBuffer
@@ -25,31 +25,6 @@ _abandoned: list[object] = []
 
 class NoPeerMemoryError(Exception):
     """Raised on every rank alike."""
-
-
-class _SmBudgets:
-    """Limits the SMs that each of this process's groups may occupy while it waits for its peers.
-
-    If waiting blocks filled the GPU, the kernel that a peer is waiting for could never start. So a group
-    takes the lowest free level n, and may then use 1 / 2**(n + 1) of the SMs. These fractions always add up
-    to less than 1. Between processes the group at level 0 may use all SMs, since the others leave it room.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._taken: set[int | None] = set()
-
-    def take_level(self) -> int:
-        with self._lock:
-            self._taken.add(level := next(n for n in itertools.count() if n not in self._taken))
-            return level
-
-    def give_back(self, level: int | None) -> None:
-        with self._lock:
-            self._taken.discard(level)
-
-
-_sm_budgets = _SmBudgets()
 
 
 class CudaTransport(Transport):
@@ -71,6 +46,13 @@ class CudaTransport(Transport):
     def _map_peers(self, recv: Array) -> list[int]:
         """The address of this rank's slot in each rank's buffer. Collective; may raise NoPeerMemoryError."""
 
+    def _unmap_peers(self) -> None:
+        """Lets go of as much as `_map_peers` got."""
+
+    def _allocate(self, nbytes: int) -> Any:
+        """An IPC handle names a whole allocation, so the buffer comes from no pool."""
+        return cupy.cuda.MemoryPointer(cupy.cuda.Memory(nbytes), 0)
+
     def peer_buffer(self) -> SymmetricBuffer | None:
         if not self._tried:
             if self._ops.capturing():
@@ -82,6 +64,9 @@ class CudaTransport(Transport):
                 self._buffer = self._open()
             except NoPeerMemoryError as error:
                 self.no_peers_because = str(error)
+                self._unmap_peers()
+                self.share("giving up peer memory", None)  # importers let go before an owner frees
+                self._release()
         return self._buffer
 
     def _open(self) -> SymmetricBuffer:
@@ -89,19 +74,16 @@ class CudaTransport(Transport):
             raise NoPeerMemoryError(f"peer memory is for at most {MAX_PEERS} ranks")
         self._ops.warm_up(FLOAT32)
         if self.rank == 0 or not self.ranks_share_process:
-            self._level = _sm_budgets.take_level()
+            self._level = sm_budget.take_level()
         everyone = self.share("peer set-up", (self._level or 0, launcher.device().sms))
         levels, counts = zip(*everyone, strict=True)
-        owns_gpu = max(levels) == 0 and not self.ranks_share_process
-        budget = (min(counts) >> max(levels) + 1) // (self.size if self.ranks_share_process else 1)
-        channels = SEND_BLOCKS_PER_SM * min(counts) if owns_gpu else max(1, budget)
+        threads = self.size if self.ranks_share_process else 1
+        channels, owns_gpu = sm_budget.channels_at(max(levels), min(counts), threads)
 
-        # An IPC handle names a whole allocation, so this one comes from no pool.
         shape = self.size, 2 * channels * CHUNK_BYTES
-        block = cupy.cuda.Memory(shape[0] * shape[1])
-        self._recv = cupy.ndarray(shape, BYTE, cupy.cuda.MemoryPointer(block, 0))
+        self._recv = cupy.ndarray(shape, BYTE, self._allocate(shape[0] * shape[1]))
         self._recv.data.memset_async(0xFF, self._recv.nbytes)
-        control = cupy.zeros(1 + channels, np.uint32)
+        control = cupy.zeros(CONTROL_WORDS + channels, np.uint32)
         self.errors.wait(self._ops.idle, "peer set-up")
         peers = PeerMemory(self._map_peers(self._recv), control, self.errors, channels, owns_gpu)
         self._self_test(peers)
@@ -131,5 +113,8 @@ class CudaTransport(Transport):
     def close(self) -> None:
         if self.errors.failure is not None and self._recv is not None:
             _abandoned.append(self._recv)
-        _sm_budgets.give_back(self._level)
+        self._release()
+
+    def _release(self) -> None:
+        sm_budget.give_back(self._level)
         self._level = self._recv = self._buffer = None

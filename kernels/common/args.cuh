@@ -66,7 +66,7 @@ struct SymmetricBuffer {
   unsigned long long peers[MAX_PEERS];  // with peer memory: this rank's slot in each rank's `recv`
   unsigned char* send;                  // otherwise: a slot for each message, which a collective delivers
   unsigned char* recv;
-  unsigned* control;  // with peer memory: a failure mark, then each channel's round count
+  unsigned* control;  // with peer memory: CONTROL_WORDS, then each channel's round count
   int* status;
   long long slot_bytes;
   long long timeout_ns;

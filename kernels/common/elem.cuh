@@ -47,3 +47,4 @@ __device__ inline float saturated(float x) {
 
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 __host__ __device__ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+__device__ inline int wrapped(int a, int n) { return a < n ? a : a - n; }  // a % n, for a below 2 n

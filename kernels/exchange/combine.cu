@@ -122,17 +122,19 @@ __device__ void receive(LamportChannel& channel, int first, int ranks, const Chu
 }
 
 template <bool ONCE>
-__device__ void exchange_chunks(const Partials& partials, const Chunks& chunks, const SymmetricBuffer& buffer,
+__device__ void exchange_chunks(Partials partials, const Chunks& chunks, const SymmetricBuffer& buffer,
                                 float log2_base, const View<float, 1>& sinks, const View<Elem, 3>& out,
                                 const View<float, 2>& lse) {
   LamportChannel channel(buffer);
+  if (chunks.messages > 1) partials.turn = channel.in_turn(0);
   channel.run<ONCE>(chunks.count, gridDim.x, [&](unsigned chunk) {
     // The statistics always go, so that every rank hears from every peer in every round.
     partials.reduce<ONCE>(
         chunks, chunk, [&] { channel.start(); },
         [&](int message, const ChunkVector& vec, const State& state) {
 #pragma unroll 1
-          for (int rank = message; rank < buffer.ranks; rank += chunks.messages) {
+          for (int place = message; place < buffer.ranks; place += chunks.messages) {
+            const int rank = channel.in_turn(place);
             if (state.has_output()) channel.send(rank, vec.vector_at, state.out);
             if (vec.leads_row) channel.send(rank, vec.stats_at, to_bits(state.stats));
           }

@@ -33,8 +33,12 @@ class LamportChannel {
     started = true;
     pdl_wait();
     failed = load_system_word(buffer.control);
-    round = buffer.control[1 + blockIdx.x];
+    round = buffer.control[CONTROL_WORDS + blockIdx.x];
   }
+
+  // The rank that comes at `place` in this one's order of sending. That starts with the next rank, so that
+  // the ranks do not all write to the same GPU at once, and ends with this one.
+  __device__ int in_turn(int place) const { return wrapped(buffer.rank + 1 + place, buffer.ranks); }
 
   __device__ void send(int rank, int at, uint2 v) const {
     if (!failed) store_system(destination(rank) + at, uint2{not_sentinel(v.x), not_sentinel(v.y)});
@@ -64,7 +68,7 @@ class LamportChannel {
       if (!deadline) deadline = clock_ns() + buffer.timeout_ns;
       if (load_system_word(buffer.control)) {
         failed = true;
-      } else if (clock_ns() > deadline || load_system_word(buffer.status + GIVE_UP)) {
+      } else if (clock_ns() > deadline || host_gives_up()) {
         failed = true;
         store_system(buffer.control, 1u);
         report(buffer.status, SILENT_RANK, 1 + missing);
@@ -83,7 +87,7 @@ class LamportChannel {
       if (ONCE || chunk + channels >= chunks) break;
       fence();
     }
-    if (threadIdx.x == 0) buffer.control[1 + blockIdx.x] = round;
+    if (threadIdx.x == 0) buffer.control[CONTROL_WORDS + blockIdx.x] = round;
   }
 
   // For an `exchange` whose message does not fit one chunk. The whole block must call it.
@@ -93,6 +97,15 @@ class LamportChannel {
   const SymmetricBuffer& buffer;
   bool started = false;
   unsigned round = 0;
+
+  // The host's word is far away, and thousands of threads that polled it would crowd the link that the data
+  // needs. So in each millisecond only the first thread to ask goes to look.
+  __device__ bool host_gives_up() const {
+    unsigned* last_look = buffer.control + 1;
+    const unsigned now = clock_ns() >> 20;
+    return load_system_word(last_look) != now && atomicExch(last_look, now) != now &&
+           load_system_word(buffer.status + GIVE_UP);
+  }
 
   __device__ void end_round() {
     ++round;

@@ -38,6 +38,7 @@ struct Partials {
   const Plan& plan;
   const Rows& rows;
   bool in_place = false;  // whether a first split that is the only one already lies where it is wanted
+  int turn = 0;           // the block of heads that the first message holds; the others follow in a ring
 
   // Calls `emit(message, vec, state)` once for each vector of this chunk of each message. Every thread
   // calls `start()`, maybe again, before it reads a result: what comes before overlaps the previous kernel.
@@ -76,8 +77,7 @@ struct Partials {
         State states[N];
 #pragma unroll
         for (int i = 0; i < N; ++i) {
-          const int message = first + i * portion.message_step,
-                    head = message * chunks.heads.value + vec.head;
+          const int message = first + i * portion.message_step, head = head_of(chunks, vec, message);
           if (message < chunks.messages)
             states[i] = {row_of(out, chunks.dim, vec.token, head).load(vec.column),
                          SPLITS ? stats[vec.token * plan.heads + head] : Stats{lse(vec.token, head)}};
@@ -100,7 +100,7 @@ struct Partials {
     if (!vec.exists) return;
     for (int message = portion.first_message + portion.index % 8 * portion.message_step;
          message < chunks.messages; message += 8 * portion.message_step)
-      prefetch_to_l2(out.at(vec.token, message * chunks.heads.value + vec.head, vec.column));
+      prefetch_to_l2(out.at(vec.token, head_of(chunks, vec, message), vec.column));
   }
 
  private:
@@ -110,9 +110,13 @@ struct Partials {
     int first_row, second_row, column;
   };
 
+  __device__ int head_of(const Chunks& chunks, const ChunkVector& vec, int message) const {
+    return (turn ? wrapped(message + turn, chunks.messages) : message) * chunks.heads.value + vec.head;
+  }
+
   __device__ Splits locate(const Chunks& chunks, const ChunkVector& vec, int message) const {
     if (!vec.exists || message >= chunks.messages) return {};
-    const int head = message * chunks.heads.value + vec.head, row = rows.first + vec.token;
+    const int head = head_of(chunks, vec, message), row = rows.first + vec.token;
     const int planned = *plan.tokens;
     const int2 entry =
         reinterpret_cast<const int2*>(plan.splits)[(row * plan.heads + head) / plan.work_heads];

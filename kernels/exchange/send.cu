@@ -59,8 +59,8 @@ __device__ void gather(const JoinedRows& q, const Chunks& chunks, int channels, 
     if (planned && ChunkVector(chunks, chunk, 0).token >= tokens) return false;
     if (!takes_part || (planned && vec.token >= tokens)) return true;
 #pragma unroll 1
-    for (int rank = first_rank; rank < buffer.ranks; rank += step)
-      if (rank != buffer.rank) channel.send(rank, vec.vector_at, mine);
+    for (int place = first_rank; place < buffer.ranks - 1; place += step)
+      channel.send(channel.in_turn(place), vec.vector_at, mine);
 
     const auto receive = [&](auto batch) {
       constexpr int N = decltype(batch)::size;

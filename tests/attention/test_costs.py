@@ -6,6 +6,7 @@ import pytest
 import dcp_cupy as dcp
 from dcp_cupy._attention.plan import make_step
 from dcp_cupy._attention.prefill import Prefiller
+from dcp_cupy._constants import CONTROL_WORDS
 from tests.support.harness import geometry_of, host, run
 from tests.support.replays import Replayed
 from tests.support.scenario import Counting, Scenario
@@ -68,7 +69,7 @@ def test_padding_rows_take_no_rounds_of_direct():
     def body(group):
         layer = Replayed(group, "direct", heads=256, dim=256)
         layer.capture(64)
-        control, rounds = group._context.transport.peer_buffer().peers.control, []
+        control, rounds = group._context.transport.peer_buffer().peers.control[CONTROL_WORDS:], []
         for count in (64, 1, 0, 33, 5, 64):
             before = host(control).sum()
             means = [position / 2 for position in range(count)] + [0] * (64 - count)

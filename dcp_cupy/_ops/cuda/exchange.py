@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dcp_cupy._arrays import BYTE, Array, DType, ceil_div
-from dcp_cupy._constants import BLOCK_THREADS, MAX_STATES, MERGE_BLOCKS_PER_SM, SEND_BLOCKS_PER_SM
+from dcp_cupy._constants import BLOCK_THREADS, MAX_STATES
 from dcp_cupy._formats import PLAIN
 from dcp_cupy._launches import LaunchList
 from dcp_cupy._messages import SymmetricBuffer
@@ -158,9 +158,7 @@ def unpack(
 
 
 def exchange_direct(launches: LaunchList, partials: Partials, cut: Cut, buffer: Any, result: Result) -> None:
-    channels = buffer.peers.channels
-    if buffer.peers.owns_gpu:  # all waiting blocks must be resident, and fewer of this kernel's fit an SM
-        channels = channels // SEND_BLOCKS_PER_SM * MERGE_BLOCKS_PER_SM
+    channels = buffer.peers.merge_channels
     chunks = _cut(partials, cut, channels)
     once = partials.splits is not None and chunks.fits_block and chunks.blocks <= channels
     sizes = partials.out.shape[2], partials.out.itemsize, channels, partials.splits is not None
