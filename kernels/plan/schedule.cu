@@ -211,5 +211,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   if (threadIdx.x == 0) plan.tokens[1 + blockIdx.x] = splits;
   scheduler.write_ranges(cuts);
   scheduler.write_splits(order);
-  __threadfence();  // under PDL, later kernels read the plan as soon as this one has exited
 }
+
+// It follows `schedule`, without PDL, and so starts only when all of the plan is visible. Kernels under PDL
+// read the plan before they wait, and CUDA promises them nothing of the kernel just before them.
+extern "C" __global__ void __launch_bounds__(32) publish() {}

@@ -98,7 +98,7 @@ def test_attention(name, ran):
     run(1, lambda group: play(scenario, group), "cuda", timeout=300)
     arch = launcher.device().arch
     assert ran & loops == (on_hopper if arch == 90 else elsewhere if arch >= 80 else {"portable"})
-    assert {"schedule", "send", "reduce"} <= ran
+    assert {"schedule", "publish", "send", "reduce"} <= ran
     assert ("move_paths" in ran, "absorb" in ran) == (scenario.mask == "tree", bool(scenario.extra))
     assert name != "prefill" or {"read_pages", "deinterleave", "dequantise", "accumulate"} <= ran
 
@@ -120,7 +120,12 @@ def test_exchanges(strategy, ran):
         "a2a": {"pack_partials", "unpack_partials"},
         "ag_rs": {"reduce", "rescale"},
     }
-    assert ran - {"mma", "portable", "schedule"} == {"send", "copy", "merge_states", *merges[strategy]}
+    assert ran - {"mma", "portable", "schedule", "publish"} == {
+        "send",
+        "copy",
+        "merge_states",
+        *merges[strategy],
+    }
 
 
 @pytest.mark.parametrize("strategy", ["direct", "a2a"])
@@ -209,4 +214,4 @@ def test_the_indexer(dtype, kv_format, ran):
         assert host(top)[1].tolist() == [0, 1, 2, 39998, 39999]
 
     run(1, body, "cuda", timeout=300)
-    assert ran == {"schedule", "prepare", "score", "narrow", "global_topk"}
+    assert ran == {"schedule", "publish", "prepare", "score", "narrow", "global_topk"}

@@ -165,7 +165,7 @@ class Signature:
             self.offsets.append(struct.calcsize(code))
             self._types.append(kind)
             code += kind.code
-        self.alignment = max(kind.alignment for kind in self._types)
+        self.alignment = max((kind.alignment for kind in self._types), default=1)
         code += "x" * (-struct.calcsize(code) % self.alignment)
         self._struct = struct.Struct(code)
         self._converters = [(i, t.convert, self.offsets[i]) for i, t in enumerate(self._types) if t.convert]
@@ -196,6 +196,8 @@ def signatures(program: Program) -> dict[str, Signature]:
     """The program's kernels, by name."""
     pattern = r'extern "C" __global__ void __launch_bounds__\([^)]*\)\s+(\w+)\(([^)]*)\)'
     return {
-        name: Signature(f"kernel {name}", re.split(r",(?! \d>)", parameters), program.dtype)
+        name: Signature(
+            f"kernel {name}", re.split(r",(?! \d>)", parameters) if parameters else [], program.dtype
+        )
         for name, parameters in re.findall(pattern, read_source(program.path))
     }

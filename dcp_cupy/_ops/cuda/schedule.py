@@ -31,7 +31,7 @@ class Scheduler:
         self.work_heads = tilings.work_heads(g, tiling.work_rows)
         groups, chunk_rows = g.q_heads // self.work_heads, min(g.chunk_rows, g.max_tokens)
         chunks = ceil_div(g.max_tokens, chunk_rows)
-        self._kernel = launcher.load(kernels.SCHEDULE.program())["schedule"]
+        self._kernels = launcher.load(kernels.SCHEDULE.program())
         words = functools.partial(memory.zeroed_words, "a schedule for max_tokens")
         self._scratch = words(2 * chunks * chunk_rows).view(np.uint64)
         arrays = {
@@ -64,9 +64,11 @@ class Scheduler:
     def schedule(self, lengths: tuple[Array, int, Array], tokens: int, variant: int) -> None:
         """`lengths` is what `CudaPager.upload` returns."""
         chunks = ceil_div(max(1, tokens), self._geometry.chunk_rows)
-        if (
-            sizes := (chunks, lengths[1], id(lengths[2]), variant)
-        ) != self._sizes:  # most steps repeat the last one's
+        sizes = chunks, lengths[1], id(lengths[2]), variant
+        if sizes != self._sizes:  # most steps repeat the last one's
             self._sizes, self._launches = sizes, LaunchList()
-            self._kernel(self._launches, chunks, *lengths, self.plan, self._params[variant], self._scratch)
-        AT_ONCE.add(*self._launches.entries)
+            arguments = *lengths, self.plan, self._params[variant], self._scratch
+            self._kernels["schedule"](self._launches, chunks, *arguments)
+            self._kernels["publish"](self._launches, 1)
+        for launch in self._launches.entries:
+            AT_ONCE.add(launch)
