@@ -8,7 +8,7 @@ import numpy as np
 
 from dcp_cupy import Group, init, run_local
 from dcp_cupy._arrays import Array
-from dcp_cupy._groups.bootstrap import foreign_launcher
+from dcp_cupy._groups.launchers import foreign_launcher
 
 DTYPES = "bfloat16", "float16", "float32"
 ONE_RANK = "One rank shards nothing: start several with mpiexec."
@@ -34,7 +34,7 @@ def on_every_rank(body: Callable[[Group, argparse.Namespace], int]) -> Callable[
     """Runs a command in the group that `add_group_arguments` describes."""
 
     def run(args: argparse.Namespace) -> int:
-        if args.ranks and foreign_launcher(world_size=1):
+        if args.ranks and foreign_launcher(world_size=1, wants_peers=False):
             raise ValueError(
                 "--ranks runs threads without MPI, so each of the launcher's processes would work alone: "
                 "leave out --ranks or the launcher"

@@ -1,4 +1,4 @@
-"""Show each rank's driver, CuPy, NVRTC, NCCL, MPI, GPUs and peer access, and how to mend what is missing."""
+"""Show each rank's driver, CuPy, NVRTC, NCCL, MPI, GPUs and their links, and how to mend what is missing."""
 
 import argparse
 import ctypes
@@ -13,7 +13,11 @@ from typing import Any, NamedTuple
 
 import dcp_cupy as dcp
 from dcp_cupy._error_state import ErrorState
-from dcp_cupy._groups.bootstrap import foreign_launcher
+from dcp_cupy._groups.launchers import foreign_launcher
+from dcp_cupy._groups.machine import Machine, this_machine
+from dcp_cupy._groups.placement import choose_gpu
+from dcp_cupy._groups.transport import Transport
+from dcp_cupy._groups.wiring import Wiring
 from dcp_cupy._ops.cuda import compiler
 from dcp_cupy._ops.devices import why_no_gpu
 
@@ -35,8 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     mpi, mpi_findings = _mpi()
-    python = f"{dcp.__version__} on Python {sys.version.split()[0]}, {sys.executable}"
-    everyone = [(socket.gethostname(), [Finding("dcp_cupy", python), *_cuda(), *mpi_findings])]
+    own = [Finding("dcp_cupy", f"{_package()}, {sys.executable}"), *_cuda(), *mpi_findings]
+    everyone, together = [(socket.gethostname(), own)], []
     speaks = mpi is None or mpi.COMM_WORLD.rank == 0
     if mpi and mpi.COMM_WORLD.size > 1:
         from dcp_cupy._groups.exit import hook_into_exit
@@ -45,6 +49,9 @@ def run(args: argparse.Namespace) -> int:
         hook_into_exit(with_mpi=True)
         world = MpiTransport.over_copy_of(mpi.COMM_WORLD, ErrorState(args.timeout))
         everyone = world.share("doctor", everyone[0])
+        has_gpu = any(what == "GPUs" and not fix for what, _, fix in own) and not why_no_gpu()
+        if all(world.share("doctor", has_gpu)):
+            together = ["all ranks", *(f"  {line}" for line in group_lines(world, this_machine()))]
         world.close()
     lines, problems = [], 0
     for rank, (host, findings) in enumerate(everyone):
@@ -53,8 +60,43 @@ def run(args: argparse.Namespace) -> int:
             lines += [f"  {what:13}{state}", *[f"  {'':13}FIX: {fix}"] * bool(fix)]
             problems += bool(fix)
     if speaks:
-        print("\n".join([*lines, "", f"{problems} to fix" if problems else "nothing to fix"]), flush=True)
+        print(
+            "\n".join([*lines, *together, "", f"{problems} to fix" if problems else "nothing to fix"]),
+            flush=True,
+        )
     return 1 if problems else 0
+
+
+def group_lines(world: Transport, machine: Machine) -> list[str]:
+    """Where `init` would put the ranks, and what "auto" would then choose. Collective."""
+    wiring = Wiring.of_ranks(world, machine, choose_gpu(world, machine))
+    return [*describe_wiring(wiring), "{:13}{}".format('"auto"', _choice(wiring))]
+
+
+def describe_wiring(wiring: Wiring) -> list[str]:
+    places = [
+        f"{f'rank {rank}':13}{host}, GPU {bus}, {visible} visible, UUID {uuid[:8]}" + ", MIG" * is_mig
+        for rank, (host, uuid, bus, is_mig, visible) in enumerate(wiring.places)
+    ]
+    return [*places, *(f"{'' if i else 'links':13}{line}" for i, line in enumerate(wiring.describe()))]
+
+
+def versions(with_cuda: bool) -> list[tuple[str, str]]:
+    """Of what is in use."""
+    looks = [("driver", _driver), ("CuPy", _cupy), ("NVRTC", _nvrtc), ("NCCL", _nccl)] * with_cuda
+    if mpi := sys.modules.get("mpi4py.MPI"):
+        looks.append(("MPI", lambda: _library(mpi)))
+    return [("dcp_cupy", _package()), *((what, _probe(what, look, "").state) for what, look in looks)]
+
+
+def _package() -> str:
+    return f"{dcp.__version__} on Python {sys.version.split()[0]}"
+
+
+def _choice(wiring: Wiring) -> str:
+    if objection := wiring.why_not_direct():
+        return f"a2a, since {objection}"
+    return "direct, if its self-test passes, which `dcp-cupy check` runs"
 
 
 def _probe(what: str, look: Callable[[], str], fix: str) -> Finding:
@@ -86,7 +128,7 @@ def _cuda() -> Iterator[Finding]:
     yield _probe(
         "GPUs", _gpus, "see the lines above; a GPU needs compute capability 7.0, and an NVRTC that knows it"
     )
-    yield _probe("peer access", _peer_access, "see the lines above")
+    yield _probe("peer access", lambda: _peer_access(this_machine()), f"install {extra}, with nvidia-ml-py")
     problem = compiler.why_not_writable()
     is_filled = os.path.isdir(compiler.cache_folder()) and any(os.scandir(compiler.cache_folder()))
     fix = "set DCP_CUPY_CACHE_DIR, or kernels compile at every start" if problem and not is_filled else None
@@ -138,13 +180,13 @@ def _gpus() -> str:
     return f"\n{'':15}".join(found)
 
 
-def _peer_access() -> str:
-    runtime = importlib.import_module("cupy").cuda.runtime
-    gpus = range(runtime.getDeviceCount())
-    if len(gpus) == 1:
-        return "not known: this rank sees one GPU; `dcp-cupy check` tries it"
-    cut = [f"{a}-{b}" for a in gpus for b in gpus if a < b and not runtime.deviceCanAccessPeer(a, b)]
-    return f'none between GPUs {", ".join(cut)}, where "auto" takes NCCL' if cut else "between all GPUs"
+def _peer_access(machine: Machine) -> str:
+    wiring = Wiring.of_visible_gpus(machine)
+    if len(wiring.places) == 1:
+        return "not known: this rank sees one GPU"
+    if machine.nvml is None:
+        raise RuntimeError('NVML does not load, so "auto" cannot know the links and takes NCCL')
+    return f"\n{'':15}".join([*wiring.describe(), f'on all of them "auto" takes {_choice(wiring)}'])
 
 
 def _family(text: str) -> str | None:

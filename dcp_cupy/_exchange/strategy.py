@@ -5,7 +5,8 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-from dcp_cupy._arrays import one_of
+from dcp_cupy._arrays import ceil_div, one_of
+from dcp_cupy._constants import BLOCK_THREADS
 from dcp_cupy._groups.context import Context
 from dcp_cupy._launches import LaunchList
 from dcp_cupy._messages import SymmetricBuffer
@@ -13,12 +14,24 @@ from dcp_cupy._messages import SymmetricBuffer
 STRATEGIES = ("auto", "direct", "a2a", "ag_rs", "all_reduce")
 # Past this many bytes sent by a rank, the link's bandwidth sets the time and not the launches.
 LARGE_BYTES = 16 << 20
+# A fence and a trip over the link lie between two rounds of "direct", where NCCL's copies are a pipeline.
+_MOST_ROUNDS = 8
+
+
+def why_no_direct(ctx: Context) -> str | None:
+    """None if "direct" works in this group. Where P2P was turned off, it does not try. Collective."""
+    transport = ctx.transport
+    if transport.can_have_peers and ctx.size == 1:
+        return None
+    if transport.wiring and transport.wiring.p2p_switch:
+        return transport.wiring.why_not_direct()
+    return None if transport.peer_buffer() else transport.no_peers_because
 
 
 def available(ctx: Context) -> list[str]:
     """The named strategies that work in this group. Collective."""
-    has_peers = ctx.transport.can_have_peers and (ctx.size == 1 or ctx.transport.peer_buffer() is not None)
-    return [name for name in STRATEGIES if name != "auto" and (has_peers or name != "direct")]
+    left_out = ("auto", "direct") if why_no_direct(ctx) else ("auto",)
+    return [name for name in STRATEGIES if name not in left_out]
 
 
 def check_strategy(ctx: Context, strategy: Any) -> None:
@@ -34,10 +47,16 @@ def choose(ctx: Context, strategy: str, nbytes: int, scatter: bool = True) -> tu
         raise ValueError(f'strategy "direct" is not available: {ctx.transport.no_peers_because}')
     if strategy != "auto":
         return strategy, "it was asked for"
-    if nbytes * (1 if scatter else ctx.size) > LARGE_BYTES:
-        return "a2a" if scatter else "all_reduce", "the exchange is over 16 MiB a rank"
-    if ctx.transport.peer_buffer() is None:
+    sent, for_large = nbytes * (1 if scatter else ctx.size), "a2a" if scatter else "all_reduce"
+    if sent > LARGE_BYTES:
+        return for_large, "the exchange is over 16 MiB a rank"
+    if objection := ctx.transport.wiring and ctx.transport.wiring.why_not_direct():
+        return "a2a", objection
+    if not (buffer := ctx.transport.peer_buffer()) or not buffer.peers:
         return "a2a", ctx.transport.no_peers_because
+    channels = buffer.peers.merge_channels
+    if ceil_div(sent // ctx.size, channels * BLOCK_THREADS * 16) > _MOST_ROUNDS:
+        return for_large, f"peer memory would take over {_MOST_ROUNDS} rounds on its {channels} channels"
     return "direct", "all ranks map each other's memory and passed the self-test"
 
 

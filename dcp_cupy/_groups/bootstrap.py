@@ -1,6 +1,5 @@
 """`init` and `connect`: groups of processes."""
 
-import os
 from typing import TYPE_CHECKING, Any
 
 from dcp_cupy._arrays import integer, one_of
@@ -12,6 +11,8 @@ from dcp_cupy._groups.context import Context
 from dcp_cupy._groups.cores import share_cores
 from dcp_cupy._groups.exit import hook_into_exit, keep
 from dcp_cupy._groups.group import Group, check_pool
+from dcp_cupy._groups.launchers import foreign_launcher
+from dcp_cupy._groups.machine import this_machine
 from dcp_cupy._groups.placement import place_on_gpu
 from dcp_cupy._groups.sockets import SocketTransport, read_id
 from dcp_cupy._groups.timeouts import check_timeout
@@ -57,7 +58,7 @@ def init(
         raise ValueError("comm is MPI.COMM_NULL: it has been freed, or this rank is not one of its members")
     if not isinstance(comm, MPI.Intracomm):
         raise TypeError(f"comm must be an mpi4py intracommunicator, got {type(comm).__name__}")
-    if problem := foreign_launcher(MPI.COMM_WORLD.size):
+    if problem := foreign_launcher(MPI.COMM_WORLD.size, wants_peers=size != 1 and comm != MPI.COMM_SELF):
         raise RuntimeError(problem)
     size = integer("size", comm.size if size is None else size, most=MAX_RANKS)
     if comm.size % size:
@@ -111,17 +112,6 @@ def _group(host: Transport, device: str, check: bool, memory_pool: Any) -> Group
     return Group(keep(Context(host, check, memory_pool)))
 
 
-def foreign_launcher(world_size: int) -> str | None:
-    """Under another MPI's launcher, every process believes that it is alone. Says if that has happened."""
-    for variable in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE"):
-        if world_size == 1 and os.environ.get(variable, "1") != "1":
-            return (
-                f"the launcher started {os.environ[variable]} ranks, but MPI sees 1: "
-                "use the mpiexec of the MPI library that mpi4py loads"
-            )
-    return None
-
-
 def _settle(
     world: Transport, device: str, size: int, check: bool, memory_pool: Any, *, may_move: bool
 ) -> str:
@@ -142,7 +132,9 @@ def _settle(
     if device == "auto" and world.rank == 0:
         announce(chosen)
     if chosen == "cuda":
-        place_on_gpu(world, may_move)
+        from cupy.cuda import runtime
+
+        runtime.setDevice(place_on_gpu(world, this_machine(), may_move))
     else:
         share_cores(world)
     return chosen

@@ -1,7 +1,6 @@
 """GPU collectives over NCCL, with peer memory through CUDA IPC."""
 
 import contextlib
-import socket
 import threading
 import warnings
 from collections.abc import Callable
@@ -11,11 +10,13 @@ import cupy
 from cupy.cuda import nccl, runtime
 
 from dcp_cupy._arrays import FLOAT32, Array
-from dcp_cupy._error_state import ErrorState
+from dcp_cupy._error_state import ErrorState, poll
 from dcp_cupy._errors import GroupError
+from dcp_cupy._groups.machine import Link, this_machine
 from dcp_cupy._groups.peers import CudaTransport, NoPeerMemoryError
 from dcp_cupy._groups.transport import Transport
 from dcp_cupy._groups.watchdog import Watchdog
+from dcp_cupy._groups.wiring import Wiring
 
 _CLOSE_SECONDS = 10.0  # every rank is closing by then, so only a live graph can hold NCCL up longer
 
@@ -43,6 +44,7 @@ class NcclTransport(CudaTransport):
     """Owns `host`, which carries the NCCL id and other host values."""
 
     name = "nccl"
+    wiring: Wiring
 
     def __init__(self, host: Transport) -> None:
         super().__init__(host.rank, host.size, host.errors)
@@ -52,6 +54,7 @@ class NcclTransport(CudaTransport):
         self._types: dict[Any, int] = {}
         self._watchdog: Watchdog | None = None
         self._calling = threading.Lock()  # held while a call uses the communicator
+        self.wiring = Wiring.of_ranks(host, this_machine(), runtime.getDevice())
         if self.size > 1:
             self._start()
 
@@ -72,15 +75,17 @@ class NcclTransport(CudaTransport):
             self.reduce_scatter(x, out[:1])
             self.all_reduce(x, out)
             self.all_to_all(x, out)
-            self.errors.wait(self._ops.idle, "starting NCCL")
+            poll(self._ops.idle, 2 * self.errors.timeout)  # its caller gives up first
 
+        # Every rank has just been heard, so none is to blame.
         try:
             connected = _finishes(connect, self.errors.timeout)
         except nccl.NcclError as error:
-            self.errors.fail(f"starting NCCL failed: {error} (NCCL_DEBUG=WARN shows why)")
+            self.errors.fail(f"starting NCCL failed: {error}. {self.wiring.why_nccl_may_fail()}")
         if not connected:
-            self.errors.mark_stuck("starting NCCL")
-            self.errors.check()
+            ErrorState.any_timed_out = True
+            late = f"starting NCCL did not finish in {self.errors.timeout:g} s"
+            self.errors.fail(f"{late}. {self.wiring.why_nccl_may_fail()}")
         self._watchdog = Watchdog(self.errors, self._abort)
 
     def _type(self, array: Array) -> int:
@@ -145,7 +150,7 @@ class NcclTransport(CudaTransport):
         return NcclTransport(self._host.fork(errors))
 
     def _map_peers(self, recv: Array) -> list[int]:
-        if len(set(self.share("peer set-up", socket.gethostname()))) > 1:
+        if Link.NETWORK in self.wiring.pairs():
             raise NoPeerMemoryError("the ranks are on several nodes")
         handles = self._on_every_rank("export its buffer", lambda: runtime.ipcGetMemHandle(recv.data.ptr))
         recv_buffers = []
@@ -158,6 +163,10 @@ class NcclTransport(CudaTransport):
 
         self._on_every_rank("map its peers' memory", open_handles)
         return [address + self.rank * recv.shape[1] for address in recv_buffers]
+
+    def _unmap_peers(self) -> None:
+        while self._mapped:
+            runtime.ipcCloseMemHandle(self._mapped.pop())
 
     def _on_every_rank(self, what: str, attempt: Callable[[], Any]) -> list[Any]:
         try:
@@ -173,8 +182,7 @@ class NcclTransport(CudaTransport):
         if self._watchdog:
             self._watchdog.stop()
         if self.errors.failure is None:
-            while self._mapped:
-                runtime.ipcCloseMemHandle(self._mapped.pop())
+            self._unmap_peers()
             # Importers let go before an owner frees.
             with contextlib.suppress(GroupError):
                 self.share("close", None)

@@ -2,11 +2,14 @@
 
 import abc
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dcp_cupy._arrays import Array, DType
 from dcp_cupy._error_state import ErrorState
 from dcp_cupy._messages import SymmetricBuffer
+
+if TYPE_CHECKING:
+    from dcp_cupy._groups.wiring import Wiring
 
 
 def mismatch(doings: Sequence[str]) -> str | None:
@@ -23,6 +26,7 @@ class Transport(abc.ABC):
     reduces_in_place = True  # whether `all_reduce` may have `x` itself as `out`
     can_have_peers = must_meet = False
     no_peers_because = "the CPU has no peer memory"
+    wiring: "Wiring | None" = None  # for processes on GPUs
 
     def __init__(self, rank: int, size: int, errors: ErrorState) -> None:
         self.rank, self.size, self.errors = rank, size, errors

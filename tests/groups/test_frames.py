@@ -73,7 +73,7 @@ def test_plain_data_arrives_as_it_was_sent(value):
 
 
 def test_a_tuple_arrives_as_a_list():
-    sight = Sight("node", [bytes(16), b"\xff" * 16], None)
+    sight = Sight(["00" * 16, "ff" * 16], 1, None)
     assert Sight(*received(encode(sight))) == sight
 
 

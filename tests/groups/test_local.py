@@ -12,7 +12,6 @@ import pytest
 import threadpoolctl
 
 import dcp_cupy as dcp
-from dcp_cupy._groups.placement import Sight, assign_gpus
 from dcp_cupy._ops import devices
 from tests.support.harness import host, module_of, put, run
 
@@ -112,15 +111,6 @@ def test_auto_never_hides_a_broken_gpu(driver, monkeypatch, status, message):
     monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.raises(RuntimeError, match=message):
         dcp.run_local(1, print)
-
-
-def test_gpus_go_by_local_rank_unless_the_host_has_placed_them():
-    four = list("abcd")
-    assert assign_gpus([Sight(host, four, None) for host in "xxyxy"]) == [0, 1, 0, 2, 1]
-    assert assign_gpus([Sight("x", four[:2], None)] * 3) == [0, 1, 0]
-    assert assign_gpus([Sight("x", four, 3), Sight("x", four, 2)]) == [3, 2]
-    assert assign_gpus([Sight("x", four, 2)] * 2) == [2, 2]
-    assert assign_gpus([Sight("x", [gpu], None) for gpu in four]) == [0] * 4
 
 
 @pytest.mark.gpu

@@ -19,6 +19,26 @@ def test_program(device, name, ranks):
     )
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "variables"),
+    [
+        ("forks_in_one_order", {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}),
+        ("one_host_id", {"NCCL_HOSTID": "the-users", "CUDA_VISIBLE_DEVICES": "0"}),
+    ],
+)
+def test_with_the_users_settings(name, variables):
+    result = mpiexec(2, "-m", "tests.support.mpi_program", name, "cuda", **variables)
+    assert_succeeded(result)
+    assert result.stdout.split().count("done") == 2
+
+
+def test_slurm_without_pmi_is_noticed_unless_the_tasks_are_to_be_alone():
+    program = "import dcp_cupy as dcp; dcp.init(size=1, device='cpu'); print('alone'); dcp.init(device='cpu')"
+    result = command(sys.executable, "-uc", program, SLURM_STEP_NUM_TASKS="8")
+    assert result.returncode and result.stdout == "alone\n" and "give srun --mpi=pmix" in result.stderr
+
+
 def test_a_launcher_from_another_mpi_is_noticed():
     program = "import os, dcp_cupy, mpi4py.MPI; os.environ['OMPI_COMM_WORLD_SIZE'] = '4'; "
     program += "dcp_cupy.init(device='cpu')"

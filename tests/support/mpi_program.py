@@ -82,6 +82,18 @@ def recorded(device, path):
         print(f"worst relative error {worst:.1e}")
 
 
+def forks_in_one_order(device):
+    with dcp.init(device=device) as group:
+        for strategy in ("direct", "a2a"):
+            replays.check_forks_overlap(group, strategy, may_differ=False)
+
+
+def one_host_id(device):
+    with pytest.raises(dcp.GroupError, match=r"starting NCCL .* a different NCCL_HOSTID each"):
+        dcp.init(device=device)
+    assert os.environ["NCCL_HOSTID"] == "the-users"
+
+
 def split(device):
     from mpi4py import MPI
 

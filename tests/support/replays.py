@@ -50,7 +50,7 @@ def check_replays_follow_the_plan(group, strategy, by_hand=False):
     return layer
 
 
-def check_forks_overlap(group, strategy):
+def check_forks_overlap(group, strategy, may_differ=True):
     """Two micro-batches on two streams, which the ranks start in opposite orders where they can."""
     import cupy
 
@@ -61,7 +61,8 @@ def check_forks_overlap(group, strategy):
             layer.step([length], [length])
             layer.capture(1)
             layer.replay([length], [1])
-    order = [0, 1] if group.rank % 2 == 0 or group.transport == "threads" or strategy != "direct" else [1, 0]
+    may_differ &= group.transport != "threads" and strategy == "direct"
+    order = [1, 0] if may_differ and group.rank % 2 else [0, 1]
     for i in order * 5:
         with streams[i]:
             layers[i].launch()

@@ -1,0 +1,88 @@
+"""The links between a group's GPUs, and what follows from them. Every rank comes to the same answers."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+from dcp_cupy._groups.machine import Link, Machine, Place
+from dcp_cupy._groups.placement import share_a_card, share_places
+from dcp_cupy._groups.transport import Transport
+
+
+class Wiring(NamedTuple):
+    places: Sequence[Place]  # by rank
+    links: Sequence[Sequence[Link]]  # between every two ranks
+    p2p_switch: str | None  # the setting by which a user has turned P2P off, on any rank
+
+    @classmethod
+    def of_ranks(cls, world: Transport, machine: Machine, gpu: int) -> Self:
+        """Collective."""
+        places = share_places(world, machine, gpu)
+        own = [int(machine.link(places[world.rank], other)) for other in places], _p2p_switch(machine)
+        rows, switches = zip(*world.share("comparing links", own), strict=True)
+        return cls(places, [list(map(Link, row)) for row in rows], next(filter(None, switches), None))
+
+    @classmethod
+    def of_visible_gpus(cls, machine: Machine) -> Self:
+        """As if each had a rank."""
+        gpus = machine.gpus()
+        return cls(gpus, [[machine.link(a, b) for b in gpus] for a in gpus], _p2p_switch(machine))
+
+    def pairs(self) -> dict[Link, list[tuple[int, int]]]:
+        """The pairs of ranks that each kind of link joins, from the best kind to the worst."""
+        found: dict[Link, list[tuple[int, int]]] = {link: [] for link in Link}
+        for a, b in itertools.combinations(range(len(self.places)), 2):
+            found[max(self.links[a][b], self.links[b][a])].append((a, b))
+        return {link: pairs for link, pairs in found.items() if pairs}
+
+    def describe(self) -> list[str]:
+        """A line for each kind of link. The commonest is not spelled out."""
+        pairs = self.pairs()
+        if not pairs:
+            return []
+        commonest = max(pairs, key=lambda link: len(pairs[link]))
+        del pairs[commonest]
+        lines = [f"{' '.join(f'{a}-{b}' for a, b in pairs[link])}: {link.in_words}" for link in pairs]
+        return [*lines, f"all {'other ' * bool(lines)}pairs: {commonest.in_words}"]
+
+    def why_not_direct(self) -> str | None:
+        """Why "auto" keeps off peer memory without trying it, if it does.
+
+        Over PCIe, ranks that all write to each other at once are no match for NCCL's rings unless they are
+        only two, and across host bridges P2P is slow where it works at all.
+        """
+        if self.p2p_switch:
+            return f"{self.p2p_switch} is set"
+        if not (pairs := self.pairs()):
+            return None
+        worst, gpus = max(pairs), len({place.uuid for place in self.places})
+        if worst == Link.PCIE and gpus > 2:
+            return f"{gpus} GPUs are joined by PCIe, where peer memory suits only 2"
+        if worst > Link.PCIE:
+            return "ranks {} and {} are joined by {}".format(*pairs[worst][0], worst.in_words)
+        return None
+
+    def why_nccl_may_fail(self) -> str:
+        """The likely causes of a failed start."""
+        pairs = self.pairs()
+        neighbours = [pair for link in pairs if Link.NVLINK <= link <= Link.UNKNOWN for pair in pairs[link]]
+        causes = {
+            "a task that sees only its own GPU may not reach its neighbours' memory, so let every task see "
+            "all GPUs of its node": any(self.places[i].visible == 1 for pair in neighbours for i in pair),
+            "P2P may be broken, as under ACS or an IOMMU, so try NCCL_P2P_DISABLE=1": (
+                neighbours and not self.p2p_switch
+            ),
+            "NCCL does not support MIG": any(place.is_mig for place in self.places),
+            "ranks on one GPU need a different NCCL_HOSTID each, from before anything in the process "
+            "starts NCCL": share_a_card(self.places),
+            "NCCL may have taken the wrong network, so set NCCL_SOCKET_IFNAME": Link.NETWORK in pairs,
+        }
+        likely = "; ".join(cause for cause, applies in causes.items() if applies)
+        return f"Likely causes: {likely}. " * bool(likely) + "NCCL_DEBUG=WARN shows more."
+
+
+def _p2p_switch(machine: Machine) -> str | None:
+    for name, values in ("NCCL_P2P_DISABLE", ["1"]), ("NCCL_P2P_LEVEL", ["0", "LOC"]):
+        if (value := machine.environ.get(name, "").strip()).upper() in values:
+            return f"{name}={value}"
+    return None
