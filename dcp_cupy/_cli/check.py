@@ -7,11 +7,11 @@ import numpy as np
 
 import dcp_cupy as dcp
 from dcp_cupy._arrays import Array
-from dcp_cupy._cli import common, layer_flags
+from dcp_cupy._cli import common, layer_flags, stress
 from dcp_cupy._cli.check_steps import CheckedStep, steps_for
 from dcp_cupy._cli.common import on_every_rank, say, say_setting, to_host, worst_of_ranks
 from dcp_cupy._cli.workload import Workload
-from dcp_cupy._exchange.strategy import available
+from dcp_cupy._exchange.strategy import available, why_no_direct
 from dcp_cupy._groups.group import context_of
 
 LIMITS = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 1e-5}
@@ -25,6 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     layer_flags.add_arguments(
         parser, q_heads=f"{_HEADS_PER_RANK} for each rank", kv_heads=str(_KV_HEADS), each_dtype=True
     )
+    parser.add_argument(
+        "--stress", type=common.positive, metavar="SECONDS",
+        help="then hammer the exchanges for this long, and print a report of the machine and the results",
+    )  # fmt: skip
 
 
 @on_every_rank
@@ -53,14 +57,15 @@ def run(group: dcp.Group, args: argparse.Namespace) -> int:
                 group,
                 f"{label}{error:9.1e}{limit:9.0e}{lse_error:11.1e}  {'ok' if right else 'MISMATCH'}",
             )
-    if context_of(group).transport.can_have_peers and "direct" not in available(context_of(group)):
-        say(group, f"\ndirect was left out: {context_of(group).transport.no_peers_because}")
+    if group.device == "cuda" and (reason := why_no_direct(context_of(group))):
+        say(group, f"\ndirect was left out: {reason}")
     if group.size == 1:
         say(group, f"\n{common.ONE_RANK}")
     if wrong:
         say(group, f"\nwrong steps: {', '.join(dict.fromkeys(wrong_steps))}")
     say(group, f"\nFAILED: {wrong} rows do not match float64" if wrong else "\nall rows match float64")
-    return 1 if wrong else 0
+    withstands = not args.stress or stress.run(group, args.stress)
+    return 1 if wrong or not withstands else 0
 
 
 def _errors(group: dcp.Group, load: Workload, strategy: str, steps: Sequence[CheckedStep]) -> Array:

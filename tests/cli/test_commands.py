@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from dcp_cupy._cli import _parser, doctor, main, warmup
+from dcp_cupy._groups.threads import CpuThreadTransport
 from dcp_cupy._ops.cpu import softmax
 from dcp_cupy._ops.cuda.tilings import SHARED_KIB, Device
 from tests.support.harness import assert_succeeded, command, mpiexec
@@ -31,6 +32,46 @@ def test_check_on_threads(device, capsys):
     assert main(["check", "--ranks", "3", "--device", device, "--dtype", "float16"]) == 0
     strategies = [row[0] for row in rows(capsys.readouterr().out, device, "threads")]
     assert strategies == ["direct"] * (device == "cuda") + ["a2a", "ag_rs", "all_reduce"]
+
+
+def stress_table(text):
+    rows = (line.split() for line in text.partition("exchanges  result")[2].splitlines())
+    return {row[0]: row[2] for row in rows if len(row) == 3 and row[1].isdecimal() and int(row[1]) >= 20}
+
+
+@pytest.mark.parametrize("launcher", ["mpiexec", "threads"])
+def test_stress(device, launcher):
+    check = "-m", "dcp_cupy", "check", "--device", device, "--dtype", "float16", "--stress", 2
+    result = mpiexec(2, *check) if launcher == "mpiexec" else command(sys.executable, *check, "--ranks", 3)
+    assert_succeeded(result)
+    print(result.stdout)
+    strategies = ["direct"] * (device == "cuda") + ["a2a", "ag_rs", "all_reduce"]
+    assert stress_table(result.stdout) == dict.fromkeys(strategies, "ok")
+    assert f'"auto"       {strategies[0]}, since' in result.stdout and "on Python 3" in result.stdout
+    assert ("\nlinks  " in result.stdout) == ((device, launcher) == ("cuda", "mpiexec"))
+
+
+def test_stress_notices_stale_words(monkeypatch, capsys):
+    real, last = CpuThreadTransport.all_to_all, {}
+
+    def stale(self, x, out):
+        real(self, x, out)
+        if self.rank == 1 and out.nbytes > 800_000:
+            word = out.reshape(-1).view("u4")[: 200 * 512 : 512]  # one of each token, since some are empty
+            word[...], last[0] = last.get(0, word), word.copy()
+
+    monkeypatch.setattr(CpuThreadTransport, "all_to_all", stale)
+    assert main(["check", "--ranks", "2", "--device", "cpu", "--dtype", "float32", "--stress", "1"]) == 1
+    said = capsys.readouterr().out
+    assert stress_table(said) == {"a2a": "WRONG", "ag_rs": "ok", "all_reduce": "ok"}
+    assert "rank 1, step 1: combine of 200 tokens" in said and "rank 0, step" not in said
+
+
+@pytest.mark.gpu
+def test_check_keeps_off_peer_memory_where_p2p_is_disabled():
+    result = mpiexec(2, "-m", "dcp_cupy", "check", "--dtype", "float16", NCCL_P2P_DISABLE="1")
+    assert_succeeded(result)
+    assert "direct was left out: NCCL_P2P_DISABLE=1 is set" in result.stdout
 
 
 def test_check_notices_a_wrong_lse(monkeypatch, capsys):
@@ -98,6 +139,7 @@ def test_doctor_reports_every_rank(device):
     for line in ("rank ", "  driver", "  CuPy", "  NVRTC", "  NCCL", "  MPI", "  GPUs", "  peer access"):
         assert result.stdout.count(f"\n{line}") + result.stdout.startswith(line) == 2, result.stdout
     assert device == "cpu" or result.stdout.count(", sm_") >= 2
+    assert device == "cpu" or re.search(r'all ranks\n.*  links .*  "auto" ', result.stdout, re.DOTALL)
 
 
 def test_doctor_says_how_to_fix_mpi(without_mpi4py, tmp_path):
