@@ -87,3 +87,12 @@ extern "C" __global__ void push_flag_wait(const uint4* from, uint4* const* buffe
     }
   }
 }
+
+// Waits, and then notes the GPU's clock in nanoseconds.
+extern "C" __global__ void stamp(long long* time, long long wait_ns) {
+  long long start, now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
+  do asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  while (now - start < wait_ns);
+  *time = now;
+}

@@ -10,6 +10,7 @@ from dcp_cupy._error_state import ErrorState
 from dcp_cupy._groups.context import Context
 from dcp_cupy._groups.peers import CudaTransport
 from dcp_cupy._ops import for_device
+from dcp_cupy._ops.cuda import memory
 
 
 class FreeWire(CudaTransport):
@@ -51,3 +52,8 @@ def looped_back(out: Any, lse: Any, size: int, strategy: str) -> Any:
         return out.mean(axis=1)
     weights = cupy.exp(lse - lse.max(axis=1, keepdims=True))
     return (out * weights[..., None]).sum(axis=1) / weights.sum(axis=1)[..., None]
+
+
+def in_host_memory(transport: CudaTransport, nbytes: int) -> Any:
+    """Stands in for `_allocate`, so that thread ranks exchange over PCIe."""
+    return memory.seen_from_device(memory.pinned_words(nbytes // 4)).data

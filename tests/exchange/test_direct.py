@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import dcp_cupy as dcp
+from dcp_cupy._constants import CONTROL_WORDS
 from tests.support.harness import ROOT, bits, host, put, run, wide
 from tests.support.scenario import Counting
 from tests.support.states import check_combine
@@ -26,9 +27,15 @@ def test_the_same_bits_as_a2a():
     assert len({tuple(check_combine(8, (9, 16, 200), "float16", "cuda", s)) for s in ("direct", "a2a")}) == 1
 
 
-def test_100000_replays_with_changing_data_lengths_and_pauses():
+@pytest.mark.parametrize("memory", ["device", "host"])
+def test_100000_replays_with_changing_data_lengths_and_pauses(memory, monkeypatch):
+    """Pinned host memory is across a real link, with its latency and its order of writes."""
     import cupy
 
+    from bench.wire import in_host_memory
+
+    if memory == "host":
+        monkeypatch.setattr("dcp_cupy._groups.peers.CudaTransport._allocate", in_host_memory)
     ranks, heads, dim, replays = 8, 16, 32, 100_000
     module = cupy.RawModule(code=(ROOT / "tests/support/stress.cu").read_text())
     prepare, verify = module.get_function("prepare"), module.get_function("verify")
@@ -47,6 +54,8 @@ def test_100000_replays_with_changing_data_lengths_and_pauses():
         # The sizes use different numbers of channels, so those count their rounds apart.
         graphs = [group.capture(lambda tokens=tokens: step(tokens)) for tokens in (1, 3, 10, 24)]
         group.synchronize()
+        recv = group._context.transport.peer_buffer().recv
+        assert bool(cupy.cuda.runtime.pointerGetAttributes(recv.data.ptr).hostPointer) == (memory == "host")
         everyone = group._context.transport.share(
             "graphs", ([g._recording._graph for g in graphs], cupy.cuda.get_current_stream())
         )
@@ -118,11 +127,13 @@ def test_a_topk_sends_little_and_leaves_the_buffer_vacant():
         scores = put(group, np.random.default_rng(group.rank).normal(size=(1, 9000)))
         dcp.global_topk(scores, [9000], 2048, group)
         buffer = group._context.transport.peer_buffer()
-        before = host(buffer.peers.control).sum()
+        before = host(buffer.peers.control[CONTROL_WORDS:]).sum()
         dcp.global_topk(scores, [9000], 2048, group)
         group.synchronize()
         group._context.transport.share("all have ended", None)
-        assert host(buffer.peers.control).sum() == before + 1 and set(bits(buffer.recv)) == {255}
+        assert host(buffer.peers.control[CONTROL_WORDS:]).sum() == before + 1 and set(bits(buffer.recv)) == {
+            255
+        }
 
     run(8, body, "cuda")
 
@@ -175,7 +186,7 @@ def test_auto_says_what_it_chose(caplog):
 
 
 def test_auto_falls_back_on_every_rank_if_one_fails_the_self_test(caplog, monkeypatch):
-    from dcp_cupy._groups import cuda_threads, peers
+    from dcp_cupy._groups import cuda_threads, peers, sm_budget
 
     real = cuda_threads.CudaThreadTransport._map_peers
 
@@ -190,7 +201,27 @@ def test_auto_falls_back_on_every_rank_if_one_fails_the_self_test(caplog, monkey
         assert (host(dcp.combine(*ones(group), group)) == 1).all()
         with pytest.raises(ValueError, match="not available: the peer memory self-test timed out"):
             dcp.combine(*ones(group), group, strategy="direct")
+        transport = group._context.transport
+        transport.share("both have given up", None)
+        assert (transport._recv, transport._recv_buffers, sm_budget._taken) == (None, [], levels)
 
+    levels = set(sm_budget._taken)
     with caplog.at_level(logging.INFO, "dcp_cupy"):
         run(2, body, "cuda")
     assert "chose a2a" in caplog.text
+
+
+def test_a_kernel_in_a_long_wait_gives_up_when_the_host_does():
+    def body(group):
+        partial, lse = ones(group, tokens=64)
+        graph = group.capture(lambda: dcp.combine(partial, lse, group, strategy="direct"))
+        group.synchronize()
+        if group.rank == 0:
+            start, out = time.monotonic(), graph._recording.launch()
+            time.sleep(0.1)
+            group._context.errors.stop_kernels()
+            assert np.isnan(wide(out)).all() and time.monotonic() - start < 10  # far from the deadline
+            with pytest.raises(dcp.GroupError, match="heard nothing from rank 1"):
+                group.synchronize()
+
+    run(2, body, "cuda", timeout=20)
