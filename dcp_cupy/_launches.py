@@ -62,17 +62,16 @@ class Slots:
 
     def as_refs(self, arguments: Sequence[Any]) -> Any:
         """All the arguments that were added, with a Ref in the place of each array."""
-        slots = iter(range(1, len(self.arrays)))
+        return self._as_ref(arguments, iter(range(1, len(self.arrays))))
 
-        def convert(value: Any) -> Any:
-            if isinstance(value, self.ops.ndarray):
-                slot = next(slots)
-                return value if value.dtype.hasobject else Ref.new(slot, *self.ops.layout_of(value, []))
-            if isinstance(value, list):
-                return [convert(each) for each in value]
-            return tuple(map(convert, value)) if isinstance(value, tuple) else value
-
-        return convert(arguments)
+    def _as_ref(self, value: Any, slots: Iterator[int]) -> Any:
+        if isinstance(value, self.ops.ndarray):
+            slot = next(slots)
+            return value if value.dtype.hasobject else Ref.new(slot, *self.ops.layout_of(value, []))
+        if not isinstance(value, (tuple, list)):
+            return value
+        refs = [self._as_ref(each, slots) for each in value]
+        return refs if isinstance(value, list) else tuple(refs)
 
     def resolve(self, values: Sequence[Any]) -> list[Any]:
         """The reverse: an array in the place of each Ref."""

@@ -1,6 +1,5 @@
 """A call on arrays like those of an earlier one repeats its launches. Nothing else about it may differ."""
 
-import gc
 import weakref
 
 import numpy as np
@@ -116,8 +115,7 @@ def test_nothing_of_the_callers_is_kept_alive(device, strategy):
         group.synchronize()
         references = [weakref.ref(each) for each in arrays]
         del arrays, layer.cache
-        gc.collect()
-        assert [reference() for reference in references] == [None] * 5
+        assert [reference() is None for reference in references] == [True] * 5  # without a collection too
 
     run(2, body, device)
 
