@@ -37,6 +37,8 @@ def run(group: dcp.Group, args: argparse.Namespace) -> int:
     specs = [layer_flags.spec_of(args, dtype, *heads) for dtype in args.dtype or LIMITS]
     loads = [Workload.of(args, spec, group.size, _TOPK) for spec in specs]
     say_setting(group)
+    if args.stress:
+        stress.say_machine(group)
     say(
         group,
         f"{'device':8}{'transport':11}{'strategy':12}{'dtype':10}"

@@ -133,22 +133,23 @@ def _hammer(traffic: _Traffic, strategy: str, seconds: float) -> tuple[int, list
     ]
 
 
-def _setting(group: dcp.Group) -> list[str]:
-    """What a reader of a bug report would ask first."""
+def say_machine(group: dcp.Group) -> None:
+    """What a reader of a bug report would ask first. It comes before anything that may fail."""
     ctx = context_of(group)
     variables = [f"{name}={value}" for name, value in os.environ.items() if name.startswith(_VARIABLES)]
     lines = [f"{what:13}{state}" for what, state in doctor.versions(group.device == "cuda")]
     lines += [f"{'variables':13}{' '.join(sorted(variables)) or 'none'}"]
     if wiring := ctx.transport.wiring:
         lines += doctor.describe_wiring(wiring)
-    return [*lines, "{:13}{}, since {}".format('"auto"', *choose(ctx, "auto", 0))]
+    say(group, "\n".join(lines))
+    say(group, "{:13}{}, since {}\n".format('"auto"', *choose(ctx, "auto", 0)))
 
 
 def run(group: dcp.Group, seconds: float) -> bool:
     """Divides the time among the strategies, and returns whether all results were right."""
     ctx, traffic, failures = context_of(group), _Traffic(group), 0
     strategies = available(ctx)
-    say(group, "\n".join(["", f"stress for {seconds:g} s", *_setting(group), ""]))
+    say(group, f"\nstress for {seconds:g} s\n")
     say(group, f"{'strategy':12}{'exchanges':>10}  result")
     for strategy in strategies:
         try:

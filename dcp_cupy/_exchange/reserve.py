@@ -6,7 +6,7 @@ from dcp_cupy._arena import footprint
 from dcp_cupy._arrays import DType, data_type, integer
 from dcp_cupy._exchange.heads import scratch_for_gather
 from dcp_cupy._exchange.merge import Job, scratch_bytes
-from dcp_cupy._exchange.strategy import available
+from dcp_cupy._exchange.strategy import STRATEGIES
 from dcp_cupy._groups.context import Context
 from dcp_cupy._groups.group import Group, context_of
 
@@ -21,7 +21,9 @@ def reserve(group: Group, *, max_tokens: int, heads: int, q_dim: int, v_dim: int
     q_dim, v_dim, dtype = integer("q_dim", q_dim), integer("v_dim", v_dim), data_type("dtype", dtype)
     load_kernels(ctx, dtype)
     job = Job(ctx.size, max_tokens, heads, v_dim, dtype, scatter=True, splits=False)
-    needs = [merge_bytes(ctx, strategy, job) for strategy in available(ctx)]  # which sets up peer memory
+    if ctx.size > 1:  # "direct" may be asked for even where "auto" avoids it, and it needs no scratch
+        ctx.transport.peer_buffer()
+    needs = [merge_bytes(ctx, strategy, job) for strategy in STRATEGIES if strategy != "direct"]
     if heads % ctx.size == 0:
         needs.append(footprint(scratch_for_gather(ctx.size, (max_tokens, heads // ctx.size, q_dim), dtype)))
     ctx.arena._reserve(max(needs), max_tokens=max_tokens, heads=heads, q_dim=q_dim, v_dim=v_dim)

@@ -8,6 +8,7 @@ from typing import Any
 from dcp_cupy._arrays import ceil_div, one_of
 from dcp_cupy._constants import BLOCK_THREADS
 from dcp_cupy._groups.context import Context
+from dcp_cupy._groups.machine import Link
 from dcp_cupy._launches import LaunchList
 from dcp_cupy._messages import SymmetricBuffer
 
@@ -16,6 +17,7 @@ STRATEGIES = ("auto", "direct", "a2a", "ag_rs", "all_reduce")
 LARGE_BYTES = 16 << 20
 # A fence and a trip over the link lie between two rounds of "direct", where NCCL's copies are a pipeline.
 _MOST_ROUNDS = 8
+_SHOW_THE_LINKS = "Install nvidia-ml-py, and let every rank see all GPUs of its node."
 
 
 def why_no_direct(ctx: Context) -> str | None:
@@ -64,6 +66,8 @@ def resolve(ctx: Context, strategy: str, nbytes: int, scatter: bool = True) -> s
     """As `choose`, but it logs the reason."""
     chosen, why = choose(ctx, strategy, nbytes, scatter)
     if strategy == "auto" and ctx.size > 1 and ctx.rank == 0:
+        if Link.UNKNOWN.in_words in why:
+            ctx.log_once(f'strategy="auto" may be slower than it could be, since {why}. {_SHOW_THE_LINKS}')
         ctx.log_once(f'strategy="auto" chose {chosen} over {ctx.transport.name}: {why}', logging.INFO)
     return chosen
 

@@ -1,12 +1,14 @@
-"""Asks the driver and NVML about this node's GPUs. Tests put a described machine in their place."""
+"""Asks the driver, NVML and NCCL's settings about this node. Tests put a described machine in their place."""
 
+import contextlib
 import enum
 import functools
 import importlib
 import os
 import socket
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 
@@ -48,6 +50,15 @@ class Machine:
     environ: MutableMapping[str, str]
     driver: Any  # cuda.bindings.driver, after cuInit
     import_nvml: Callable[[], Any]
+    nccl_files: Sequence[Path] = ()
+
+    def nccl_setting(self, name: str) -> str | None:
+        """As NCCL reads it: from the environment, or else from the first of its files that has it."""
+        lines = [f"{name}={self.environ[name]}"] if name in self.environ else []
+        for path in self.nccl_files:
+            with contextlib.suppress(OSError):
+                lines += path.read_text(errors="replace").splitlines()
+        return next((x.partition("=")[2].strip() for x in lines if x.startswith(f"{name}=")), None)
 
     def _ask(self, function: str, *arguments: Any) -> Any:
         status, answer = getattr(self.driver, function)(*arguments)
@@ -119,4 +130,6 @@ def _text(buffer: bytes) -> str:
 def this_machine() -> Machine:
     from cuda.bindings import driver
 
-    return Machine(socket.gethostname(), os.environ, driver, lambda: importlib.import_module("pynvml"))
+    own_file = os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")
+    files = Path(own_file), Path("/etc/nccl.conf")
+    return Machine(socket.gethostname(), os.environ, driver, lambda: importlib.import_module("pynvml"), files)

@@ -102,6 +102,8 @@ class NcclTransport(CudaTransport):
             try:
                 collective(self._comm, *arguments, stream.ptr)
             except nccl.NcclError as error:
+                if not self._watchdog:  # NCCL is still starting, and `_start` knows likely causes
+                    raise
                 self.errors.fail(f"NCCL failed in {self.errors.operation}: {error}")
         if self._watchdog:
             self._watchdog.mark(stream)

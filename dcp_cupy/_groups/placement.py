@@ -11,6 +11,7 @@ from dcp_cupy._groups.machine import Machine, Place
 from dcp_cupy._groups.transport import Transport
 from dcp_cupy._ops.devices import SHARED_GPU_WARNING
 
+_OUR_HOST_ID = "dcp_cupy-"
 _MIG_WARNING = "several ranks are on MIG instances of one GPU, so NCCL goes over sockets, which is slow"
 
 
@@ -81,7 +82,9 @@ def place_on_gpu(world: Transport, machine: Machine, may_move: bool) -> int:
     elif world.rank == 0 and share_a_card(places):
         warnings.warn(_MIG_WARNING, stacklevel=4)
     for name, value in _nccl_settings(places, machine.host).items():
-        machine.environ.setdefault(name, value)
+        given = machine.nccl_setting(name)
+        if given is None or given.startswith(_OUR_HOST_ID):  # a parent process may have left its own
+            machine.environ[name] = value
     return gpu
 
 
@@ -93,7 +96,8 @@ def _nccl_settings(places: Sequence[Place], host: str) -> dict[str, str]:
     }
     # NCCL refuses two ranks on one GPU, unless it takes them for separate hosts joined by sockets.
     if share_a_card(places):
-        settings |= {"NCCL_HOSTID": f"{host}-{os.getpid()}", "NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1"}
+        settings["NCCL_HOSTID"] = f"{_OUR_HOST_ID}{host}-{os.getpid()}"
+        settings |= {"NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1"}
         if len({place.host for place in places}) == 1:
             settings["NCCL_SOCKET_IFNAME"] = "lo"
     return settings

@@ -18,7 +18,8 @@ class Wiring(NamedTuple):
     def of_ranks(cls, world: Transport, machine: Machine, gpu: int) -> Self:
         """Collective."""
         places = share_places(world, machine, gpu)
-        own = [int(machine.link(places[world.rank], other)) for other in places], _p2p_switch(machine)
+        links = [machine.link(places[world.rank], other) for other in places]
+        own = list(map(int, links)), _p2p_switch(machine, max(links))
         rows, switches = zip(*world.share("comparing links", own), strict=True)
         return cls(places, [list(map(Link, row)) for row in rows], next(filter(None, switches), None))
 
@@ -26,7 +27,8 @@ class Wiring(NamedTuple):
     def of_visible_gpus(cls, machine: Machine) -> Self:
         """As if each had a rank."""
         gpus = machine.gpus()
-        return cls(gpus, [[machine.link(a, b) for b in gpus] for a in gpus], _p2p_switch(machine))
+        links = [[machine.link(a, b) for b in gpus] for a in gpus]
+        return cls(gpus, links, _p2p_switch(machine, max(map(max, links))))
 
     def pairs(self) -> dict[Link, list[tuple[int, int]]]:
         """The pairs of ranks that each kind of link joins, from the best kind to the worst."""
@@ -81,8 +83,10 @@ class Wiring(NamedTuple):
         return f"Likely causes: {likely}. " * bool(likely) + "NCCL_DEBUG=WARN shows more."
 
 
-def _p2p_switch(machine: Machine) -> str | None:
-    for name, values in ("NCCL_P2P_DISABLE", ["1"]), ("NCCL_P2P_LEVEL", ["0", "LOC"]):
-        if (value := machine.environ.get(name, "").strip()).upper() in values:
+def _p2p_switch(machine: Machine, worst: Link) -> str | None:
+    """A level that stops short of the host bridge is taken to rule out all of PCIe."""
+    levels = ["LOC", "0"] + ["NVL", "PIX", "PXB", "1", "2"] * (worst > Link.NVLINK)
+    for name, values in ("NCCL_P2P_DISABLE", ["1"]), ("NCCL_P2P_LEVEL", levels):
+        if (value := machine.nccl_setting(name) or "").upper() in values:
             return f"{name}={value}"
     return None

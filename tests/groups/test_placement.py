@@ -84,6 +84,24 @@ def test_nothing_that_the_user_set_is_changed():
     assert placed(processes) == [0, 0] and nccl_settings(processes[0]) == dict.fromkeys(names, "the user's")
 
 
+def test_nor_is_what_they_set_in_a_file(tmp_path):
+    files = tmp_path / "missing", tmp_path / "nccl.conf"
+    files[1].write_bytes(
+        b"# NCCL_LAUNCH_ORDER_IMPLICIT=0\r\nNCCL_RUNTIME_CONNECT=1\r\nNCCL_P2P_DISABLE=1\r\n"
+    )
+    processes = [each._replace(nccl_files=files) for each in launched(NODE, range(2))]
+    assert start(processes, lambda ctx, _: ctx.transport.wiring.p2p_switch) == ["NCCL_P2P_DISABLE=1"] * 2
+    assert nccl_settings(processes[0]) == {"NCCL_LAUNCH_ORDER_IMPLICIT": "1"}
+
+
+def test_a_child_process_does_not_keep_the_host_id_of_its_parent(monkeypatch):
+    placed(processes := launched(Node(cards=1), range(2)))
+    inherited = processes[0].environ["NCCL_HOSTID"]
+    monkeypatch.setattr("os.getpid", lambda: -1)
+    placed(processes)
+    assert processes[0].environ["NCCL_HOSTID"] != inherited
+
+
 @st.composite
 def sights(draw):
     gpus = draw(st.lists(st.sampled_from("abcde"), min_size=1, unique=True))

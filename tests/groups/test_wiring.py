@@ -5,7 +5,7 @@ import pytest
 from dcp_cupy._arrays import BFLOAT16
 from dcp_cupy._cli import doctor
 from dcp_cupy._exchange.merge import Job, scratch_bytes
-from dcp_cupy._exchange.strategy import available, choose
+from dcp_cupy._exchange.strategy import available, choose, resolve
 from dcp_cupy._groups.machine import Link, this_machine
 from tests.support.machines import Node, Process, launched, start
 
@@ -41,6 +41,8 @@ MACHINES = {
     ),
     "P2P not disabled": (lambda: launched(NVSWITCH, range(2), NCCL_P2P_DISABLE="0"), None, ["P2P"]),
     "a P2P level of none": (lambda: launched(NVSWITCH, range(2), NCCL_P2P_LEVEL="LOC"), "LEVEL=LOC", []),
+    "P2P only over NVLink": (lambda: launched(NVSWITCH, range(2), NCCL_P2P_LEVEL="NVL"), None, ["P2P"]),
+    "the same on PCIe": (lambda: launched(PCIE, range(2), NCCL_P2P_LEVEL="NVL"), "LEVEL=NVL", []),
     "two nodes": (
         lambda: launched(NVSWITCH, range(4)) + launched(Node("other"), range(4)),
         "ranks 0 and 4 are joined by the network",
@@ -87,6 +89,13 @@ def test_a_failed_nccl_start_names_the_causes_that_fit(name):
     said = same_on_all_ranks(processes(), lambda ctx: ctx.transport.wiring.why_nccl_may_fail())
     causes = "only its own GPU", "P2P", "MIG", "NCCL_HOSTID", "NCCL_SOCKET_IFNAME"
     assert [cause for cause in causes if cause in said] == expected and "NCCL_DEBUG" in said
+
+
+@pytest.mark.parametrize("has_nvml", [True, False])
+def test_only_links_that_are_not_known_get_a_warning(has_nvml, caplog):
+    processes = [each._replace(has_nvml=has_nvml) for each in launched(PCIE, range(4))]
+    assert same_on_all_ranks(processes, lambda ctx: [resolve(ctx, "auto", n) for n in (0, 9)]) == ["a2a"] * 2
+    assert ["Install nvidia-ml-py" in each for each in caplog.messages] == [True] * (not has_nvml)
 
 
 def test_direct_can_still_be_asked_for_but_is_not_offered_where_p2p_is_off():

@@ -38,12 +38,14 @@ class Process(NamedTuple):
     container: str | None = None  # its host name
     has_cgroup: bool = False  # whether NVML too sees only the visible GPUs
     has_nvml: bool = True
+    nccl_files: tuple = ()
 
     def gpu(self, index):
         return index if self.visible is None else self.visible[index]
 
     def machine(self):
-        return Machine(self.container or self.node.name, self.environ, _driver(self), lambda: _nvml(self))
+        host = self.container or self.node.name
+        return Machine(host, self.environ, _driver(self), lambda: _nvml(self), self.nccl_files)
 
 
 def _padded(text, length):
