@@ -16,12 +16,26 @@ __device__ inline unsigned value_matrices(const TileType& tile, int first, int s
   return tile.at(first, threadIdx.x % 16, 2 * step + threadIdx.x % 32 / 16);
 }
 
+// Calls `use(i, matrices)` on what `load(i, matrices)` has read AHEAD turns before.
+template <int COUNT, int AHEAD, class Load, class Use>
+__device__ inline void read_ahead(Load load, Use use) {
+  unsigned held[AHEAD + 1][4];
+#pragma unroll
+  for (int i = 0; i < COUNT + AHEAD; ++i) {
+    if (i < COUNT) load(i, held[i % (AHEAD + 1)]);
+    if (i >= AHEAD) use(i - AHEAD, held[(i - AHEAD) % (AHEAD + 1)]);
+  }
+}
+
 // TEAM neighbouring warps have the same rows, and take the steps of 16 columns in turn.
 template <int TEAM>
 struct ElemProducts {
   using Operand = Elem;
   static constexpr int PACKED = 1;  // values in 16 bits
   static constexpr int OWN_QK = ceil_div(QK_STEPS, TEAM), OWN_V = ceil_div(V_STEPS, TEAM);
+  // With registers to spare, the compiler reads ahead by itself. A team has none, and would wait for each
+  // read.
+  static constexpr int AHEAD = TEAM > 1 ? 2 : 0;
   unsigned q[OWN_QK][4];
   float out[2 * OWN_V][4] = {};
 
@@ -36,28 +50,29 @@ struct ElemProducts {
 
   template <int N, class TileType>
   __device__ void qk(const TileType& keys, int first, float (&dots)[N][4]) const {
-#pragma unroll
-    for (int i = 0; i < OWN_QK; ++i) {
-#pragma unroll
-      for (int n = 0; n < N && step(i) < QK_STEPS; n += 2) {
-        unsigned k[4];
-        ldmatrix(k, key_matrices(keys, first + 8 * n, step(i)));
-        mma_16x8x16<Elem>(dots[n], q[i], k[0], k[1]);
-        mma_16x8x16<Elem>(dots[n + 1], q[i], k[2], k[3]);
-      }
-    }
+    const auto exists = [](int i) { return step(2 * i / N) < QK_STEPS; };
+    read_ahead<OWN_QK * N / 2, AHEAD>(
+        [&](int i, unsigned (&k)[4]) {
+          if (exists(i)) ldmatrix(k, key_matrices(keys, first + 2 * i % N * 8, step(2 * i / N)));
+        },
+        [&](int i, unsigned (&k)[4]) {
+          if (!exists(i)) return;
+          mma_16x8x16<Elem>(dots[2 * i % N], q[2 * i / N], k[0], k[1]);
+          mma_16x8x16<Elem>(dots[2 * i % N + 1], q[2 * i / N], k[2], k[3]);
+        });
   }
 
   template <class TileType>
   __device__ void pv(const TileType& values, int first, const unsigned (&weights)[4]) {
-#pragma unroll
-    for (int i = 0; i < OWN_V; ++i) {
-      if (step(i) >= V_STEPS) continue;
-      unsigned v[4];
-      ldmatrix_trans(v, value_matrices(values, first, step(i)));
-      mma_16x8x16<Elem>(out[2 * i], weights, v[0], v[1]);
-      mma_16x8x16<Elem>(out[2 * i + 1], weights, v[2], v[3]);
-    }
+    read_ahead<OWN_V, AHEAD>(
+        [&](int i, unsigned (&v)[4]) {
+          if (step(i) < V_STEPS) ldmatrix_trans(v, value_matrices(values, first, step(i)));
+        },
+        [&](int i, unsigned (&v)[4]) {
+          if (step(i) >= V_STEPS) return;
+          mma_16x8x16<Elem>(out[2 * i], weights, v[0], v[1]);
+          mma_16x8x16<Elem>(out[2 * i + 1], weights, v[2], v[3]);
+        });
   }
 
   // This lane's pair n of neighbouring outputs in a row, and the first one's column.

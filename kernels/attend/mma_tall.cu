@@ -81,11 +81,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const bool has_rows = first_row < split.rows;
     // Two warps share a tensor core. Out of step, one's products run under the other's copies and softmax.
     const bool copies_late = TEAM_WARPS == 1 && warp >= 4 && has_rows;
-    // MLA leaves no register to hold the row in, and a spill would be read back behind the tile's copies.
-    const auto find = [&](int tile) {
-      const int row = thread_index() / 32 * COPIED_ROWS + thread_index() % COPIED_ROWS;
-      return paged.find(tiles.key(tile) + row % TILE_KEYS);
-    };
+    const int copied_row = (warp * COPIED_ROWS + lane % COPIED_ROWS) % TILE_KEYS;
+    const auto find = [&](int tile) { return paged.find(tiles.key(tile) + copied_row); };
     const auto start_tile = [&](int tile, int2 found) {
       if (tile < tiles.count) {
         const char *from = paged.row(part, found), *scales = scales_of(paged, found);
