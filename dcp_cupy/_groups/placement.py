@@ -90,10 +90,7 @@ def place_on_gpu(world: Transport, machine: Machine, may_move: bool) -> int:
 
 def _nccl_settings(places: Sequence[Place], host: str) -> dict[str, str]:
     """NCCL reads them once in a process, so they are made even if this group does not need them."""
-    settings = {
-        "NCCL_LAUNCH_ORDER_IMPLICIT": "1",  # or a group and its fork may deadlock when both are in flight
-        "NCCL_RUNTIME_CONNECT": "0",  # or the first large message connects, with no time limit
-    }
+    settings = {"NCCL_RUNTIME_CONNECT": "0"}  # or the first large message connects, with no time limit
     # NCCL refuses two ranks on one GPU, unless it takes them for separate hosts joined by sockets.
     if share_a_card(places):
         settings["NCCL_HOSTID"] = f"{_OUR_HOST_ID}{host}-{os.getpid()}"

@@ -12,7 +12,7 @@ from dcp_cupy._groups.placement import Sight, assign_gpus
 from tests.support.machines import Node, Process, launched, start
 
 NODE, EIGHT = Node(), list(range(8))
-FOR_EVERY_GROUP = {"NCCL_LAUNCH_ORDER_IMPLICIT": "1", "NCCL_RUNTIME_CONNECT": "0"}
+FOR_EVERY_GROUP = {"NCCL_RUNTIME_CONNECT": "0"}
 
 
 def placed(processes):
@@ -86,12 +86,10 @@ def test_nothing_that_the_user_set_is_changed():
 
 def test_nor_is_what_they_set_in_a_file(tmp_path):
     files = tmp_path / "missing", tmp_path / "nccl.conf"
-    files[1].write_bytes(
-        b"# NCCL_LAUNCH_ORDER_IMPLICIT=0\r\nNCCL_RUNTIME_CONNECT=1\r\nNCCL_P2P_DISABLE=1\r\n"
-    )
+    files[1].write_bytes(b"# NCCL_P2P_DISABLE=0\r\nNCCL_RUNTIME_CONNECT=1\r\nNCCL_P2P_DISABLE=1\r\n")
     processes = [each._replace(nccl_files=files) for each in launched(NODE, range(2))]
     assert start(processes, lambda ctx, _: ctx.transport.wiring.p2p_switch) == ["NCCL_P2P_DISABLE=1"] * 2
-    assert nccl_settings(processes[0]) == {"NCCL_LAUNCH_ORDER_IMPLICIT": "1"}
+    assert not nccl_settings(processes[0])
 
 
 def test_a_child_process_does_not_keep_the_host_id_of_its_parent(monkeypatch):

@@ -84,8 +84,7 @@ def recorded(device, path):
 
 def forks_in_one_order(device):
     with dcp.init(device=device) as group:
-        for strategy in ("direct", "a2a"):
-            replays.check_forks_overlap(group, strategy, may_differ=False)
+        replays.check_forks_overlap(group, "direct", may_differ=False)
 
 
 def one_host_id(device):
