@@ -39,7 +39,7 @@ def assert_reported(result, message, timeout):
 def test_at_start_up(device, fault, tmp_path):
     result = failed_job(tmp_path, "at_start_up", device, fault)
     if fault == "stalls":
-        assert_reported(result, "(NCCL id|all_reduce) did not finish in 5 s", 5)
+        assert_reported(result, "(comparing GPUs|all_reduce) did not finish in 5 s", 5)
 
 
 @pytest.mark.parametrize("fault", ["raises", "is killed", "is interrupted"])

@@ -47,7 +47,7 @@ def report(wait):
 
 
 def at_start_up(device, fault):
-    """Rank 0 would be the one to share NCCL's id."""
+    """Rank 0 fails just before the ranks start NCCL."""
     from mpi4py import MPI
 
     from dcp_cupy._groups import bootstrap
