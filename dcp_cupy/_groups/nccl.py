@@ -152,7 +152,7 @@ class NcclTransport(CudaTransport):
         return NcclTransport(self._host.fork(errors))
 
     def _map_peers(self, recv: Array) -> list[int]:
-        if Link.NETWORK in self.wiring.pairs():
+        if Link.NETWORK in self.wiring.pairs:
             raise NoPeerMemoryError("the ranks are on several nodes")
         handles = self._on_every_rank("export its buffer", lambda: runtime.ipcGetMemHandle(recv.data.ptr))
         recv_buffers = []

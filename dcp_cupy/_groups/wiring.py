@@ -8,10 +8,12 @@ from dcp_cupy._groups.machine import Link, Machine, Place
 from dcp_cupy._groups.placement import share_a_card, share_places
 from dcp_cupy._groups.transport import Transport
 
+Pairs = dict[Link, list[tuple[int, int]]]  # the ranks that each kind of link joins, from the best kind on
+
 
 class Wiring(NamedTuple):
     places: Sequence[Place]  # by rank
-    links: Sequence[Sequence[Link]]  # between every two ranks
+    pairs: Pairs
     p2p_switch: str | None  # the setting by which a user has turned P2P off, on any rank
 
     @classmethod
@@ -21,30 +23,22 @@ class Wiring(NamedTuple):
         links = [machine.link(places[world.rank], other) for other in places]
         own = list(map(int, links)), _p2p_switch(machine, max(links))
         rows, switches = zip(*world.share("comparing links", own), strict=True)
-        return cls(places, [list(map(Link, row)) for row in rows], next(filter(None, switches), None))
+        return cls(places, _pairs(rows), next(filter(None, switches), None))
 
     @classmethod
     def of_visible_gpus(cls, machine: Machine) -> Self:
         """As if each had a rank."""
         gpus = machine.gpus()
         links = [[machine.link(a, b) for b in gpus] for a in gpus]
-        return cls(gpus, links, _p2p_switch(machine, max(map(max, links))))
-
-    def pairs(self) -> dict[Link, list[tuple[int, int]]]:
-        """The pairs of ranks that each kind of link joins, from the best kind to the worst."""
-        found: dict[Link, list[tuple[int, int]]] = {link: [] for link in Link}
-        for a, b in itertools.combinations(range(len(self.places)), 2):
-            found[max(self.links[a][b], self.links[b][a])].append((a, b))
-        return {link: pairs for link, pairs in found.items() if pairs}
+        return cls(gpus, _pairs(links), _p2p_switch(machine, max(map(max, links))))
 
     def describe(self) -> list[str]:
         """A line for each kind of link. The commonest is not spelled out."""
-        pairs = self.pairs()
-        if not pairs:
+        if not (pairs := self.pairs):
             return []
         commonest = max(pairs, key=lambda link: len(pairs[link]))
-        del pairs[commonest]
-        lines = [f"{' '.join(f'{a}-{b}' for a, b in pairs[link])}: {link.in_words}" for link in pairs]
+        others = [link for link in pairs if link != commonest]
+        lines = [f"{' '.join(f'{a}-{b}' for a, b in pairs[link])}: {link.in_words}" for link in others]
         return [*lines, f"all {'other ' * bool(lines)}pairs: {commonest.in_words}"]
 
     def why_not_direct(self) -> str | None:
@@ -55,7 +49,7 @@ class Wiring(NamedTuple):
         """
         if self.p2p_switch:
             return f"{self.p2p_switch} is set"
-        if not (pairs := self.pairs()):
+        if not (pairs := self.pairs):
             return None
         worst, gpus = max(pairs), len({place.uuid for place in self.places})
         if worst == Link.PCIE and gpus > 2:
@@ -66,7 +60,7 @@ class Wiring(NamedTuple):
 
     def why_nccl_may_fail(self) -> str:
         """The likely causes of a failed start."""
-        pairs = self.pairs()
+        pairs = self.pairs
         neighbours = [pair for link in pairs if Link.NVLINK <= link <= Link.UNKNOWN for pair in pairs[link]]
         causes = {
             "a task that sees only its own GPU may not reach its neighbours' memory, so let every task see "
@@ -81,6 +75,14 @@ class Wiring(NamedTuple):
         }
         likely = "; ".join(cause for cause, applies in causes.items() if applies)
         return f"Likely causes: {likely}. " * bool(likely) + "NCCL_DEBUG=WARN shows more."
+
+
+def _pairs(links: Sequence[Sequence[int]]) -> Pairs:
+    """`links[a][b]` is what rank a sees of rank b. The worse of a pair's two views counts."""
+    found: Pairs = {link: [] for link in Link}
+    for a, b in itertools.combinations(range(len(links)), 2):
+        found[Link(max(links[a][b], links[b][a]))].append((a, b))
+    return {link: pairs for link, pairs in found.items() if pairs}
 
 
 def _p2p_switch(machine: Machine, worst: Link) -> str | None:
