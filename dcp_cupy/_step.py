@@ -156,12 +156,14 @@ class Step:
         masks = self.masks and self.masks.rows(slice(first, first + count))
         return Step(self.seq_lens - self.q_lens + upto, upto - before, self.key_counts, masks)
 
-    def own_tokens(self, g: Geometry) -> tuple[Array, Array, Array]:
-        """The row, the request and the local index of each new token that this rank owns."""
-        request = np.arange(len(self.store_lens)).repeat(self.store_lens)
-        position = np.arange(self.stores) + (self.seq_lens - self.store_ends)[request]
-        (rows,) = (g.layout.owner(position) == g.rank).nonzero()
-        return rows, request[rows], local_lens(g.layout, position[rows], g.rank)
+    def own_tokens(self, g: Geometry, keys: Array) -> tuple[Array, Array]:
+        """The request and the local index of each new token on this rank, whose local lengths are `keys`."""
+        counts = keys - local_lens(g.layout, self.seq_lens - self.store_lens, g.rank)
+        (request,) = counts.nonzero()
+        if largest(counts) <= 1:  # as in every decode step
+            return request, keys[request] - 1
+        request = request.repeat(counts[request])
+        return request, (keys - counts.cumsum())[request] + np.arange(len(request))
 
     def context(self, scoring: Scoring) -> tuple[Array, Array]:
         """The first position that any of a request's queries sees, and how many lie up to the last."""

@@ -19,7 +19,7 @@ def checked_ids(g: Geometry, step: Step, table: Array, width: int) -> Array:
     """
     keys = local_lens(g.layout, step.seq_lens, g.rank)
     counts = (keys + (g.page_size - 1)) // g.page_size
-    if table.size > _SMALL and table.size > 8 * counts.sum():
+    if table.size > _SMALL and table.size > 8 * np.add.reduce(counts):
         starts = step.table_starts = np.concatenate([[0], counts.cumsum()])
         ids = flat = _packed(table, starts, counts)
     else:
@@ -27,13 +27,14 @@ def checked_ids(g: Geometry, step: Step, table: Array, width: int) -> Array:
         dense = table if table.flags.c_contiguous else np.ascontiguousarray(ids)
         flat, starts = dense.reshape(-1), row_starts(*dense.shape)
     step.top_page = _top_page(flat, starts, *_columns_in_use(g, step, keys, counts))
-    _, request, key = step.own_tokens(g)
+    request, key = step.own_tokens(g, keys)
     if len(key):
         column, slot = np.divmod(key, g.page_size)
         page = table[request, column]
-        _check_slots(g, wide := page.astype(np.int64), slot)
+        if len(key) > 1:
+            _check_slots(g, page.astype(np.int64), slot)
         if not _occur_once(ids, request, page):
-            step.overwrite = _overwrite(g, step, flat, starts, request, wide, slot)
+            step.overwrite = _overwrite(g, step, flat, starts, request, page.astype(np.int64), slot)
     return ids
 
 
@@ -62,10 +63,10 @@ def _keys_seen(g: Geometry, step: Step) -> tuple[Array, Array, Array]:
 
 
 def _columns_in_use(g: Geometry, step: Step, keys: Array, counts: Array) -> tuple[Array, Array, Array]:
-    """Runs of columns, (request, first, end), in the table's order and apart from each other."""
+    """Runs of columns, (request, first or None for 0, end), which are apart and in the table's order."""
     if g.scoring.window == NO_WINDOW and not step.has_ranges:
         (rows,) = keys.nonzero()
-        return rows, 0, counts[rows]
+        return rows, None, counts[rows]
     ranges = np.array(_keys_seen(g, step))
     if may_overlap := step.has_ranges or step.has_store_lens:
         first_new = local_lens(g.layout, step.seq_lens - step.store_lens, g.rank)
@@ -89,7 +90,8 @@ def _top_page(flat: Array, starts: Array, rows: Array, first: Array, end: Array)
     if not len(rows):
         return -1
     bounds = starts[rows].repeat(2)
-    bounds[::2] += first
+    if first is not None:
+        bounds[::2] += first
     bounds[1::2] += end
     unsigned, limit = _as_unsigned(flat.dtype)
     ids = flat[: bounds[-1]].view(unsigned)

@@ -41,11 +41,8 @@ def agree(
 
 
 def _digest(facts: Facts) -> bytes:
-    hasher = hashlib.blake2b(digest_size=_DIGEST_BYTES)
-    for value in facts.values():
-        hasher.update(value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode())
-        hasher.update(b"|")
-    return hasher.digest()
+    parts = [x.tobytes() if isinstance(x, np.ndarray) else repr(x).encode() for x in facts.values()]
+    return hashlib.sha256(b"|".join(parts)).digest()[:_DIGEST_BYTES]
 
 
 def _plain(value: Any) -> list[int] | str:

@@ -89,7 +89,9 @@ class CpuPager:
             target[~held], target[held] = 0, source[page[held], slot[held]]
 
     def _store(self, pages: Pages, new: Sequence[Array], encoding: Format) -> None:
-        rows, request, key = self._step.own_tokens(self.geometry)
+        g, step = self.geometry, self._step
+        request, key = step.own_tokens(g, local_lens(g.layout, step.seq_lens, g.rank))
+        rows = g.layout.position(key, g.rank) + (step.store_ends - step.seq_lens)[request]
         slots = self._locate(request, key)
         stored = codecs.encode(encoding, [part[rows] for part in new], pages.scales)
         for target, source in zip(pages.parts, stored, strict=True):

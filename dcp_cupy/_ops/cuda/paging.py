@@ -58,16 +58,11 @@ class CudaPager:
         on_gpu, on_host = (table, None) if isinstance(table, cupy.ndarray) else (None, table)
         stage = self._uploader.stage(self._table_at + (0 if on_host is None else table.size))
         stage[0], stage[1], stage[2] = requests, step.stores, 0
-        lengths = stage[HEADER_WORDS : HEADER_WORDS + 4 * requests].reshape(4, requests)
-        lengths[0], lengths[1], lengths[2], lengths[3] = (
-            step.row_ends,
-            step.seq_lens,
-            self._starts[1:],
-            step.store_ends,
-        )
+        seq_lens = step.seq_lens
         if step.rule and step.rejected is not None:  # ranges are checked against the lengths as given
-            lengths[1] += step.rejected
-            rejected = _on_gpu(step.rejected)
+            seq_lens, rejected = seq_lens + step.rejected, _on_gpu(step.rejected)
+        lengths = step.row_ends, seq_lens, self._starts[1:], step.store_ends
+        np.concatenate(lengths, out=stage[HEADER_WORDS : HEADER_WORDS + 4 * requests])
         if on_host is not None:
             stage[self._table_at :].reshape(table.shape)[...] = table
         self._uploader.upload(stage)
