@@ -42,7 +42,7 @@ def _direct_merge(shape: Shape, itemsize: int, channels: int) -> tuple[int, int]
     """The bytes for one peer, and the rounds. A row's statistics go with every run that has a part of it."""
     cut = Cut(0, shape.tokens, shape.heads_per_rank, shape.ranks)
     chunks = cut_message(cut, shape.v_dim, itemsize, channels, splits=True)
-    row, run = chunks.record.fields["row_vectors"].fields["value"], 1 << chunks.record.fields["log2_run"]
+    row, run = chunks.row_vectors, 1 << chunks.log2_run
     vectors = cut.tokens * cut.heads * row
     parts = vectors // row + ceil_div(vectors, run) - ceil_div(vectors, math.lcm(row, run))
     return 16 * vectors + STATS_BYTES * parts, ceil_div(chunks.blocks, channels)

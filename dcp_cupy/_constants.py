@@ -18,6 +18,7 @@ BLOCK_THREADS = 256  # in the kernels that move and merge data
 SEND_BLOCKS_PER_SM, MERGE_BLOCKS_PER_SM = 3, 2  # their launch bounds
 STATS_BYTES = 8  # a softmax's peak and sum, in float32
 CHUNK_BYTES = BLOCK_THREADS * (16 + STATS_BYTES)  # in peer memory: a vector and statistics for each thread
+OUTBOX_PIECE = 32  # vectors of an output row that lie together in the outbox
 CONTROL_WORDS = 2  # before the channels' round counts: a failure mark, and when the host was last polled
 
 # The sizes of a plan's structs.

@@ -16,7 +16,7 @@ from dcp_cupy._attention.queries import (
     widening_scratch,
 )
 from dcp_cupy._attention.source import Keys
-from dcp_cupy._exchange.merge import Job, merge_ranks
+from dcp_cupy._exchange.merge import Job, merge_ranks, open_outbox
 from dcp_cupy._exchange.reserve import load_kernels, merge_bytes
 from dcp_cupy._exchange.strategy import choose
 from dcp_cupy._groups.context import Context
@@ -87,8 +87,11 @@ class Decoder:
                 # 2. Attend with all heads over this rank's shard of each cache, in KV splits.
                 if ctx.size == 1 and workspace.can_hold_splits(self.attender, g, merged):
                     out = merged.out
+                outbox = None  # which takes rows with one split, unless further caches will add to them
+                if scatter and not extra:
+                    outbox = open_outbox(launches, ctx, strategy, self._job(count))
                 partials = attend(
-                    launches, ctx, queries, q.scale, store, rows, main.variant, (out, stats), bias
+                    launches, ctx, queries, q.scale, store, rows, main.variant, (out, stats), bias, outbox
                 )
                 for reader, each in zip(extra, more, strict=True):
                     [stats] = launches.scratch((stats.shape, stats.dtype))
@@ -98,7 +101,7 @@ class Decoder:
                     partials = partials._replace(stats=stats)
 
                 # 3. Reduce the splits, exchange the results and merge them by their LSEs.
-                merge_ranks(launches, ctx, strategy, partials, scatter, merged)
+                merge_ranks(launches, ctx, strategy, partials, scatter, merged, outbox)
 
     def describe(self) -> list[str]:
         sizes, scatter = dict.fromkeys((1, self._most_rows)), len(self.head_counts) > 1

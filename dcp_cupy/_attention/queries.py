@@ -11,7 +11,7 @@ from dcp_cupy._formats import FP8, UNSCALED
 from dcp_cupy._groups.context import Context
 from dcp_cupy._launches import LaunchList
 from dcp_cupy._ops import Attender
-from dcp_cupy._ops.operands import Gathered, Partials, Picks, Queries, Rows, Store
+from dcp_cupy._ops.operands import Gathered, Outbox, Partials, Picks, Queries, Rows, Store
 from dcp_cupy._step import Geometry
 
 
@@ -76,7 +76,7 @@ def deliver_bias(
 
 def attend(
     launches: LaunchList, ctx: Context, delivered: Array, q_scale: float | None, store: Store, rows: Rows,
-    variant: int, state: Sequence[Array], bias: Array = None,
+    variant: int, state: Sequence[Array], bias: Array = None, outbox: Outbox | None = None,
 ) -> Partials:  # fmt: skip
     """Attends over the cache that `store` has readied. `state` is room for the output and its statistics."""
     attender, pages, _, picks, _ = store
@@ -84,7 +84,7 @@ def attend(
         pages = pages.for_queries(q_scale)
         if not attender.multiplies_in_fp8(pages, picks):
             delivered = _widened(launches, ctx, attender.geometry, delivered)
-    return attender.attend(launches, delivered, pages, rows, variant, *state, picks, bias)
+    return attender.attend(launches, delivered, pages, rows, variant, *state, picks, bias, outbox)
 
 
 def _widened(launches: LaunchList, ctx: Context, g: Geometry, rounded: Array) -> Array:

@@ -9,7 +9,7 @@ from dcp_cupy._exchange.strategy import LARGE_BYTES, over_peer_memory, resolve
 from dcp_cupy._groups.context import Context
 from dcp_cupy._launches import Call, LaunchList
 from dcp_cupy._messages import SymmetricBuffer, message_layout
-from dcp_cupy._ops.operands import Cut, Partials, Result
+from dcp_cupy._ops.operands import Cut, Outbox, Partials, Result
 
 
 class Job(NamedTuple):
@@ -39,9 +39,19 @@ def check_merged(call: Call, shape: Shape, dtype: DType, sinks: Array, with_lse:
     return Result(*call.state(out, shape, dtype, with_lse), sinks)
 
 
+def open_outbox(launches: LaunchList, ctx: Context, strategy: str, job: Job) -> Outbox | None:
+    """The messages of a merge that scatters. None for the strategies that weight the outputs first."""
+    strategy, cut = resolve(ctx, strategy, job.nbytes), job.cut(0, job.tokens)
+    if strategy == "a2a":
+        return Outbox(cut, _packed_buffer(launches, ctx, job, cut))
+    buffer = ctx.transport.peer_buffer() if strategy == "direct" else None
+    return Outbox(cut, buffer) if buffer else None
+
+
 def merge_ranks(
-    launches: LaunchList, ctx: Context, strategy: str, partials: Partials, scatter: bool, result: Result
-) -> None:
+    launches: LaunchList, ctx: Context, strategy: str, partials: Partials, scatter: bool, result: Result,
+    outbox: Outbox | None = None,
+) -> None:  # fmt: skip
     """Merges every rank's `partials` into `result`."""
     tokens, heads, dim = partials.out.shape
     if not tokens:
@@ -55,7 +65,7 @@ def merge_ranks(
         with over_peer_memory(launches, ctx, what) as buffer:
             ctx.ops.exchange_direct(launches, partials, job.cut(0, tokens), buffer, result)
     elif strategy == "a2a":
-        _packed(launches, ctx, job, partials, result)
+        _packed(launches, ctx, job, partials, result, outbox)
     else:
         _weighted_sum(launches, ctx, strategy, job, partials, result)
 
@@ -83,13 +93,21 @@ def _packed_scratch(job: Job, cut: Cut) -> tuple[Request, ...]:
     return ((job.ranks, slot), BYTE), ((cut.messages, slot), BYTE)
 
 
-def _packed(launches: LaunchList, ctx: Context, job: Job, partials: Partials, result: Result) -> None:
+def _packed_buffer(launches: LaunchList, ctx: Context, job: Job, cut: Cut) -> SymmetricBuffer:
+    recv, send = launches.scratch(*_packed_scratch(job, cut))
+    return SymmetricBuffer(ctx.rank, recv, send)
+
+
+def _packed(
+    launches: LaunchList, ctx: Context, job: Job, partials: Partials, result: Result, outbox: Outbox | None
+) -> None:
     """Output and statistics travel in one collective, and the receiver merges."""
+    collective = ctx.transport.all_to_all if job.scatter else ctx.transport.all_gather
     for cut in _rounds(job):
-        with launches.scope(*_packed_scratch(job, cut)) as (recv, send):
-            buffer = SymmetricBuffer(ctx.rank, recv, send)
+        with launches.scope():
+            buffer = outbox.buffer if outbox else _packed_buffer(launches, ctx, job, cut)
             ctx.ops.pack(launches, partials, cut, buffer)
-            launches.call(ctx.transport.all_to_all if job.scatter else ctx.transport.all_gather, send, recv)
+            launches.call(collective, buffer.send, buffer.recv)
             ctx.ops.unpack(launches, partials, cut, buffer, result)
 
 

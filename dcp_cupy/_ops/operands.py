@@ -8,6 +8,7 @@ from dcp_cupy._constants import TOPK_TILE
 from dcp_cupy._error_state import ErrorState
 from dcp_cupy._formats import Scales
 from dcp_cupy._layout import Layout
+from dcp_cupy._messages import SymmetricBuffer
 
 LOG2_E = 1.4426950408889634
 Warn = Callable[[str], None]
@@ -26,6 +27,7 @@ class Partials(NamedTuple):
     local_lens: Array = None  # int32 [T], with an LSE
     stats: Array = None  # dense float32 [T, H, 2]
     splits: Any = None  # the KV splits after the first, in the device's own form
+    are_sent: bool = False  # whether rows with only one split have their output in the `Outbox` instead
 
 
 class Cut(NamedTuple):
@@ -35,6 +37,13 @@ class Cut(NamedTuple):
     tokens: int
     heads: int  # per message
     messages: int  # W, or 1 if every rank gets all heads
+
+
+class Outbox(NamedTuple):
+    """The messages of the merge that follows attention, in which that may put the rows that it finishes."""
+
+    cut: Cut
+    buffer: SymmetricBuffer
 
 
 class Result(NamedTuple):

@@ -6,6 +6,11 @@
 // A block streams tiles of 16 * WARPS keys through shared memory, each once for all the rows of its work
 // tile. A warp holds 16 rows. When a work tile has too few rows for all warps, the warps divide each tile's
 // keys instead, each with a softmax of its own, and merge at the end of the split.
+//
+// The pipeline does not drain between splits. A split's queries take a stage as a tile does, so the next
+// split is on its way while this one ends:
+//
+//   stages in turn   | queries | tile 0 | tile 1 | queries | tile 0 | queries | tile 0 | ...
 #include "kv/paged.cuh"
 
 #if FORMAT == PLAIN
@@ -25,27 +30,89 @@ using ValueTile = Tile<TILE_KEYS, V_DIM / Products::PACKED>;
 using QueryTile = Tile<TILE_KEYS, QK_DIM>;
 using OutputTile = Tile<TILE_KEYS, V_DIM>;
 
+// It holds a tile, or queries, or what the warps leave for each other at the end of a split. All panels are
+// equally tall, so a warp's 16 rows are the same bytes in each of these.
 struct Stage {
-  KeyTile k;
-  ValueTile v;
   static constexpr int BYTES = SHARED_BYTES / STAGES;
-  static_assert(BYTES >= KeyTile::BYTES + ValueTile::BYTES && BYTES >= QueryTile::BYTES,
+  static_assert(BYTES >= KeyTile::BYTES + ValueTile::BYTES && BYTES >= QueryTile::BYTES &&
+                    BYTES >= OutputTile::BYTES,
                 "as tilings.py reserves");
+  int index = 0;
 
-  __device__ Stage(const char* shared, int index)
-      : k{shared_address(shared) + index * BYTES}, v{k.base + k.BYTES} {}
+  __device__ unsigned base() const {
+    extern __shared__ __align__(128) char shared[];
+    return shared_address(shared) + index * BYTES;
+  }
+  __device__ KeyTile k() const { return {base()}; }
+  __device__ ValueTile v() const { return {base() + KeyTile::BYTES}; }
+  __device__ QueryTile queries() const { return {base()}; }
+  __device__ OutputTile out() const { return {base()}; }
+  __device__ void advance() { index = index + 1 < STAGES ? index + 1 : 0; }
 };
 
-// What the warps leave for each other at the end of a split, in the place of the stages: a panel with the
-// statistics, then the output. All panels are equally tall, so a warp writes only to rows that it copied to.
-struct Handover {
-  char* shared;
-  static_assert(OutputTile::PANEL_BYTES + OutputTile::BYTES <= SHARED_BYTES, "as tilings.py reserves");
+__device__ inline int tiles_of(const KvSplit& split) { return ceil_div(split.end - split.begin, TILE_KEYS); }
 
-  __device__ OutputTile out() const { return {shared_address(shared) + OutputTile::PANEL_BYTES}; }
-  __device__ Stats& stats(int row) const {
-    return *reinterpret_cast<Stats*>(shared + 128 * row + row % 16 * sizeof(Stats));
+// Fills the stages, ahead of the loop. Each warp copies 16 rows: its lanes 0 to 15 look up those of K, and
+// lanes 16 to 31 those of V.
+struct Producer {
+  static constexpr int QUERIES = -1;  // as a tile's number
+  const CtaSplits& splits;
+  const Queries& queries;
+  const Cache& cache;
+  int index = splits.range.from.x, tile;  // what comes next,
+  Stage stage;                            // and where it goes
+  KvSplit split;
+  const char* query;  // this lane's row of the split's queries
+  int2 found;         // and of the next tile
+
+  // Each call is one group of cp.async.
+  __device__ void fill_next() {
+    if (index < splits.stop) {
+      // The loop reads up to 32 rows at a time, so a pair of warps fills its rows if either has a key.
+      if (tile == QUERIES) {
+        if (first_row() < split.rows) stage.queries().fill(first_row(), query, 0, cache.k.data);
+      } else if (split.begin + tile * TILE_KEYS + first_row() / 32 * 32 < split.end) {
+        const unsigned long long policy = l2_policy(split.reads_keys_alone(splits.plan));
+        const char* row = own_kv_row();
+        stage.k().fill(first_row(), row, 0, cache.k.data, policy);
+        stage.v().fill(first_row(), row, 16, cache.k.data, policy);
+        found = find(tile + 1);
+      }
+      if (++tile >= tiles_of(split) && ++index < splits.stop)
+        enter(splits.cut(splits.work_tile(index), index));
+    }
+    cp_async_commit();
+    stage.advance();
   }
+
+  __device__ void enter(const KvSplit& next) {
+    split = next, tile = QUERIES, found = find(0);
+    query = own_row() < split.rows ? queries.row(splits.plan, split, own_row()) : nullptr;
+    prefetch_to_l1(&query_of(splits.plan, split.query));
+    if (index + 1 < splits.stop) prefetch_to_l1(&splits.work_tile(index + 1));
+  }
+
+  // The previous kernel may still be storing this step's tokens. L2 is coherent, so fetching into it is safe
+  // where reading would not be.
+  __device__ void prefetch_first_tile() const {
+    prefetch_row(own_kv_row(), (has_k_row() ? QK_DIM : V_DIM) / Products::PACKED);
+  }
+
+  __device__ static bool has_k_row() { return threadIdx.x % 32 < 16; }
+  __device__ const char* own_kv_row() const {
+    const View<Stored, 4> part = has_k_row() ? cache.k : cache.v;
+    return paged().row(part, found);
+  }
+  __device__ static int first_row() { return threadIdx.x / 32 * 16; }
+  __device__ static int own_row() { return first_row() + threadIdx.x % 16; }
+  __device__ PagedRows paged() const { return {splits.plan, cache, split}; }
+  __device__ int2 find(int tile) const { return paged().find(split.begin + tile * TILE_KEYS + own_row()); }
+};
+
+// What the warps leave for each other at the end of a split. The output takes the split's last stage.
+struct Handover {
+  OutputTile out;
+  Stats* stats;
 };
 
 // A warp's 16 rows.
@@ -57,113 +124,92 @@ struct WarpRows : FragmentRows<Products::Operand> {
   __device__ void attend(const Stage& stage, int at, int key, const Plan& plan, const Scoring& scoring) {
     float scores[2 * N][4] = {};
     unsigned weights[N][4];
-    products.qk(stage.k, at, scores);
+    products.qk(stage.k(), at, scores);
     weigh(scores, key, plan, scoring, [&](float2 factor) { rescale(products.out, factor); });
     pack_weights<Products::Operand>(scores, weights);
 #pragma unroll
-    for (int n = 0; n < N; ++n) products.pv(stage.v, at + 16 * n, weights[n]);
+    for (int n = 0; n < N; ++n) products.pv(stage.v(), at + 16 * n, weights[n]);
   }
 
-  __device__ void hand_over(const Handover& to, const Scoring& scoring) {
+  __device__ void hand_over(const Handover& to, int rows, const Scoring& scoring) {
     const int lane = threadIdx.x % 32, first = threadIdx.x / 32 * 16;
-    stage_output(products, normalisers(*this, scoring), to.out(), first);
+    stage_output(products, normalisers(*this, scoring), to.out, first, rows);
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      if (lane % 4 == 0) to.stats(first + 8 * half + lane / 4) = stats(half, scoring);
+      if (lane % 4 == 0) to.stats[first + 8 * half + lane / 4] = stats(half, scoring);
   }
 };
 
-// Merges the warps that held the same rows, which lie `apart` rows apart, and writes the split's result.
-__device__ void write_results(const Handover& from, int apart, const Plan& plan, const KvSplit& split,
-                              const Results& results) {
-  for (int i = threadIdx.x; i < split.rows * (V_DIM / VEC); i += THREADS) {
+// Merges the `count` warps that held the same rows, which lie `apart` rows apart, and writes the result.
+__device__ void write_results(const Handover& from, int count, int apart, const SplitResults& results) {
+  for (int i = threadIdx.x; i < results.split.rows * (V_DIM / VEC); i += THREADS) {
     const int row = i / (V_DIM / VEC), vector = i % (V_DIM / VEC);
-    Merger merger;
-    in_batches<WARPS>(TILE_KEYS >> __ffs(apart) - 1, [&](auto batch) {
-      State states[decltype(batch)::size];
+    const unsigned own = from.out.at(0, row, vector);
+    const auto state_of = [&](int warp) {
+      return State{load_shared(own + 128 * warp * apart), from.stats[row + warp * apart]};
+    };
+    uint4* to = results.out(row, vector);
+    State state = state_of(0);
+    if (count > 1) {
+      Merger merger;
+      in_batches<WARPS>(count, [&](auto batch) {
+        State states[decltype(batch)::size] = {state};
 #pragma unroll
-      for (int j = 0; j < decltype(batch)::size; ++j) {
-        const int first = j * apart % TILE_KEYS;
-        states[j] = {load_shared(from.out().at(first, row, vector)),
-                     j * apart < TILE_KEYS ? from.stats(first + row) : Stats{}};
-      }
-      merger.add(states);
-    });
-    const State state = merger.result();
-    reinterpret_cast<uint4*>(results.out_row(plan, split, row))[vector] = state.out;
-    if (vector == 0) results.stats_of(plan, split, row) = state.stats;
+        for (int j = 1; j < decltype(batch)::size; ++j)
+          if (j < count) states[j] = state_of(j);
+        merger.add(states);
+      });
+      state = merger.result();
+    }
+    store_result(to, count > 1 ? state.out : state.settled());
+    if (vector == 0) results.stats(row) = state.stats;
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    attend(View<Stored, 4> q, int heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring of_layer,
-           Elem* out, Stats* stats, Elem* extra_out, Stats* extra_stats) {
-  extern __shared__ __align__(128) char shared[];
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    attend(View<Stored, 4> q, Divisor heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring of_layer,
+           const __grid_constant__ Results results) {
+  __shared__ float2 handed_stats[TILE_KEYS];
+  const int warp = threadIdx.x / 32;
   const Queries queries{q, heads_per_rank};
-  const Results results{out, stats, extra_out, extra_stats, V_DIM};
+  const CtaSplits splits(plan, rows);
+  Producer producer{splits, queries, cache};
+  Stage stage;
 
-  for_each_split(plan, rows, [&](const KvSplit& split, bool is_first) {
+  splits.for_each([&](const KvSplit& split, bool is_first) {
     const Scoring scoring = scoring_of(of_layer, split);
-    // Lanes 0 to 15 look up the K rows that the warp copies, lanes 16 to 31 the V rows.
-    const PagedRows paged{plan, cache, split};
-    const View<Stored, 4> part = lane < 16 ? cache.k : cache.v;
-    const int tile_row = 16 * warp + lane % 16;
-    const auto key_in = [&](int tile) { return split.begin + tile * TILE_KEYS + tile_row; };
-    const int tiles = ceil_div(split.end - split.begin, TILE_KEYS);
-    const unsigned long long policy = l2_policy(split.reads_keys_alone(plan));
-    const auto start_tile = [&](int tile, int2 found) {
-      if (tile < tiles) {
-        const Stage stage(shared, tile % STAGES);
-        const char* row = paged.row(part, found);
-        stage.k.fill(16 * warp, row, 0, q.data, policy);
-        stage.v.fill(16 * warp, row, 16, q.data, policy);
-      }
-      cp_async_commit();
-    };
-
-    int2 pages[STAGES];
-#pragma unroll
-    for (int tile = 0; tile < STAGES; ++tile) pages[tile] = paged.find(key_in(tile));
-
-    int row_warps = 1;
-    while (16 * row_warps < split.rows) row_warps *= 2;
-    const int first_row = warp % row_warps * 16, first_key = warp / row_warps * row_warps * 16;
-    const char* query = tile_row < split.rows ? queries.row(plan, split, tile_row) : nullptr;
+    const int tiles = tiles_of(split);
+    const int log2_row_warps = 32 - __clz((split.rows - 1) >> 4), row_warps = 1 << log2_row_warps;
+    const int first_row = (warp & row_warps - 1) * 16, first_key = 16 * warp - first_row;
+    // These are the first tile's keys. An empty split counts as one, so that a warp hands over its zeros.
+    const int keys = min(max(split.end - split.begin, 1), TILE_KEYS);
+    const bool has_work = first_row < split.rows && first_key < keys;
     WarpRows mine{{plan, scoring, split, first_row}};
 
     if (is_first) {
-      // The previous kernel may still be storing this step's tokens. L2 is coherent, so fetching into it
-      // is safe where reading would not be.
-#pragma unroll
-      for (int tile = 0; tile < STAGES; ++tile)
-        prefetch_row(paged.row(part, pages[tile]), (lane < 16 ? QK_DIM : V_DIM) / Products::PACKED);
+      producer.enter(split);
+      producer.prefetch_first_tile();
       pdl_wait_and_launch_dependents();
     } else {
       __syncthreads();  // the handover has been read
     }
-
-    // The queries pass through the stage that is filled last.
-    const QueryTile query_tile{Stage(shared, STAGES - 1).k.base};
-    if (warp < row_warps) query_tile.fill(16 * warp, query, 0, q.data);
-#pragma unroll
-    for (int tile = 0; tile < STAGES - 1; ++tile) start_tile(tile, pages[tile]);
-    cp_async_wait<STAGES - 2>();
+#pragma unroll 1
+    for (int free_stages = is_first ? STAGES : 1; free_stages; --free_stages) producer.fill_next();
+    if (is_first) prefetch(results.outbox, plan);
+    cp_async_wait<STAGES - 1>();
     __syncthreads();
-    mine.products.load_queries(query_tile, first_row);
+    if (has_work) mine.products.load_queries(stage.queries(), first_row);
 
-    int2 page = pages[STAGES - 1];
     for (int tile = 0; tile < tiles; ++tile) {
       cp_async_wait<STAGES - 2>();
       // With 16 rows or fewer a warp reads only what it copied, so the warps need not keep in step.
       if (row_warps > 1 || tile == 0) __syncthreads();
       __syncwarp();
-      start_tile(tile + STAGES - 1, page);
-      page = paged.find(key_in(tile + STAGES));
+      producer.fill_next();
+      stage.advance();
 
-      const Stage stage(shared, tile % STAGES);
       const int tile_key = split.begin + tile * TILE_KEYS;
-      const int stop = first_row < split.rows ? min(first_key + 16 * row_warps, split.end - tile_key) : 0;
+      const int stop = has_work ? min(first_key + 16 * row_warps, split.end - tile_key) : 0;
       if (row_warps == 1) {
         if (first_key < stop) mine.attend<1>(stage, first_key, tile_key + first_key, plan, scoring);
       } else {
@@ -172,11 +218,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       }
     }
 
-    if (row_warps > 1 || tiles == 0) __syncthreads();
+    if (row_warps > 1 || tiles <= 0) __syncthreads();
     __syncwarp();
-    mine.hand_over({shared}, scoring);
+    const Handover handover{stage.out(), reinterpret_cast<Stats*>(handed_stats)};
+    if (has_work) mine.hand_over(handover, split.rows - first_row, scoring);
     __syncthreads();
-    write_results({shared}, 16 * row_warps, plan, split, results);
+    write_results(handover, (keys - 1 >> 4 + log2_row_warps) + 1, 16 * row_warps, {results, plan, split});
+    stage.advance();
   });
   pdl_wait();
 }

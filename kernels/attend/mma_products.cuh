@@ -81,18 +81,20 @@ struct ElemProducts {
   __device__ static unsigned column(int n) { return 16 * step(n / 2) + n % 2 * 8 + threadIdx.x % 4 * 2; }
 };
 
-// Writes a warp's normalised output to the 16 rows of a tile from `first` on.
+// Writes a warp's normalised output to the 16 rows of a tile from `first` on, or to 8 if `rows` is no more.
 template <class Products, class TileType>
 __device__ inline void stage_output(const Products& products, float2 normaliser, const TileType& staged,
-                                    int first) {
+                                    int first, int rows = 16) {
 #pragma unroll
-  for (int i = 0; i < 2 * Products::PAIRS; ++i) {
-    const int n = i / 2, half = i % 2;
+  for (int half = 0; half < 2 && 8 * half < rows; ++half) {
     const float factor = half ? normaliser.y : normaliser.x;
-    const float pair[2] = {products.pair(n, half).x * factor, products.pair(n, half).y * factor};
-    const unsigned column = products.column(n);
-    if (column < V_DIM)
-      store_shared(staged.at(first + 8 * half, threadIdx.x % 32 / 4, column / 8) + column % 8 * 2,
-                   pack_word_saturating(pair));
+#pragma unroll
+    for (int n = 0; n < Products::PAIRS; ++n) {
+      const float pair[2] = {products.pair(n, half).x * factor, products.pair(n, half).y * factor};
+      const unsigned column = products.column(n);
+      if (column < V_DIM)
+        store_shared(staged.at(first + 8 * half, threadIdx.x % 32 / 4, column / 8) + column % 8 * 2,
+                     pack_word_saturating(pair));
+    }
   }
 }

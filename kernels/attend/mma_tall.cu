@@ -65,13 +65,12 @@ __device__ inline void add_over_team(Shared& shared, Dots& dots) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    attend(View<Stored, 4> q, int heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring of_layer,
-           Elem* out, Stats* stats, Elem* extra_out, Stats* extra_stats) {
+    attend(View<Stored, 4> q, Divisor heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring of_layer,
+           const __grid_constant__ Results results) {
   extern __shared__ __align__(128) char bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(bytes);
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, first_row = warp / TEAM_WARPS * 16;
   const Queries queries{q, heads_per_rank};
-  const Results results{out, stats, extra_out, extra_stats, V_DIM};
 
   for_each_split(plan, rows, [&](const KvSplit& split, bool is_first) {
     const Scoring scoring = scoring_of(of_layer, split);

@@ -1,6 +1,7 @@
 // The end of a split, for loops in which one warp has a row's whole softmax.
 #pragma once
 
+#include "attend/results.cuh"
 #include "common/fragments.cuh"
 #include "kv/tile.cuh"
 
@@ -16,27 +17,55 @@ template <class Weight>
 __device__ inline void write_stats(const FragmentRows<Weight>& rows, int first_row, const Plan& plan,
                                    const Scoring& scoring, const KvSplit& split, const Results& results) {
   const int lane = thread_index() % 32;
+  const SplitResults own{results, plan, split, false};  // statistics never go to the outbox
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = first_row + 8 * half + lane / 4;
-    if (lane % 4 == 0 && row < split.rows) results.stats_of(plan, split, row) = rows.stats(half, scoring);
+    if (lane % 4 == 0 && row < split.rows) own.stats(row) = rows.stats(half, scoring);
   }
 }
 
+// A peer may be polling `to`. The vector cannot hold its sentinel, since `cvt` makes only one NaN, 0x7fff.
 // Sparse attention writes about as much as it reads, so its results too must be the first to leave L2.
-__device__ inline void store_result(uint4* to, uint4 v) { SPARSE ? __stcs(to, v) : void(*to = v); }
+__device__ inline void store_result(uint4* to, uint4 v) {
+  SPARSE ? store_system(to, v, l2_policy(true)) : store_system(to, v);
+}
+
+// Eight lanes copy VECTORS vectors from each of ROWS rows, `step` apart, of a tile of normalised output. The
+// rows start at `staged_row` there, and at `first_row` in the split, whose vectors start at `first_vector`.
+template <int ROWS, int VECTORS, class TileType>
+__device__ inline void write_rows(const TileType& staged, int staged_row, int first_row, int step,
+                                  int first_vector, const SplitResults& results) {
+  constexpr int PIECES = ceil_div(VECTORS, OUTBOX_PIECE);
+  const unsigned own = thread_index() % 8;
+  uint4* to[ROWS][PIECES];
+#pragma unroll
+  for (int i = 0; i < ROWS * PIECES; ++i) {
+    const int row = min(first_row + i / PIECES * step, results.split.rows - 1);
+    to[i / PIECES][i % PIECES] = results.out(row, first_vector + i % PIECES * OUTBOX_PIECE) + own;
+  }
+#pragma unroll
+  for (int i = 0; i < ROWS; ++i) {
+    if (first_row + i * step >= results.split.rows) break;
+    const unsigned from = staged.at(0, staged_row + i * step, own);
+    uint4 vectors[ceil_div(VECTORS, 8)];
+#pragma unroll
+    for (int vector = 0; vector < VECTORS; vector += 8)
+      vectors[vector / 8] = load_shared(from + vector / 8 * staged.PANEL_BYTES);
+#pragma unroll
+    for (int vector = 0; vector < VECTORS; vector += 8)
+      if (vector + own < VECTORS)
+        store_result(to[i][vector / OUTBOX_PIECE] + vector % OUTBOX_PIECE, vectors[vector / 8]);
+  }
+}
 
 // THREADS threads, of which this is number `thread`, write the split's rows of a tile of normalised output.
 template <int THREADS, int ROWS, int DIM>
 __device__ inline void write_staged_rows(const Tile<ROWS, DIM>& staged, unsigned thread, const Plan& plan,
                                          const KvSplit& split, const Results& results) {
-  for (int row = thread / 8; row < split.rows; row += THREADS / 8) {
-    uint4* to = reinterpret_cast<uint4*>(results.out_row(plan, split, row));
-#pragma unroll
-    for (int panel = 0; panel < staged.PANELS; ++panel)
-      if (const int vector = 8 * panel + thread % 8; vector < DIM / VEC)
-        store_result(to + vector, load_shared(staged.at(0, row, vector)));
-  }
+  constexpr int STEP = THREADS / 8;
+  const int row = thread / 8;
+  write_rows<ceil_div(ROWS, STEP), DIM / VEC>(staged, row, row, STEP, 0, {results, plan, split});
 }
 
 // Writes the first VECTORS vectors of a warp's accumulators to their rows, from `column` on. They pass
@@ -59,14 +88,7 @@ __device__ inline void write_output(const float (&out)[N][4], float2 normaliser,
     stmatrix(staged.at(staged_row, lane % 16, n + lane / 16), words);
   }
   __syncwarp();
-#pragma unroll
-  for (int row = lane / 8; row < 16; row += 4) {
-    if (first_row + row >= split.rows) break;
-    uint4* to = reinterpret_cast<uint4*>(results.out_row(plan, split, first_row + row) + column) + lane % 8;
-#pragma unroll
-    for (int vector = 0; vector < VECTORS; vector += 8)
-      if (vector + lane % 8 < VECTORS)
-        store_result(to + vector, load_shared(staged.at(staged_row, row, vector + lane % 8)));
-  }
+  write_rows<4, VECTORS>(staged, staged_row + lane / 8, first_row + lane / 8, 4, column / VEC,
+                         {results, plan, split});
   __syncwarp();
 }

@@ -4,6 +4,7 @@
 // Defines: QK_DIM, V_DIM, BIASED, FORMAT, SPARSE.
 //
 // A warp takes a few rows. For the scores a lane takes a key; for the output it takes columns.
+#include "attend/results.cuh"
 #include "common/scores.cuh"
 #include "kv/format.cuh"
 #include "kv/paged.cuh"
@@ -35,12 +36,11 @@ __device__ void fill(Slab& slab, const char* known, const char* known_scales, in
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
-    attend(View<Stored, 4> q, int heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring of_layer,
-           Elem* out, Stats* stats, Elem* extra_out, Stats* extra_stats) {
+    attend(View<Stored, 4> q, Divisor heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring of_layer,
+           const __grid_constant__ Results results) {
   __shared__ Slab query_slab, kv_slab;
   const int lane = threadIdx.x % 32, warp_row = threadIdx.x / 32 * WARP_ROWS;
   const Queries queries{q, heads_per_rank};
-  const Results results{out, stats, extra_out, extra_stats, V_DIM};
   pdl_wait_and_launch_dependents();
 
   for_each_split(plan, rows, [&](const KvSplit& split, bool) {
@@ -113,8 +113,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
         const int row = pass + warp_row + i;
         softmax[i].sum = sum_over_lanes(softmax[i].sum, 1, 32);
         if (row >= split.rows) continue;
-        if (lane == 0) results.stats_of(plan, split, row) = softmax[i];
-        Elem* to = results.out_row(plan, split, row);
+        const SplitResults own{results, plan, split, false};  // it gets no outbox
+        if (lane == 0) own.stats(row) = softmax[i];
+        Elem* to = reinterpret_cast<Elem*>(own.out(row, 0));
 #pragma unroll
         for (int j = 0; j < LANE_COLUMNS; ++j)
           if (32 * j + lane < V_DIM)

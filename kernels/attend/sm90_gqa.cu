@@ -33,10 +33,9 @@ struct TmaProducer {
 };
 
 extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1)
-    attend(View<Stored, 4> q, int heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring scoring,
-           Elem* out, Stats* stats, Elem* extra_out, Stats* extra_stats,
-           const __grid_constant__ TmaMaps maps) {
-  attend_gqa<TmaProducer>(
-      {q, heads_per_rank}, rows, plan, scoring, {out, stats, extra_out, extra_stats, V_DIM},
-      [&](const KvSplit& split) { return TmaProducer{maps, {plan, cache, split, maps.rows}}; });
+    attend(View<Stored, 4> q, Divisor heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring scoring,
+           const __grid_constant__ Results results, const __grid_constant__ TmaMaps maps) {
+  attend_gqa<TmaProducer>({q, heads_per_rank}, rows, plan, scoring, results, [&](const KvSplit& split) {
+    return TmaProducer{maps, {plan, cache, split, maps.rows}};
+  });
 }

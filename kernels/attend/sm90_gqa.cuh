@@ -49,6 +49,7 @@ __device__ void attend_rows(Shared& shared, const Tiles& tiles, unsigned use, in
   pdl_wait_and_launch_dependents();
   q.fill(warp_row, query, 0, queries.view.data);
   cp_async_commit();
+  prefetch(results.outbox, plan);
   FragmentRows mine(plan, scoring, split, first_row);
   cp_async_wait<0>();
   fence_proxy_async();

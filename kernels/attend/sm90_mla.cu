@@ -29,6 +29,10 @@ struct TmaProducer {
   int warp;  // among the PV warpgroups'
   int2 box;
 
+  __device__ void prefetch(int tile) const {
+    if (tile < AHEAD - 1) tiles.prefetch<PANELS - FIRST_PANEL>(map, tiles.locate(tile));
+  }
+
   // Here warp i has all of tile i: any quicker, and the keys would hold up the queries. As in sm90_gqa.cu,
   // only L2 may be touched before the previous kernel has ended.
   __device__ void start(bool is_first) {
@@ -68,11 +72,9 @@ struct TmaProducer {
 };
 
 extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1)
-    attend(View<Stored, 4> q, int heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring scoring,
-           Elem* out, Stats* stats, Elem* extra_out, Stats* extra_stats,
-           const __grid_constant__ TmaMaps maps) {
-  attend_mla<TmaProducer>({q, heads_per_rank}, rows, plan, scoring,
-                          {out, stats, extra_out, extra_stats, V_DIM},
+    attend(View<Stored, 4> q, Divisor heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring scoring,
+           const __grid_constant__ Results results, const __grid_constant__ TmaMaps maps) {
+  attend_mla<TmaProducer>({q, heads_per_rank}, rows, plan, scoring, results,
                           [&](Shared& shared, const KvSplit& split, unsigned use) {
                             return TmaProducer{shared, {plan, cache, split, maps.rows}, maps.k, use};
                           });

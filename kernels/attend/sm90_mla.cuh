@@ -8,6 +8,7 @@
 // warpgroups multiply those weights by the values, one tile behind. Each holds half of the output's columns.
 //
 // The PV warpgroups also fill the tiles, through a Producer. It has WRITERS, and these methods:
+// - prefetch(warp): called by the QK warps as they wait for the split before to end. It may fetch into L2.
 // - start(is_first): fills the first stages. Before the last it meets QK in cluster_sync().
 // - meanwhile(tile): runs before the tile's product has ended.
 // - refill(tile): runs after they have released the tile's stage.
@@ -38,13 +39,21 @@ __device__ inline void leave_stages() {
 }
 
 // `use` and `splits` count the tiles and the splits that have gone before.
-template <class Tiles>
-__device__ void qk_warpgroup(Shared& shared, const Tiles& tiles, unsigned use, unsigned splits,
+template <class Producer>
+__device__ void qk_warpgroup(Shared& shared, const Producer& producer, unsigned use, unsigned splits,
                              const Queries& queries, const Scoring& scoring, const Results& results) {
+  const auto& tiles = producer.tiles;
   const Plan& plan = tiles.plan;
   const KvSplit& split = tiles.split;
   const int lane = threadIdx.x % 32, own_row = first_row() + lane % 16;
   const char* query = own_row < split.rows ? queries.row(plan, split, own_row) : nullptr;
+
+  if (splits) {  // the PV warpgroups still have a tile to multiply, and an output to write
+    constexpr int ITEM_BYTES = QkProducts::STAGED_BYTES / V_DIM;
+    if (query && lane < 16) prefetch_bytes_to_l2(query, ITEM_BYTES * QK_DIM / 16 * 16);
+    producer.prefetch(threadIdx.x / 32);
+    leave_stages();
+  }
 
   // The queries pass through the stage that is filled last, row after row. Rows that the work tile lacks
   // repeat its last: a warp's rows move their peaks together, so stale bytes would change the rounding.
@@ -89,6 +98,7 @@ template <class Producer>
 __device__ void pv_warpgroup(Shared& shared, Producer producer, unsigned use, bool is_first, int half,
                              const Results& results) {
   producer.start(is_first);
+  prefetch(results.outbox, producer.tiles.plan);
   PvProducts products{half};
   for (int tile = 0; tile < producer.tiles.count; ++tile) {
     const unsigned each = use + tile;
@@ -126,11 +136,10 @@ __device__ void attend_mla(const Queries& queries, const Rows& rows, const Plan&
   if (group == 0) {
     setmaxnreg<QK_REGISTERS>();
     unsigned splits = 0;
-    for_each_split(plan, rows, [&](const KvSplit& split, bool is_first) {
-      if (!is_first) leave_stages();
-      const auto tiles = producer_for(shared, split, use).tiles;
-      qk_warpgroup(shared, tiles, use, splits++, queries, scoring_of(scoring, split), results);
-      use += tiles.count;
+    for_each_split(plan, rows, [&](const KvSplit& split, bool) {
+      const Producer producer = producer_for(shared, split, use);
+      qk_warpgroup(shared, producer, use, splits++, queries, scoring_of(scoring, split), results);
+      use += producer.tiles.count;
     });
   } else {
     setmaxnreg<PV_REGISTERS>();

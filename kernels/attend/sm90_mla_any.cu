@@ -65,15 +65,14 @@ __device__ void add_values(const Shared& shared, const RowTile& keys, int group,
 }
 
 extern "C" __global__ void __launch_bounds__(2 * WARPGROUP)
-    attend(View<Stored, 4> q, int heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring scoring,
-           Elem* out, Stats* stats, Elem* extra_out, Stats* extra_stats) {
+    attend(View<Stored, 4> q, Divisor heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring scoring,
+           const __grid_constant__ Results results) {
   extern __shared__ __align__(1024) char bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(bytes);
   const int group = warpgroup_index();
   const int lane = threadIdx.x % 32, first_row = threadIdx.x % WARPGROUP / 32 * 16,
             own_row = first_row + lane % 16;
   const Queries queries{q, heads_per_rank};
-  const Results results{out, stats, extra_out, extra_stats, V_DIM};
 
   for_each_split(plan, rows, [&](const KvSplit& split, bool is_first) {
     // In the second warpgroup, lanes 0 to 15 look up the tile to copy and lanes 16 to 31 the one after,

@@ -15,6 +15,8 @@ struct RowProducer {
   unsigned use;
   int2 found;  // row `lane % 8` of the next tile to copy
 
+  __device__ void prefetch(int) const {}
+
   __device__ void start(bool) {
     find(0);
     pdl_wait_and_launch_dependents();
@@ -59,10 +61,9 @@ struct RowProducer {
 };
 
 extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1)
-    attend(View<Stored, 4> q, int heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring scoring,
-           Elem* out, Stats* stats, Elem* extra_out, Stats* extra_stats) {
-  attend_mla<RowProducer>({q, heads_per_rank}, rows, plan, scoring,
-                          {out, stats, extra_out, extra_stats, V_DIM},
+    attend(View<Stored, 4> q, Divisor heads_per_rank, Rows rows, Cache cache, Plan plan, Scoring scoring,
+           const __grid_constant__ Results results) {
+  attend_mla<RowProducer>({q, heads_per_rank}, rows, plan, scoring, results,
                           [&](Shared& shared, const KvSplit& split, unsigned use) {
                             return RowProducer{shared, {plan, split}, cache, use};
                           });

@@ -95,6 +95,26 @@ struct Ladder {
   int count;
 };
 
+// The messages of the exchange that follows attention. See exchange/outbox.cuh.
+struct Outbox {
+  SymmetricBuffer buffer;  // all zeros if there is no outbox
+  Divisor heads;           // in a message
+  Divisor chunks;          // with peer memory: as `count` in Chunks
+  int log2_run;            // likewise
+  int least_tokens;        // with fewer planned tokens than this, the exchange takes another cut
+};
+
+struct Stats;
+
+// Where attention leaves its results. See attend/results.cuh.
+struct Results {
+  Elem* out;
+  Stats* stats;
+  Elem* extra_out;
+  Stats* extra_stats;
+  Outbox outbox;
+};
+
 // One step's work. The arrays stay where they are, so a captured graph sees every later plan.
 struct Plan {
   int* tokens;  // the step's query tokens (later rows are padding), then whether each row chunk has splits
@@ -113,6 +133,7 @@ struct Plan {
   int heads;
   Divisor work_heads;  // query heads in a work tile
   int work_rows;       // the most query rows in a work tile
+  int ctas;            // of the attention kernel
 };
 
 // What plan/schedule.cu needs to know of the attention kernel that it schedules.

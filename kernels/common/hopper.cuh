@@ -120,6 +120,10 @@ __device__ inline void tma_load_1d(unsigned to, const void* from, int count, con
       : "memory");
 }
 
+__device__ inline void prefetch_bytes_to_l2(const void* from, int count) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(count) : "memory");
+}
+
 __device__ inline void tma_prefetch_4d(const TensorMap& map, int4 at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(at.x),
                "r"(at.y), "r"(at.z), "r"(at.w)

@@ -71,6 +71,10 @@ __device__ inline long long clock_ns() {
   return now;
 }
 
+__device__ inline void prefetch_to_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
@@ -128,6 +132,12 @@ __device__ inline unsigned long long l2_policy(bool read_once) {
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(once));
   asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(usual));
   return read_once ? once : usual;
+}
+
+__device__ inline void store_system(void* address, uint4 v, unsigned long long policy) {
+  asm volatile("st.relaxed.sys.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(address),
+               "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "l"(policy)
+               : "memory");
 }
 
 // Starts a copy of 16 bytes to shared memory. If `wanted` is false it reads nothing and writes zeros.

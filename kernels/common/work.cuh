@@ -41,6 +41,7 @@ __device__ inline unsigned cta_number() {
 // A work tile, cut down to the keys that this CTA takes.
 struct KvSplit : WorkTile {
   bool continues;     // whether an earlier CTA took the work tile's first keys
+  bool is_whole;      // whether no other CTA takes any
   const int2* picks;  // with SPARSE, what `begin` and `end` count
 
   // Whether no other work tile needs these keys. One that is at most half full has all the queries of its
@@ -59,7 +60,7 @@ struct KvSplit : WorkTile {
 // The queries as the all-gather leaves them: [ranks, tokens, heads per rank, width].
 struct Queries {
   const View<Stored, 4>& view;
-  int heads_per_rank;
+  const Divisor& heads_per_rank;
 
   __device__ const char* row(const Plan& plan, const KvSplit& split, int row) const {
     const int head = split.head_of(plan, row);
@@ -67,43 +68,29 @@ struct Queries {
   }
 };
 
-// A work tile's first split goes to the dense [tokens, heads] rows. Each CTA but the first may continue one
-// work tile, and has `plan.work_rows` extra rows for that. Rows are padded to whole vectors.
-struct Results {
-  Elem* out;
-  Stats* stats;
-  Elem* extra_out;
-  Stats* extra_stats;
-  int dim;
+// This CTA's splits, by the index of their work tiles: from `range.from.x` up to `stop`. It has none if the
+// plan does not fit the batch, or leaves this chunk to padding.
+struct CtaSplits {
+  const Plan& plan;
+  const Rows& rows;
+  CtaRange range;
+  int stop;
 
-  __device__ Elem* out_row(const Plan& plan, const KvSplit& split, int row) const {
-    return (split.continues ? extra_out : out) + index(plan, split, row) * round_up(dim, VEC);
+  __device__ CtaSplits(const Plan& plan, const Rows& rows) : plan(plan), rows(rows) {
+    range = reinterpret_cast<const CtaRange*>(plan.ranges)[rows.chunk * gridDim.x + cta_number()];
+    const int planned = *plan.tokens;
+    stop = planned > rows.batch || planned <= rows.first ? 0 : range.to.x + (range.to.y > 0);
   }
 
-  __device__ Stats& stats_of(const Plan& plan, const KvSplit& split, int row) const {
-    return (split.continues ? extra_stats : stats)[index(plan, split, row)];
+  __device__ const WorkTile& work_tile(int index) const {
+    return reinterpret_cast<const WorkTile*>(plan.work_tiles)[index];
   }
 
- private:
-  __device__ long long index(const Plan& plan, const KvSplit& split, int row) const {
-    if (split.continues) return (cta_number() - 1) * plan.work_rows + row;
-    return 1ll * split.token_of(plan, row) * plan.heads + split.head_of(plan, row);
-  }
-};
-
-// Calls `attend(split, is_first)` for this CTA's splits; for none if the plan does not fit the batch,
-// or leaves this chunk to padding.
-template <class Attend>
-__device__ inline void for_each_split(const Plan& plan, const Rows& rows, Attend attend) {
-  const CtaRange range =
-      reinterpret_cast<const CtaRange*>(plan.ranges)[rows.chunk * gridDim.x + cta_number()];
-  const int2 from = range.from, to = range.to;
-  const int planned = *plan.tokens,
-            stop = planned > rows.batch || planned <= rows.first ? 0 : to.x + (to.y > 0);
-  WorkTile work = range.first;
-  for (int index = from.x; index < stop; ++index) {
-    if (index > from.x) work = reinterpret_cast<const WorkTile*>(plan.work_tiles)[index];
+  // The part of `work`, which is work tile `index`, that falls in the range.
+  __device__ KvSplit cut(const WorkTile& work, int index) const {
+    const int2 from = range.from, to = range.to;
     KvSplit split{work, index == from.x && from.y > 0};
+    split.is_whole = !split.continues && index != to.x;
     if (index == to.x) split.end = split.begin + to.y;
     if (index == from.x) split.begin += from.y;
     if (SPARSE) {
@@ -117,7 +104,23 @@ __device__ inline void for_each_split(const Plan& plan, const Rows& rows, Attend
       split.begin = stretch(split.begin);
       split.end = split.end < work.end ? stretch(split.end) : count;
     }
-    attend(split, index == from.x);
-    work = {};  // so that it takes no registers meanwhile
+    return split;
   }
+
+  // Calls `attend(split, is_first)` for each.
+  template <class Attend>
+  __device__ void for_each(Attend attend) const {
+    WorkTile work = range.first;
+    for (int index = range.from.x; index < stop; ++index) {
+      if (index > range.from.x) work = work_tile(index);
+      const KvSplit split = cut(work, index);
+      attend(split, index == range.from.x);
+      work = {};  // so that it takes no registers meanwhile
+    }
+  }
+};
+
+template <class Attend>
+__device__ inline void for_each_split(const Plan& plan, const Rows& rows, Attend attend) {
+  CtaSplits(plan, rows).for_each(attend);
 }

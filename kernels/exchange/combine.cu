@@ -17,7 +17,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MERGE_BLOCKS_PER_SM)
   const Partials partials{partial,     partial_lse, local_lens, stats,   extra_out,
                           extra_stats, plan,        rows,       in_place};
   partials.reduce(chunks, blockIdx.x, pdl_wait_and_launch_dependents,
-                  [&](int message, ChunkVector vec, State state) {
+                  [&](int message, ChunkVector vec, State state, bool) {
                     vec.head += message * chunks.heads.value;
                     if (sinks.data) {
                       Merger merger(log2_base);
@@ -39,7 +39,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MERGE_BLOCKS_PER_SM)
   const Partials partials{partial, partial_lse, local_lens, stats, extra_out, extra_stats, plan, rows};
   if (!SPLITS) return;
   partials.reduce(chunks, blockIdx.x, pdl_wait_and_launch_dependents,
-                  [&](int message, const ChunkVector& vec, const State& state) {
+                  [&](int message, const ChunkVector& vec, const State& state, bool) {
                     const int head = message * chunks.heads.value + vec.head,
                               row = vec.token * plan.heads + head;
                     uint4& own = reinterpret_cast<uint4&>(out(vec.token, head, vec.column));
@@ -55,12 +55,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, MERGE_BLOCKS_PER_SM)
 extern "C" __global__ void __launch_bounds__(THREADS, MERGE_BLOCKS_PER_SM)
     pack_partials(View<Elem, 3> partial, View<float, 2> partial_lse, View<int, 1> local_lens,
                   const Stats* stats, const Elem* extra_out, const Stats* extra_stats, Plan plan, Rows rows,
-                  Chunks chunks, const __grid_constant__ SymmetricBuffer buffer) {
-  const Partials partials{partial, partial_lse, local_lens, stats, extra_out, extra_stats, plan, rows};
+                  int are_sent, Chunks chunks, const __grid_constant__ SymmetricBuffer buffer) {
+  const Partials partials{partial,     partial_lse, local_lens, stats, extra_out,
+                          extra_stats, plan,        rows,       false, SPLITS && are_sent};
   partials.reduce(chunks, blockIdx.x, pdl_wait_and_launch_dependents,
-                  [&](int message, const ChunkVector& vec, const State& state) {
+                  [&](int message, const ChunkVector& vec, const State& state, bool is_sent) {
                     unsigned char* to = buffer.send + message * buffer.slot_bytes;
-                    if (state.has_output()) *reinterpret_cast<uint4*>(to + vec.vector_in_message) = state.out;
+                    if (state.has_output() && !is_sent)
+                      *reinterpret_cast<uint4*>(to + vec.vector_in_message) = state.out;
                     if (vec.column == 0) *reinterpret_cast<Stats*>(to + vec.stats_in_message) = state.stats;
                   });
 }
@@ -90,8 +92,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, MERGE_BLOCKS_PER_SM)
   deliver(merger.result(), vec, chunks.dim, log2_base, out, lse);
 }
 
-__device__ inline uint2 to_bits(const Stats& x) { return {__float_as_uint(x.peak), __float_as_uint(x.sum)}; }
+// Statistics travel with the sign of their sum set if no vectors come with them. The sum may be NaN.
+__device__ inline uint2 to_bits(const Stats& x, bool with_vectors) {
+  return {__float_as_uint(x.peak), __float_as_uint(x.sum) & 0x7fffffff | unsigned(!with_vectors) << 31};
+}
 __device__ inline Stats from_bits(uint2 bits) { return {__uint_as_float(bits.x), __uint_as_float(bits.y)}; }
+__device__ inline bool has_vectors(const Stats& x) { return __float_as_int(x.sum) >= 0; }
+__device__ inline bool arrived(const Stats& x) {
+  return arrived(uint2{__float_as_uint(x.peak), __float_as_uint(x.sum)});
+}
 
 // Waits for one vector from each of N ranks, and merges them.
 template <int N>
@@ -101,7 +110,7 @@ __device__ void receive(LamportChannel& channel, int first, int ranks, const Chu
   channel.await([&] {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      states[i] = {};
+      states[i] = {{}, {LOWEST, -0.f}};  // empty, and with no vectors to wait for
       if (first + i < ranks)
         states[i] = {channel.peek_vector(first + i, vec.vector_at),
                      from_bits(channel.peek_pair(first + i, vec.stats_at))};
@@ -110,14 +119,14 @@ __device__ void receive(LamportChannel& channel, int first, int ranks, const Chu
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const State& state = states[i];
-      const bool is_there = arrived(to_bits(state.stats)) & (!state.has_output() | arrived(state.out));
+      const bool is_there = arrived(state.stats) & (!has_vectors(state.stats) | arrived(state.out));
       missing = is_there ? missing : first + i;
     }
     return missing;
   });
 #pragma unroll
   for (int i = 0; i < N; ++i)
-    if (states[i].has_output()) channel.reset_vector(first + i, vec.vector_at);
+    if (has_vectors(states[i].stats)) channel.reset_vector(first + i, vec.vector_at);
   merger.add(states);
 }
 
@@ -131,12 +140,13 @@ __device__ void exchange_chunks(Partials partials, const Chunks& chunks, const S
     // The statistics always go, so that every rank hears from every peer in every round.
     partials.reduce<ONCE>(
         chunks, chunk, [&] { channel.start(); },
-        [&](int message, const ChunkVector& vec, const State& state) {
+        [&](int message, const ChunkVector& vec, const State& state, bool is_sent) {
 #pragma unroll 1
           for (int place = message; place < buffer.ranks; place += chunks.messages) {
             const int rank = channel.in_turn(place);
-            if (state.has_output()) channel.send(rank, vec.vector_at, state.out);
-            if (vec.leads_row) channel.send(rank, vec.stats_at, to_bits(state.stats));
+            if (state.has_output() && !is_sent) channel.send(rank, vec.vector_at, state.out);
+            if (vec.leads_row)
+              channel.send(rank, vec.stats_at, to_bits(state.stats, state.has_output() || is_sent));
           }
         });
     if (!SPLITS && chunk + gridDim.x < chunks.count) partials.prefetch(chunks, chunk + gridDim.x);
@@ -160,17 +170,19 @@ __device__ void exchange_chunks(Partials partials, const Chunks& chunks, const S
 
 extern "C" __global__ void __launch_bounds__(THREADS, MERGE_BLOCKS_PER_SM)
     exchange(View<Elem, 3> partial, View<float, 2> partial_lse, View<int, 1> local_lens, const Stats* stats,
-             const Elem* extra_out, const Stats* extra_stats, Plan plan, Rows rows,
+             const Elem* extra_out, const Stats* extra_stats, Plan plan, Rows rows, int are_sent,
              const __grid_constant__ Ladder ladder, const __grid_constant__ SymmetricBuffer buffer,
              float log2_base, View<float, 1> sinks, View<Elem, 3> out, View<float, 2> lse) {
-  // All ranks have the same plan, and so take the same step.
+  if (SPLITS) prefetch_splits(plan, rows);
+  // All ranks have the same plan, and so take the same step. The outbox is open only in the first.
   const Chunks& all = ladder.steps[0];
   const int tokens = SPLITS ? *plan.tokens - rows.first - all.first_token : 0;
   int step = 0;
   while (SPLITS && step + 1 < ladder.count && tokens <= ladder.steps[step + 1].tokens) ++step;
   const Chunks& chunks = ladder.steps[step];
   if (blockIdx.x < chunks.count)
-    exchange_chunks<false>({partial, partial_lse, local_lens, stats, extra_out, extra_stats, plan, rows},
+    exchange_chunks<false>({partial, partial_lse, local_lens, stats, extra_out, extra_stats, plan, rows,
+                            false, SPLITS && are_sent && !step},
                            chunks, buffer, log2_base, sinks, out, lse);
   pdl_wait();
   for (int chunk = blockIdx.x; step && chunk < all.count; chunk += gridDim.x) {
@@ -183,9 +195,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, MERGE_BLOCKS_PER_SM)
 extern "C" __global__ void __launch_bounds__(THREADS, MERGE_BLOCKS_PER_SM)
     exchange_once(View<Elem, 3> partial, View<float, 2> partial_lse, View<int, 1> local_lens,
                   const Stats* stats, const Elem* extra_out, const Stats* extra_stats, Plan plan, Rows rows,
-                  Chunks chunks, const __grid_constant__ SymmetricBuffer buffer, float log2_base,
-                  View<float, 1> sinks, View<Elem, 3> out, View<float, 2> lse) {
+                  int are_sent, Chunks chunks, const __grid_constant__ SymmetricBuffer buffer,
+                  float log2_base, View<float, 1> sinks, View<Elem, 3> out, View<float, 2> lse) {
   if (SPLITS)
-    exchange_chunks<true>({partial, partial_lse, local_lens, stats, extra_out, extra_stats, plan, rows},
-                          chunks, buffer, log2_base, sinks, out, lse);
+    exchange_chunks<true>(
+        {partial, partial_lse, local_lens, stats, extra_out, extra_stats, plan, rows, false, bool(are_sent)},
+        chunks, buffer, log2_base, sinks, out, lse);
 }

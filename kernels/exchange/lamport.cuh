@@ -4,6 +4,7 @@
 // else, and then it puts SENTINEL back. Block b of every rank is channel b, and talks only to block b of the
 // other ranks, in rounds: it writes one chunk to each peer and reads one from each. Rounds take turns between
 // two buffers, and a channel's round count lives on the device, so that a graph can go on where it stopped.
+// Attention may write part of a round ahead of its block: see outbox.cuh.
 #pragma once
 
 #include "common/args.cuh"
@@ -93,6 +94,11 @@ class LamportChannel {
   // For an `exchange` whose message does not fit one chunk. The whole block must call it.
   __device__ void next_round() { end_round(), fence(); }
 
+  // Where a channel's chunk of some round lies in a rank's slot.
+  __device__ static int offset(int channel, unsigned round) {
+    return (2 * channel + round % 2) * CHUNK_BYTES;
+  }
+
  private:
   const SymmetricBuffer& buffer;
   bool started = false;
@@ -120,7 +126,7 @@ class LamportChannel {
   }
 
   __device__ static unsigned not_sentinel(unsigned word) { return min(word, SENTINEL - 1); }
-  __device__ int offset() const { return (2 * blockIdx.x + round % 2) * CHUNK_BYTES; }
+  __device__ int offset() const { return offset(blockIdx.x, round); }
   __device__ char* destination(int rank) const { return (char*)buffer.peers[rank] + offset(); }
   __device__ char* source(int rank) const { return (char*)buffer.recv + rank * buffer.slot_bytes + offset(); }
 };

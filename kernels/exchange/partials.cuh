@@ -38,10 +38,13 @@ struct Partials {
   const Plan& plan;
   const Rows& rows;
   bool in_place = false;  // whether a first split that is the only one already lies where it is wanted
+  bool are_sent = false;  // whether attention has put the output of such splits in the outbox
   int turn = 0;           // the block of heads that the first message holds; the others follow in a ring
 
-  // Calls `emit(message, vec, state)` once for each vector of this chunk of each message. Every thread
-  // calls `start()`, maybe again, before it reads a result: what comes before overlaps the previous kernel.
+  // Calls `emit(message, vec, state, is_sent)` once for each vector of this chunk of each message. If it
+  // `is_sent`, the state has only its statistics, and a vector that does not lead its row may be skipped.
+  // Every thread calls `start()`, maybe again, before it reads a result: what comes before overlaps the
+  // previous kernel.
   // ONCE promises that there are splits, and no more messages than the warps have room for.
   template <bool ONCE = false, class Start, class Emit>
   __device__ void reduce(const Chunks& chunks, unsigned chunk, Start start, Emit emit) const {
@@ -63,13 +66,13 @@ struct Partials {
           next = locate(chunks, vec, message + portion.message_step);
         }
         const State state = fold(splits, chunks, portion.split, start);
-        if (own.exists && portion.split == 0) emit(message, own, state);
+        if (own.exists && portion.split == 0) emit(message, own, state, is_sent(splits));
         if (ONCE) break;
       }
       return start();
     }
     start();
-    if (!vec.exists || (in_place && !is_padding)) return;
+    if (!vec.exists || (in_place && !is_padding) || (are_sent && !vec.leads_row)) return;
     const int keys = !SPLITS && local_lens.data ? max(local_lens(vec.token), 0) : -1;
     in_batches<MOST_STATES>((chunks.messages << chunks.log2_vectors) / THREADS, [&](auto batch) {
       constexpr int N = decltype(batch)::size;
@@ -79,7 +82,7 @@ struct Partials {
         for (int i = 0; i < N; ++i) {
           const int message = first + i * portion.message_step, head = head_of(chunks, vec, message);
           if (message < chunks.messages)
-            states[i] = {row_of(out, chunks.dim, vec.token, head).load(vec.column),
+            states[i] = {are_sent ? splat(0) : row_of(out, chunks.dim, vec.token, head).load(vec.column),
                          SPLITS ? stats[vec.token * plan.heads + head] : Stats{lse(vec.token, head)}};
         }
 #pragma unroll
@@ -87,7 +90,7 @@ struct Partials {
           if (first + i * portion.message_step >= chunks.messages) break;
           if (!SPLITS) states[i].stats = Stats::of_lse(states[i].stats.peak, keys > 0);
           if (is_padding || !keys) states[i].stats = {};
-          emit(first + i * portion.message_step, vec, states[i]);
+          emit(first + i * portion.message_step, vec, states[i], are_sent && !is_padding);
         }
       }
     });
@@ -121,13 +124,17 @@ struct Partials {
     const int2 entry =
         reinterpret_cast<const int2*>(plan.splits)[(row * plan.heads + head) / plan.work_heads];
     const int count = planned > rows.batch ? -1 : row < planned ? entry.y : 0;
-    return {count, vec.token * plan.heads + head, entry.x + head % plan.work_heads, vec.column};
+    return {count, vec.token * plan.heads + head, entry.x + head % plan.work_heads * (plan.ctas - 1),
+            vec.column};
   }
+
+  __device__ bool is_sent(const Splits& splits) const { return are_sent && splits.count == 1; }
 
   // Whether none of the chunk's vectors is split. Many can then be read at once.
   __device__ bool is_whole(const Chunks& chunks, const ChunkVector& vec, const Portion& portion) const {
     if (chunks.log2_lanes || plan.tokens[0] > rows.batch) return false;
     if (!plan.tokens[1 + rows.chunk]) return true;
+    if (chunks.messages <= 2 * portion.message_step) return false;  // finding out would take longer
     bool whole = true;
 #pragma unroll 4
     for (int message = portion.first_message; message < chunks.messages; message += portion.message_step)
@@ -144,22 +151,22 @@ struct Partials {
     Merger merger;
     in_batches<MOST_SPLITS>(most, [&](auto batch) {
       constexpr int N = decltype(batch)::size;
-      const int step = lanes * plan.work_rows;
-      int from = own, row = splits.second_row + (own - 1) * plan.work_rows;
+      int from = own, row = splits.second_row + own - 1;
       const Elem* first_out = own ? extra_out + row * pitch
                                   : reinterpret_cast<const Elem*>(out.data) + 1ll * splits.first_row * pitch;
       const Stats* first_stats = own ? extra_stats + row : stats + splits.first_row;
       start();
       for (; from < splits.count; from += N * lanes) {
         State states[N];
-        states[0] = {*reinterpret_cast<const uint4*>(first_out + splits.column), *first_stats};
+        states[0].stats = *first_stats;
+        if (!is_sent(splits)) states[0].out = *reinterpret_cast<const uint4*>(first_out + splits.column);
 #pragma unroll
         for (int i = 1; i < N; ++i)
-          if (row += step; from + i * lanes < splits.count)
+          if (row += lanes; from + i * lanes < splits.count)
             states[i] = {*reinterpret_cast<const uint4*>(extra_out + (row * pitch + splits.column)),
                          extra_stats[row]};
         merger.add(states);
-        row += step, first_out = extra_out + row * pitch, first_stats = extra_stats + row;
+        row += lanes, first_out = extra_out + row * pitch, first_stats = extra_stats + row;
       }
     });
     merger.join_lanes(32 >> chunks.log2_lanes);
@@ -168,6 +175,12 @@ struct Partials {
     return State::not_a_number();
   }
 };
+
+// Fetches the start of `plan.splits`, for a kernel that must read other words before it knows its entries.
+__device__ inline void prefetch_splits(const Plan& plan, const Rows& rows) {
+  const int groups = plan.heads / plan.work_heads, entry = rows.first * groups + 4 * threadIdx.x;
+  if (entry < rows.batch * groups) prefetch_to_l1(plan.splits + 2 * entry);
+}
 
 // Writes one vector of a final result. Either view may be absent.
 __device__ inline void deliver(const State& state, const ChunkVector& vec, int dim, float log2_base,

@@ -22,18 +22,20 @@ struct Tile {
   template <int COUNT = 16>
   __device__ void fill(int first, const char* known, int first_lane, const char* any_address,
                        unsigned long long policy = l2_policy(false)) const {
-    const int lane = thread_index() % 32;
+    // A short split takes as long as its instructions do, so all that the copies share is worked out once.
+    const unsigned lane = thread_index() % 32, own_row = lane / 8, own_vector = lane % 8;
+    const unsigned present = __ballot_sync(WHOLE_WARP, known != nullptr) >> first_lane + own_row;
+    const long long readable = (long long)(known ? known : any_address);
+    const unsigned to[2] = {at(first, own_row, own_vector), at(first, own_row, own_vector ^ 4)};
 #pragma unroll
-    for (int pass = 0; pass < COUNT / 4; ++pass) {
-      const int row = 4 * pass + lane / 8;
-      const char* from = (const char*)__shfl_sync(WHOLE_WARP, (long long)known, first_lane + row);
+    for (int row = 0; row < COUNT; row += 4) {
+      const uint4* from =
+          (const uint4*)__shfl_sync(WHOLE_WARP, readable, first_lane + own_row + row) + own_vector;
 #pragma unroll
-      for (int panel = 0; panel < PANELS; ++panel) {
-        const int vector = 8 * panel + lane % 8;
-        const bool wanted = from && vector < DIM / 8;
-        if (vector < round_up(DIM, 16) / 8)
-          cp_async(at(first, row, vector), wanted ? from + 16 * vector : any_address, wanted, policy);
-      }
+      for (int panel = 0; panel < PANELS; ++panel)
+        if (const unsigned vector = 8 * panel + own_vector; vector < round_up(DIM, 16) / 8)
+          cp_async(to[row / 4 % 2] + 128 * row + panel * PANEL_BYTES, from + 8 * panel,
+                   present >> row & 1 && vector < DIM / 8, policy);
     }
   }
 };

@@ -180,7 +180,7 @@ struct Scheduler {
       const WorkTile own = work_tile(line, on_line);
       int2* entry = reinterpret_cast<int2*>(plan.splits) + (first_row + own.token) * groups + i % groups;
       for (int row = 0; row < own.rows; row += plan.work_heads.value, entry += groups)
-        *entry = {(line * line_ctas + second - 1) * plan.work_rows + row, count};
+        *entry = {row * (plan.ctas - 1) + line * line_ctas + second - 1, count};
     }
   }
 };

@@ -50,7 +50,7 @@ def test_the_protocol_is_right_in_every_order_of_events(spin, tmp_path):
     assert re.findall(r'state \d+, "(.*)"', report) == ["-end-"], report
 
 
-@pytest.mark.parametrize("switch", ["NO_FENCE", "ONE_BUFFER", "SILENT_EMPTY_SHARD"])
+@pytest.mark.parametrize("switch", ["NO_FENCE", "ONE_BUFFER", "SILENT_EMPTY_SHARD", "EARLY_OUTBOX"])
 def test_a_broken_protocol_overwrites_a_value_and_can_hang(spin, switch, tmp_path):
     verifier = build_verifier(spin, tmp_path, f"-D{switch}")
     report = output_of(verifier, cwd=tmp_path)

@@ -11,7 +11,7 @@ import pytest
 
 import dcp_cupy as dcp
 from dcp_cupy._ops.cuda.kernels import ATTENTION
-from tests.support.harness import host, put, run, wide
+from tests.support.harness import bits, host, put, run, wide
 from tests.support.scenario import Counting, Scenario, play, requests_of, row_values
 from tests.support.selection import HEADS, check_topk, make_indexer
 
@@ -140,6 +140,48 @@ def test_a_merge_in_which_threads_take_several_messages(strategy, ran):
         out = attn.run(ones[:, :, 0], None, attn.wrap_cache(ones, ones))
         assert row_values(out) == pytest.approx([1] * 2 + [0] * 62, abs=2e-3)
     assert {"direct": "exchange", "a2a": "pack_partials"}[strategy] in ran
+
+
+# For each of Hopper's loops: a layer that it takes, the queries of a request, and the page size.
+LAYERS = {
+    "mma": (dcp.GQA(32, 1, 128), 1, 16),
+    "sm90_gqa": (dcp.GQA(32, 1, 128), 3, 16),
+    "sm90_gqa_rows": (dcp.GQA(32, 1, 128), 3, 4),
+    "mma_tall": (dcp.GQA(32, 1, 512), 1, 16),
+    "sm90_mla": (dcp.MLA(128, scale=0.1), 1, 16),
+    "sm90_mla_rows": (dcp.MLA(32, scale=0.1), 1, 4),
+    "sm90_mla_any": (dcp.MLA(32, scale=0.1, latent_dim=128, rope_dim=24), 1, 16),
+}
+
+
+@pytest.mark.parametrize("strategy", ["direct", "a2a"])
+@pytest.mark.parametrize("loop", LAYERS)
+def test_the_outbox_changes_no_bit(loop, strategy, ran, monkeypatch):
+    """Only the second request has KV splits, and the last row is padding."""
+    from bench.wire import free_wire_group
+    from dcp_cupy._ops.cuda import exchange, launcher
+
+    (spec, queries, page_size), lengths = LAYERS[loop], [3, 1200, *range(4, 13)]
+    table, rows = np.arange(len(lengths) * 640 // page_size).reshape(len(lengths), -1), 11 * queries + 1
+    sizes = {"max_tokens": rows, "max_requests": rows, "max_context": 1280, "page_size": page_size}
+
+    def output_with(outbox_record):
+        monkeypatch.setattr(exchange, "outbox_record", outbox_record)
+        with free_wire_group(2) as group:
+            attn, rng = dcp.Attention(spec, group, strategy=strategy, **sizes), np.random.default_rng(0)
+            like = attn.new_cache(table.size).arrays
+            cache = attn.wrap_cache(*(put(group, rng.normal(size=x.shape), x.dtype) for x in like))
+            q = put(group, rng.normal(size=(rows, spec.q_heads // 2, like[0].shape[-1])), spec.dtype)
+            attn.plan(lengths, [queries] * len(lengths), table)
+            return bits(attn.run(q, None, cache))
+
+    def always_open(*arguments, real=exchange.outbox_record):
+        record = real(*arguments)
+        assert record
+        return record
+
+    assert output_with(always_open) == output_with(lambda *_: None)
+    assert loop in ran or launcher.device().arch != 90
 
 
 def test_the_collectives_of_thread_ranks(ran):

@@ -74,7 +74,7 @@ def test_every_row_meets_each_key_once_and_finds_its_splits(requests, heads_per_
         assert tile[2] <= tiling.work_rows and tile[7] == tile[3] // heads_per_kv
         for row in range(0, tile[2], group):
             found[tile[1] + row // group, tile[3] // group].append(
-                (begin, end, 32 * (block - 1) + row if continues else None)
+                (begin, end, row * (blocks - 1) + block - 1 if continues else None)
             )
     positions = [p for length, n in zip(seq_lens, q_lens, strict=True) for p in range(length - n, length)]
     assert len(found) == len(positions) * heads_per_kv * kv_heads // group
@@ -82,7 +82,7 @@ def test_every_row_meets_each_key_once_and_finds_its_splits(requests, heads_per_
         begins, ends, places = zip(*parts, strict=True)
         second, count = work.splits[token, heads]
         assert begins == (0, *ends[:-1]) and ends[-1] >= (positions[token] + 1) // 2
-        assert places == (None, *range(second, second + 32 * (count - 1), 32))
+        assert places == (None, *range(second, second + count - 1))
 
 
 def test_one_long_request_among_short_ones_is_divided_evenly():

@@ -11,7 +11,7 @@ from dcp_cupy._masks import Masks
 from dcp_cupy._ops.cpu import codecs, select
 from dcp_cupy._ops.cpu.paging import CpuPager
 from dcp_cupy._ops.cpu.softmax import Softmax
-from dcp_cupy._ops.operands import LOG2_E, Pages, Partials, Picks, Rows
+from dcp_cupy._ops.operands import LOG2_E, Outbox, Pages, Partials, Picks, Rows
 from dcp_cupy._step import Step
 
 KeyBlock = tuple[Array, Array, Array]  # the keys' positions, pages and slots
@@ -37,11 +37,11 @@ class CpuAttender(CpuPager):
 
     def attend(
         self, launches: LaunchList, q: Array, pages: Pages, rows: Rows, variant: int, out: Array,
-        stats: Array, picks: Picks | None = None, bias: Array = None,
+        stats: Array, picks: Picks | None = None, bias: Array = None, outbox: Outbox | None = None,
     ) -> Partials:  # fmt: skip
         """`q` is [ranks, T, H / ranks, D], and `bias` is [ranks, T, H / ranks, n] for ranks of its own.
 
-        A `Store` has had any `picks`.
+        A `Store` has had any `picks`. A device need not use the `outbox`, and the CPU does not.
         """
         out = self.geometry.unpadded(out)
         launches.call(self._attend, q, pages, rows.first, out, stats, picks, bias)

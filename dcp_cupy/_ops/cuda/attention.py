@@ -12,13 +12,13 @@ from dcp_cupy._arrays import FLOAT32, FLOAT32_MAX, Array
 from dcp_cupy._error_state import ErrorState
 from dcp_cupy._formats import has_head_scales
 from dcp_cupy._launches import LaunchList
-from dcp_cupy._ops.cuda import capture, dispatch, launcher, memory, tma
+from dcp_cupy._ops.cuda import capture, dispatch, exchange, launcher, memory, tma
 from dcp_cupy._ops.cuda.abi import Record, dealing, divisor
 from dcp_cupy._ops.cuda.dispatch import SHORT_ROWS, Choice
 from dcp_cupy._ops.cuda.gather import cache_record, head_scales, split_scales
 from dcp_cupy._ops.cuda.paging import CudaPager
 from dcp_cupy._ops.cuda.schedule import Scheduler
-from dcp_cupy._ops.operands import LOG2_E, Pages, Partials, Picks, Rows, Warn
+from dcp_cupy._ops.operands import LOG2_E, Outbox, Pages, Partials, Picks, Rows, Warn
 from dcp_cupy._step import Geometry, Step
 
 _TALL, _SHORT = 0, 1  # the variants
@@ -118,7 +118,7 @@ class CudaAttender(CudaPager):
 
     def attend(
         self, launches: LaunchList, q: Array, pages: Pages, rows: Rows, variant: int, out: Array,
-        stats: Array, picks: Picks | None = None, bias: Array = None,
+        stats: Array, picks: Picks | None = None, bias: Array = None, outbox: Outbox | None = None,
     ) -> Partials:  # fmt: skip
         g, sparse = self.geometry, picks is not None
         scheduler, where = self._scheduler(rows, sparse), self._rows(rows, picks)
@@ -129,10 +129,17 @@ class CudaAttender(CudaPager):
         fitted, *maps = self._fitted(choice, sparse, pages, bias is not None)
         kernel = launcher.load(fitted.program)["attend"]
         cache, plan = cache_record(pages.k, pages.v, pages.scales), self._redirected(scheduler.plan)
-        inputs = q, q.shape[2], where, cache, plan, self._scoring(pages.scales, bias)
-        later_splits = launches.scratch(*self.split_scratch)
-        kernel(launches, choice.tiling.ctas, *inputs, out, stats, *later_splits, *maps)
-        return Partials(g.unpadded(out), LOG2_E, stats=stats, splits=(*later_splits, plan, where))
+        inputs = q, divisor(q.shape[2]), where, cache, plan, self._scoring(pages.scales, bias)
+        extra_out, extra_stats = launches.scratch(*self.split_scratch)
+        splits, sent = (extra_out, extra_stats, plan, where), None
+        partials = Partials(g.unpadded(out), LOG2_E, stats=stats, splits=splits)
+        if outbox and fitted.source.tensor_cores:  # the portable kernel writes no whole vectors
+            sent = exchange.outbox_record(partials, outbox, rows.first)
+        results = Record(
+            "Results", out=out, stats=stats, extra_out=extra_out, extra_stats=extra_stats, outbox=sent
+        )
+        kernel(launches, choice.tiling.ctas, *inputs, results, *maps)
+        return partials._replace(are_sent=True) if sent else partials
 
     def _scoring(self, scales: Any, bias: Array) -> Record:
         by_head, scales = split_scales(scales, self.given_scales)

@@ -16,6 +16,8 @@ class Chunks(NamedTuple):
     record: Record
     blocks: int  # chunks per message
     fits_block: bool  # whether a block's threads cover a chunk of every message at once
+    row_vectors: int
+    log2_run: int  # of the vectors that lie together in a chunk as they do in the message
 
 
 def _power_of_two_from(n: int) -> int:
@@ -41,7 +43,7 @@ def cut_message(cut: Cut, dim: int, itemsize: int, blocks: int = 1, splits: bool
     vectors = min(max(_power_of_two_from(ceil_div(total, blocks)), 32 // lanes), BLOCK_THREADS // lanes)
     count = ceil_div(total, vectors)
     fits_block = vectors * lanes * cut.messages <= BLOCK_THREADS
-    run = 32 // lanes if splits and not fits_block else vectors
+    log2_run = (32 // lanes if splits and not fits_block else vectors).bit_length() - 1
     record = Record(
         "Chunks",
         **cut._asdict() | {"heads": divisor(cut.heads)},
@@ -49,10 +51,10 @@ def cut_message(cut: Cut, dim: int, itemsize: int, blocks: int = 1, splits: bool
         row_vectors=divisor(per_row),
         count=count,
         log2_vectors=vectors.bit_length() - 1,
-        log2_run=run.bit_length() - 1,
+        log2_run=log2_run,
         log2_lanes=lanes.bit_length() - 1,
     )
-    return Chunks(record, count, fits_block)
+    return Chunks(record, count, fits_block, per_row, log2_run)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from dcp_cupy._arrays import BYTE, Array, DType, ceil_div
-from dcp_cupy._constants import BLOCK_THREADS, MAX_STATES
+from dcp_cupy._constants import BLOCK_THREADS, MAX_STATES, OUTBOX_PIECE
 from dcp_cupy._formats import PLAIN
 from dcp_cupy._launches import LaunchList
 from dcp_cupy._messages import SymmetricBuffer
 from dcp_cupy._ops.cuda import kernels, launcher, memory
-from dcp_cupy._ops.cuda.abi import Record
+from dcp_cupy._ops.cuda.abi import Record, divisor
 from dcp_cupy._ops.cuda.chunks import NOMINAL_BLOCKS, Chunks, cut_message, ladder
 from dcp_cupy._ops.cuda.gather import cache_record, token_blocks
-from dcp_cupy._ops.operands import Cut, Partials, Result, Store
+from dcp_cupy._ops.operands import Cut, Outbox, Partials, Result, Store
 
 _send = launcher.loader(kernels.send)
 _combine = launcher.loader(kernels.combine)
@@ -146,7 +146,9 @@ def absorb(launches: LaunchList, extra: Partials, main: Partials, stats: Array) 
 
 def pack(launches: LaunchList, partials: Partials, cut: Cut, buffer: SymmetricBuffer) -> None:
     chunks, kernel = _cut(partials, cut), _kernel("pack_partials", partials)
-    kernel(launches, chunks.blocks, *_reading(partials), chunks.record, buffer_record(buffer))
+    kernel(
+        launches, chunks.blocks, *_reading(partials), partials.are_sent, chunks.record, buffer_record(buffer)
+    )
 
 
 def unpack(
@@ -157,15 +159,36 @@ def unpack(
     kernel(launches, chunks.blocks, chunks.record, buffer_record(buffer), *_writing(partials, result))
 
 
+def _direct_cuts(partials: Partials, cut: Cut, channels: int) -> tuple[Chunks, Record | None]:
+    """The chunks of all rows and, unless `exchange_once` can take those, the ladder for `exchange`."""
+    chunks, has_splits = _cut(partials, cut, channels), partials.splits is not None
+    if has_splits and chunks.fits_block and chunks.blocks <= channels:
+        return chunks, None
+    return chunks, ladder(cut, partials.out.shape[2], partials.out.itemsize, channels, has_splits)
+
+
+def outbox_record(partials: Partials, outbox: Outbox, first_row: int) -> Record | None:
+    """None if peer memory needs several rounds, or if a piece of a row would not lie together in a chunk."""
+    cut, buffer = outbox
+    layout: dict[str, Any] = {"chunks": None, "log2_run": 0, "least_tokens": 0}
+    if buffer.peers:
+        chunks, steps = _direct_cuts(partials, cut, buffer.peers.merge_channels)
+        row, log2_run = chunks.row_vectors, chunks.log2_run
+        pieces_fit = row.bit_count() == 1 and min(row, OUTBOX_PIECE) <= 2**log2_run
+        if chunks.blocks > buffer.peers.merge_channels or not pieces_fit:
+            return None
+        smaller = [step.fields["tokens"] for step in steps.fields["steps"][1:]] if steps else []
+        least_tokens = first_row + max(smaller, default=0) + 1
+        layout = {"chunks": divisor(chunks.blocks), "log2_run": log2_run, "least_tokens": least_tokens}
+    return Record("Outbox", buffer=buffer_record(buffer), heads=divisor(cut.heads), **layout)
+
+
 def exchange_direct(launches: LaunchList, partials: Partials, cut: Cut, buffer: Any, result: Result) -> None:
     channels = buffer.peers.merge_channels
-    chunks = _cut(partials, cut, channels)
-    once = partials.splits is not None and chunks.fits_block and chunks.blocks <= channels
-    sizes = partials.out.shape[2], partials.out.itemsize, channels, partials.splits is not None
-    cuts = chunks.record if once else ladder(cut, *sizes)
-    arguments = *_reading(partials), cuts, buffer_record(buffer), *_writing(partials, result)
-    kernel = _kernel("exchange_once" if once else "exchange", partials)
-    kernel(launches, min(chunks.blocks, channels), *arguments)
+    chunks, steps = _direct_cuts(partials, cut, channels)
+    arguments = partials.are_sent, steps or chunks.record, buffer_record(buffer), *_writing(partials, result)
+    kernel = _kernel("exchange" if steps else "exchange_once", partials)
+    kernel(launches, min(chunks.blocks, channels), *_reading(partials), *arguments)
 
 
 def rescale(

@@ -50,6 +50,7 @@ class CudaPager:
             page_size=divisor(g.page_size),
             heads=g.q_heads,
             work_rows=0,
+            ctas=0,
         )
 
     def upload(self, step: Step, table: Array, rejected: Array) -> tuple[Array, int, Array]:

@@ -41,6 +41,7 @@ class Scheduler:
             "splits": words(2 * g.max_tokens * groups),
             "work_heads": divisor(self.work_heads),
             "work_rows": tiling.work_rows,
+            "ctas": tiling.ctas,
         }
         self.plan = Record("Plan", **plan.fields | arrays)
         self._params = [

@@ -88,10 +88,10 @@ def sm90_mla_any(device: Device, g: Geometry) -> Tiling | None:
 
 def mma(device: Device, g: Geometry) -> Tiling | None:
     packed = 2 if g.format.name else 1  # values in 16 bits
-    # A stage also holds the queries on their way in.
-    key_bytes = max(_row_bytes(g.qk_dim // packed) + _row_bytes(g.v_dim // packed), _row_bytes(g.qk_dim))
+    staged = _row_bytes(max(g.qk_dim, g.v_dim))  # queries and outputs pass through a stage too
+    key_bytes = max(_row_bytes(g.qk_dim // packed) + _row_bytes(g.v_dim // packed), staged)
     for warps, stages in itertools.product((8, 4, 2), range(1 + 2 * packed, 1, -1)):
-        if (shared_bytes := stages * 16 * warps * key_bytes) <= device.shared_bytes:
+        if (shared_bytes := stages * 16 * warps * key_bytes) <= device.shared_bytes - _SMALL_BYTES:
             defines = ("WARPS", warps), ("STAGES", stages)
             return Tiling(device.sms, 16 * warps, 8 * warps, 16, shared_bytes=shared_bytes, defines=defines)
     return None
