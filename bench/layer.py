@@ -18,10 +18,25 @@ def measure(name: str, peers: Any, bandwidth: float, flop_rate: float) -> dict[s
         contenders = {f"ours {strategy}": timing.captured(group, calls) for strategy, calls in ours.items()}
         if peers:
             contenders |= peers.contenders(work)
-        times = timing.microseconds(contenders)
+        row = command.row(name, timing.microseconds(contenders), shape.floor_us(bandwidth, flop_rate))
+        row |= with_l2_emptied(work, ours[row["strategy"]], peers, row["peer"])
         group.synchronize()
-    row = command.row(name, times, shape.floor_us(bandwidth, flop_rate))
     return row | {"link": link.traffic(shape, launcher.device().sms)}
+
+
+def with_l2_emptied(work: Workload, ours: list[timing.Call], peers: Any, peer: str) -> dict[str, Any]:
+    """Our layer and the fastest peer's kernel again, less the time that emptying L2 takes."""
+    work.is_cold = True
+    calls = {"emptying": [timing.empty_l2] * 16, "ours": ours}
+    contenders = {name: timing.captured(work.group, each) for name, each in calls.items()}
+    times = timing.microseconds(contenders | (peers.contenders(work, peer.split(" + ")[0]) if peers else {}))
+    times = {name: time - times["emptying"] for name, time in times.items()}
+    return {"cold_us": times["ours"], "cold_peer_us": command.fastest(times, "peer ")[1]}
+
+
+def cold_line(row: dict[str, Any]) -> str:
+    ours, peer = row["cold_us"], row["cold_peer_us"]
+    return f"ours {ours:7.1f}" + (f"  peer {peer:7.1f} {peer / ours:5.2f}x" if peer else "")
 
 
 def main() -> None:
@@ -40,11 +55,17 @@ def main() -> None:
         for name in [*(args.shape or SHAPES), *(OTHER_SHAPES if args.others else ())]:
             rows.append(row := measure(name, peers, bandwidth, flop_rate))
             print(command.line(row))
+            print(f"{'':12} L2 emptied:    {cold_line(row)}")
             print(f"{'':12} would send: {link.line(row['link'])}", flush=True)
     decode = [row for row in rows if row["shape"] in SHAPES and row["shape"] != "gqa-prefill"]
     if peers and decode:
-        mean = statistics.geometric_mean(row["peer_us"] / row["ours_us"] for row in decode)
-        print(f"geometric mean over {len(decode)} standard decode shapes: {mean:.2f}x")
+        warm, cold = (
+            statistics.geometric_mean(row[peer] / row[ours] for row in decode)
+            for peer, ours in (("peer_us", "ours_us"), ("cold_peer_us", "cold_us"))
+        )
+        print(
+            f"geometric mean over {len(decode)} standard decode shapes: {warm:.2f}x, L2 emptied {cold:.2f}x"
+        )
     timing.write_report(args.json, rows, read_gb_s=bandwidth / 1e3, tflop_s=flop_rate / 1e6)
 
 

@@ -55,6 +55,8 @@ def fa3(batch: Batch, scheduled: bool) -> Attend:
         "return_softmax_lse": True,
     }
     options |= {"fa_version": 3, "softcap": s.softcap or 0.0}
+    if s.local_window:
+        options["window_size"] = [s.local_window - 1, 0]
     if batch.causal and not s.mla:
         options |= {"cp_world_size": s.ranks, "cp_tot_seqused_k": batch.lens * s.ranks}
     if scheduled:
@@ -62,6 +64,7 @@ def fa3(batch: Batch, scheduled: bool) -> Attend:
             s.requests, s.q_len, max(s.contexts), s.heads, s.kv_heads, ROPE_DIM if s.mla else s.head_dim,
             batch.lens, qkv_dtype=batch.dtype, headdim_v=s.v_dim, cu_seqlens_q=batch.q_starts,
             page_size=s.page_size, causal=True, has_softcap=bool(s.softcap),
+            window_size=options.get("window_size", (-1, -1)),
         )  # fmt: skip
 
     def attend(q: Any, cache: Sequence[Any]) -> tuple[Any, Any]:
@@ -137,7 +140,7 @@ def kernels_for(s: Shape, table: Any, only: str) -> dict[str, Attend]:
         makers["FlashMLA"] = flash_mla
         if importlib.util.find_spec("flash_mla"):
             makers["sgl-flash-mla"] = sgl_flash_mla
-    if importlib.util.find_spec("flashinfer"):
+    if importlib.util.find_spec("flashinfer") and not s.window:
         backend = "fa3" if s.mla and not s.arch else "fa2"  # which is its code for the A100
         makers[f"FlashInfer {backend}"] = functools.partial(flashinfer, backend=backend)
     batch = Batch(s, table)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from dcp_cupy._arrays import ceil_div
 from dcp_cupy._constants import LATENT_DIM, ROPE_DIM
 from dcp_cupy._formats import find_format
 
@@ -26,6 +27,7 @@ class Shape(NamedTuple):
     softcap: float | None = None
     alibi: bool = False
     window: int | None = None
+    sinks: bool = False
     bias: int = 0  # distances in a relative bias, which each query has for each head
     parents: tuple[int, ...] | None = None  # of each request's queries, if they are a tree
     rope_dim: int = ROPE_DIM
@@ -41,7 +43,7 @@ class Shape(NamedTuple):
 
     @property
     def page_counts(self) -> list[int]:
-        return [-(-context // self.page_size) for context in self.contexts]
+        return [ceil_div(context, self.page_size) for context in self.contexts]
 
     @property
     def qk_dim(self) -> int:
@@ -64,14 +66,27 @@ class Shape(NamedTuple):
         return sum(self.page_counts) - (self.requests - 1) * (self.shared // self.page_size)
 
     @property
-    def kv_bytes(self) -> int:
+    def local_window(self) -> int | None:
+        return self.window and ceil_div(self.window, self.ranks)
+
+    @property
+    def keys_in_view(self) -> int:
+        return sum(min(context, self.local_window or context) for context in self.contexts)
+
+    @property
+    def token_bytes(self) -> int:
         row_bytes = find_format("MLA", self.kv_format).row_bytes or self.qk_dim * (1 if self.kv_format else 2)
-        keys = self.tokens * self.topk // self.ranks or sum(self.contexts) - (self.requests - 1) * self.shared
-        return keys * self.kv_heads * row_bytes * (1 if self.mla else 2)
+        return self.kv_heads * row_bytes * (1 if self.mla else 2)
+
+    @property
+    def kv_bytes(self) -> int:
+        """Those that a layer has to read."""
+        keys = self.tokens * self.topk // self.ranks or self.keys_in_view - (self.requests - 1) * self.shared
+        return keys * self.token_bytes
 
     @property
     def flops(self) -> float:
-        keys_seen = sum(self.contexts) / self.requests - (self.q_len - 1) / (2 * self.ranks)
+        keys_seen = self.keys_in_view / self.requests - (self.q_len - 1) / (2 * self.ranks)
         keys_seen = self.topk / self.ranks or keys_seen
         return 2 * (self.qk_dim + self.v_dim) * self.tokens * self.heads * keys_seen
 
@@ -81,7 +96,13 @@ class Shape(NamedTuple):
     @property
     def layers(self) -> int:
         """How many caches, or sets of indices, take turns, so that they read several times L2's size."""
-        return min(128, -(-300_000_000 // self.kv_bytes))
+        return min(128, ceil_div(300_000_000, self.kv_bytes))
+
+    @property
+    def caches(self) -> int:
+        """As many as layers, within about 2 GiB. Sparse layers differ in their indices instead."""
+        cache_bytes = self.pages * self.page_size * self.token_bytes
+        return 1 if self.topk else min(self.layers, ceil_div(2**31, cache_bytes))
 
 
 def mla(ranks: int, requests: int, q_len: int, heads_per_rank: int, context: int) -> Shape:
@@ -112,6 +133,7 @@ OTHER_SHAPES = {
     "mla-page16": _MLA._replace(page_size=16),
     "mla-page128": _MLA._replace(page_size=128),
     "mla-inter16": _MLA._replace(interleave=16),
+    "mla-many": _MLA._replace(requests=256, context=512),
     "gqa-odd": _GQA._replace(requests=13, context=11003, heads_per_rank=12, kv_heads=2),
     "gqa-ragged": _GQA._replace(requests=64, context=600, first_context=500_000 // 2),
     "gqa-fp16": _GQA._replace(dtype="float16"),
@@ -120,6 +142,8 @@ OTHER_SHAPES = {
     "gqa-page64": _GQA._replace(page_size=64),
     "gqa-page128": _GQA._replace(page_size=128),
     "gqa-inter16": _GQA._replace(interleave=16),
+    "gqa-many": Shape(8, 256, 1, 8, 8, 256),
+    "gqa-window": Shape(8, 128, 1, 8, 8, 512, head_dim=64, window=128, sinks=True),
     "prefill-odd": _PREFILL._replace(requests=3, q_len=1000, context=11003),
     "prefill-d64": _PREFILL._replace(head_dim=64),
     "prefill-d256": _PREFILL._replace(head_dim=256),

@@ -1,5 +1,6 @@
 """One way of timing, for us and for the peers."""
 
+import functools
 import json
 import statistics
 import time
@@ -87,6 +88,16 @@ def _reader(nbytes: int) -> Call:
     """A kernel that only reads this much random data."""
     data, sink = tools.normal(nbytes // 2), cupy.zeros(1, cupy.uint32)
     return lambda: tools.kernel("read_only")((nbytes // (128 * 256),), (256,), (data, sink))
+
+
+@functools.cache
+def _l2_reader() -> Call:
+    return _reader(2**27)
+
+
+def empty_l2() -> None:
+    """Reads 128 MiB, as a model's weights are read between its attention layers."""
+    _l2_reader()()
 
 
 def gpu_microseconds(call: Call) -> float:

@@ -46,13 +46,15 @@ def free_wire_group(size: int) -> dcp.Group:
     return dcp.Group(Context(FreeWire(size - 1, size, for_device("cuda").new_error_state(20.0))))
 
 
-def looped_back(out: Any, lse: Any, size: int, strategy: str) -> Any:
+def looped_back(out: Any, lse: Any, size: int, strategy: str, sinks: Any = None) -> Any:
     """What a strategy makes, over a free wire, of this rank's float64 results [T, H, D] and [T, H]."""
     out, lse = (x.reshape(len(x), size, -1, *x.shape[2:]) for x in (out, lse))
-    if strategy == "ag_rs":  # every rank seems to have this rank's LSE
-        return out.mean(axis=1)
-    weights = cupy.exp(lse - lse.max(axis=1, keepdims=True))
-    return (out * weights[..., None]).sum(axis=1) / weights.sum(axis=1)[..., None]
+    weights = cupy.exp(lse)
+    # With "ag_rs", every rank seems to have this rank's LSE.
+    total = size * weights if strategy == "ag_rs" else weights.sum(axis=1, keepdims=True)
+    if sinks is not None:
+        total = total + cupy.exp(sinks.astype(cupy.float64))
+    return (out * (weights / total)[..., None]).sum(axis=1)
 
 
 def in_host_memory(transport: CudaTransport, nbytes: int) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 import dcp_cupy as dcp
 from bench import tools
 from bench.shapes import MLA_SCALE, Shape
-from bench.timing import FP8_LIMIT, LIMIT, Call, drain, require_accuracy
+from bench.timing import FP8_LIMIT, LIMIT, Call, drain, empty_l2, require_accuracy
 from bench.wire import free_wire_group, looped_back
 from dcp_cupy._constants import LATENT_DIM
 
@@ -20,6 +20,8 @@ State = tuple[Any, Any]  # an output and its LSE
 
 
 class Workload:
+    is_cold = False  # whether a layer starts with nothing of its own in L2
+
     def __init__(self, shape: Shape, group: dcp.Group) -> None:
         s, self.shape, self.group = shape, shape, group
         used = np.arange(max(s.page_counts)) < np.array(s.page_counts)[:, None]
@@ -43,7 +45,7 @@ class Workload:
             shapes = [(s.pages, s.page_size, s.kv_heads, s.head_dim)] * 2
             self.new = normal(2, rows, s.kv_heads, s.head_dim)
             self.kv = self.new[0], self.new[1]
-        self.caches = [[normal(*shape) for shape in shapes] for _ in range(1 if s.topk else s.layers)]
+        self.caches = [[normal(*shape) for shape in shapes] for _ in range(s.caches)]
         self.projected = normal(
             rows, s.heads_per_rank, s.qk_dim, spread=4 / (self.spec.scale * s.qk_dim**0.5)
         )
@@ -53,6 +55,7 @@ class Workload:
             alone = self._alone(s.pages * s.page_size)
             self.caches = [self._quantised(alone, arrays) for arrays in self.caches]
         self.bias = normal(rows, s.heads, s.bias, spread=4) if s.bias else None
+        self.sinks = tools.normal(s.heads_per_rank, spread=8, dtype=cupy.float32) if s.sinks else None
         self.indices: list[Any] = list(cupy.asarray(self._positions())) if s.topk else [None]
 
     def _positions(self) -> Any:
@@ -98,6 +101,8 @@ class Workload:
 
     def write_q(self) -> None:
         """An ordinary kernel before each layer, as in a model, so that layers cannot overlap."""
+        if self.is_cold:
+            empty_l2()
         tools.copy(self.projected, self.q)
 
     def attention(self, strategy: str) -> dcp.Attention:
@@ -118,7 +123,7 @@ class Workload:
     def layers(self, strategy: str) -> list[Call]:
         """One layer's call on each cache, or with each set of indices. The first has been checked."""
         attn = self.attention(strategy)
-        run = functools.partial(attn.run, self.q, self.kv, rel_bias=self.bias, out=self.out)
+        run = functools.partial(attn.run, self.q, self.kv, sinks=self.sinks, rel_bias=self.bias, out=self.out)
         inputs = itertools.product([attn.wrap_cache(*arrays) for arrays in self.caches], self.indices)
         runs = [functools.partial(run, cache, indices=indices) for cache, indices in inputs]
         return self.checked(runs, strategy, self.reference)
@@ -135,7 +140,7 @@ class Workload:
         calls[0]()
         limit = FP8_LIMIT if self.shape.q_format else LIMIT
         for row in sorted({0, self.shape.tokens // 2, self.shape.tokens - 1}):
-            expected = looped_back(*reference(row), self.shape.ranks, strategy)
+            expected = looped_back(*reference(row), self.shape.ranks, strategy, self.sinks)
             require_accuracy(f"row {row} with {strategy}", self.out[row : row + 1], expected, limit)
         return calls
 
