@@ -111,4 +111,5 @@ def disagreements(device):
 if __name__ == "__main__":
     name, device, folder, *arguments = sys.argv[1:]
     Path(folder, str(os.getpid())).touch()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
     globals()[name](device, *arguments)
