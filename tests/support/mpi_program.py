@@ -60,18 +60,20 @@ def recorded(device, path):
         for key in arrays
         if key.startswith("out")
     ]
+    (tokens, heads, dim), kv_heads = layers[0][0].shape, layers[0][1].shape[1]
+    spec, chunk = dcp.GQA(heads, kv_heads, dim), tokens * 3 // 5
     group, worst = dcp.init(device=device), 0
     for strategy in ("auto", "a2a"):
         attn = dcp.Attention(
-            dcp.GQA(9, 3, 64), group, max_tokens=1200, max_requests=1, max_context=2000, strategy=strategy
+            spec, group, max_tokens=chunk, max_requests=1, max_context=tokens, strategy=strategy
         )
         assert device == "cpu" or "steps: portable" not in attn.describe()
-        caches = [attn.new_cache(125) for _ in layers]
-        for start, end in itertools.pairwise([0, 1200, 1994, 1998, 1999, 2000]):
-            attn.plan([end], [end - start], [range(125)])
+        caches = [attn.new_cache(tokens // 16) for _ in layers]
+        for start, end in itertools.pairwise([0, chunk, tokens - 6, tokens - 2, tokens - 1, tokens]):
+            attn.plan([end], [end - start], [range(tokens // 16)])
             for layer, cache in zip(layers, caches, strict=True):
                 q, k, v, out, lse = (array[start:end] for array in layer)
-                if 9 % group.size == 0:
+                if heads % group.size == 0:
                     q, out, lse = (mine(group, array) for array in (q, out, lse))
                 q, k, v = map(group.xp.asarray, (q, k, v))
                 got = attn.run(q, (k, v), cache, return_lse=True)
