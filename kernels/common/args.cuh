@@ -160,6 +160,19 @@ struct Rows {
   int batch;  // the rows of the whole batch, padding included
 };
 
+// This rank's results for all heads, as a merge reads them. See exchange/partials.cuh.
+struct Partials {
+  View<Elem, 3> out;        // the first split
+  View<float, 2> lse;       // a caller's
+  View<int, 1> local_lens;  // likewise; may be absent
+  const Stats* stats;       // our attention's, as is the rest
+  const Elem* extra_out;
+  const Stats* extra_stats;
+  Plan plan;
+  Rows rows;
+  int are_sent;  // whether the output of rows with only one split is in the outbox
+};
+
 // The positions that sparse attention is limited to, and where this rank's share of them goes.
 struct Picking {
   View<int, 2> positions;
@@ -259,15 +272,19 @@ struct States {
 
 struct Strided;  // bytes of an array that need not be contiguous
 
-// Arrays that gathered rows go to. A row is `runs` runs of contiguous bytes.
+// An array that gathered rows go to. A row is `runs` runs of contiguous bytes.
+struct Target {
+  Strided* data;
+  long long row_stride;
+  long long run_stride;
+  long long offset;  // of the array's rows in a rank's slot
+  int runs;
+  int run_bytes;
+  int unit;  // the largest power of two, up to 16, that every address is a multiple of
+};
+
 struct Targets {
-  Strided* data[MAX_TARGETS];
-  long long row_stride[MAX_TARGETS];
-  long long run_stride[MAX_TARGETS];
-  long long offset[MAX_TARGETS];  // of the array's rows in a rank's slot
-  int runs[MAX_TARGETS];
-  int run_bytes[MAX_TARGETS];
-  int unit[MAX_TARGETS];  // the largest power of two, up to 16, that every address is a multiple of
+  Target each[MAX_TARGETS];
 };
 
 // One buffer from each rank of this process.

@@ -10,61 +10,56 @@
 #include "exchange/partials.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS, MERGE_BLOCKS_PER_SM)
-    reduce(View<Elem, 3> partial, View<float, 2> partial_lse, View<int, 1> local_lens, const Stats* stats,
-           const Elem* extra_out, const Stats* extra_stats, Plan plan, Rows rows, Chunks chunks,
-           float log2_base, View<float, 1> sinks, View<Elem, 3> out, View<float, 2> lse, Stats* out_stats) {
-  const bool in_place = SPLITS && partial.data == out.data && !lse.data && !out_stats;
-  const Partials partials{partial,     partial_lse, local_lens, stats,   extra_out,
-                          extra_stats, plan,        rows,       in_place};
-  partials.reduce(chunks, blockIdx.x, pdl_wait_and_launch_dependents,
-                  [&](int message, ChunkVector vec, State state, bool) {
-                    vec.head += message * chunks.heads.value;
-                    if (sinks.data) {
-                      Merger merger(log2_base);
-                      merger.add(state);
-                      merger.add_sink(sinks(vec.head));
-                      state = merger.result();
-                    }
-                    deliver(state, vec, chunks.dim, log2_base, out, lse);
-                    if (out_stats && vec.column == 0)
-                      out_stats[vec.token * chunks.messages * chunks.heads.value + vec.head] = state.stats;
-                  });
+    reduce(const __grid_constant__ Partials partials, Chunks chunks, float log2_base, View<float, 1> sinks,
+           View<Elem, 3> out, View<float, 2> lse, Stats* out_stats) {
+  const bool in_place = SPLITS && partials.out.data == out.data && !lse.data && !out_stats;
+  const SplitReducer reducer{partials, false, in_place};
+  reducer.reduce(chunks, blockIdx.x, pdl_wait_and_launch_dependents,
+                 [&](int message, ChunkVector vec, State state, bool) {
+                   vec.head += message * chunks.heads.value;
+                   if (sinks.data) {
+                     Merger merger(log2_base);
+                     merger.add(state);
+                     merger.add_sink(sinks(vec.head));
+                     state = merger.result();
+                   }
+                   deliver(state, vec, chunks.dim, log2_base, out, lse);
+                   if (out_stats && vec.column == 0)
+                     out_stats[vec.token * chunks.messages * chunks.heads.value + vec.head] = state.stats;
+                 });
 }
 
 // A row's vectors may be in several blocks, so its new statistics cannot take the place of the old.
 extern "C" __global__ void __launch_bounds__(THREADS, MERGE_BLOCKS_PER_SM)
-    absorb(View<Elem, 3> partial, View<float, 2> partial_lse, View<int, 1> local_lens, const Stats* stats,
-           const Elem* extra_out, const Stats* extra_stats, Plan plan, Rows rows, Chunks chunks,
-           View<Elem, 3> out, const Stats* old_stats, Stats* new_stats) {
-  const Partials partials{partial, partial_lse, local_lens, stats, extra_out, extra_stats, plan, rows};
+    absorb(const __grid_constant__ Partials partials, Chunks chunks, View<Elem, 3> out,
+           const Stats* old_stats, Stats* new_stats) {
+  const SplitReducer reducer{partials, false};
   if (!SPLITS) return;
-  partials.reduce(chunks, blockIdx.x, pdl_wait_and_launch_dependents,
-                  [&](int message, const ChunkVector& vec, const State& state, bool) {
-                    const int head = message * chunks.heads.value + vec.head,
-                              row = vec.token * plan.heads + head;
-                    uint4& own = reinterpret_cast<uint4&>(out(vec.token, head, vec.column));
-                    const State both[2] = {{own, old_stats[row]}, state};
-                    Merger merger;
-                    merger.add(both);
-                    const State merged = merger.result();
-                    own = merged.settled();
-                    if (vec.column == 0) new_stats[row] = merged.stats;
-                  });
+  reducer.reduce(chunks, blockIdx.x, pdl_wait_and_launch_dependents,
+                 [&](int message, const ChunkVector& vec, const State& state, bool) {
+                   const int head = message * chunks.heads.value + vec.head,
+                             row = vec.token * partials.plan.heads + head;
+                   uint4& own = reinterpret_cast<uint4&>(out(vec.token, head, vec.column));
+                   const State both[2] = {{own, old_stats[row]}, state};
+                   Merger merger;
+                   merger.add(both);
+                   const State merged = merger.result();
+                   own = merged.settled();
+                   if (vec.column == 0) new_stats[row] = merged.stats;
+                 });
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, MERGE_BLOCKS_PER_SM)
-    pack_partials(View<Elem, 3> partial, View<float, 2> partial_lse, View<int, 1> local_lens,
-                  const Stats* stats, const Elem* extra_out, const Stats* extra_stats, Plan plan, Rows rows,
-                  int are_sent, Chunks chunks, const __grid_constant__ SymmetricBuffer buffer) {
-  const Partials partials{partial,     partial_lse, local_lens, stats, extra_out,
-                          extra_stats, plan,        rows,       false, SPLITS && are_sent};
-  partials.reduce(chunks, blockIdx.x, pdl_wait_and_launch_dependents,
-                  [&](int message, const ChunkVector& vec, const State& state, bool is_sent) {
-                    unsigned char* to = buffer.send + message * buffer.slot_bytes;
-                    if (state.has_output() && !is_sent)
-                      *reinterpret_cast<uint4*>(to + vec.vector_in_message) = state.out;
-                    if (vec.column == 0) *reinterpret_cast<Stats*>(to + vec.stats_in_message) = state.stats;
-                  });
+    pack_partials(const __grid_constant__ Partials partials, Chunks chunks,
+                  const __grid_constant__ SymmetricBuffer buffer) {
+  const SplitReducer reducer{partials};
+  reducer.reduce(chunks, blockIdx.x, pdl_wait_and_launch_dependents,
+                 [&](int message, const ChunkVector& vec, const State& state, bool is_sent) {
+                   unsigned char* to = buffer.send + message * buffer.slot_bytes;
+                   if (state.has_output() && !is_sent)
+                     *reinterpret_cast<uint4*>(to + vec.vector_in_message) = state.out;
+                   if (vec.column == 0) *reinterpret_cast<Stats*>(to + vec.stats_in_message) = state.stats;
+                 });
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, MERGE_BLOCKS_PER_SM)
@@ -131,14 +126,14 @@ __device__ void receive(LamportChannel& channel, int first, int ranks, const Chu
 }
 
 template <bool ONCE>
-__device__ void exchange_chunks(Partials partials, const Chunks& chunks, const SymmetricBuffer& buffer,
+__device__ void exchange_chunks(SplitReducer reducer, const Chunks& chunks, const SymmetricBuffer& buffer,
                                 float log2_base, const View<float, 1>& sinks, const View<Elem, 3>& out,
                                 const View<float, 2>& lse) {
   LamportChannel channel(buffer);
-  if (chunks.messages > 1) partials.turn = channel.in_turn(0);
+  if (chunks.messages > 1) reducer.turn = channel.in_turn(0);
   channel.run<ONCE>(chunks.count, gridDim.x, [&](unsigned chunk) {
     // The statistics always go, so that every rank hears from every peer in every round.
-    partials.reduce<ONCE>(
+    reducer.reduce<ONCE>(
         chunks, chunk, [&] { channel.start(); },
         [&](int message, const ChunkVector& vec, const State& state, bool is_sent) {
 #pragma unroll 1
@@ -149,7 +144,7 @@ __device__ void exchange_chunks(Partials partials, const Chunks& chunks, const S
               channel.send(rank, vec.stats_at, to_bits(state.stats, state.has_output() || is_sent));
           }
         });
-    if (!SPLITS && chunk + gridDim.x < chunks.count) partials.prefetch(chunks, chunk + gridDim.x);
+    if (!SPLITS && chunk + gridDim.x < chunks.count) reducer.prefetch(chunks, chunk + gridDim.x);
     const ChunkVector vec(chunks, chunk, thread_index());
     if (vec.exists) {
       Merger merger(log2_base);
@@ -169,21 +164,19 @@ __device__ void exchange_chunks(Partials partials, const Chunks& chunks, const S
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, MERGE_BLOCKS_PER_SM)
-    exchange(View<Elem, 3> partial, View<float, 2> partial_lse, View<int, 1> local_lens, const Stats* stats,
-             const Elem* extra_out, const Stats* extra_stats, Plan plan, Rows rows, int are_sent,
-             const __grid_constant__ Ladder ladder, const __grid_constant__ SymmetricBuffer buffer,
-             float log2_base, View<float, 1> sinks, View<Elem, 3> out, View<float, 2> lse) {
-  if (SPLITS) prefetch_splits(plan, rows);
+    exchange(const __grid_constant__ Partials partials, const __grid_constant__ Ladder ladder,
+             const __grid_constant__ SymmetricBuffer buffer, float log2_base, View<float, 1> sinks,
+             View<Elem, 3> out, View<float, 2> lse) {
+  if (SPLITS) prefetch_splits(partials.plan, partials.rows);
   // All ranks have the same plan, and so take the same step. The outbox is open only in the first.
   const Chunks& all = ladder.steps[0];
-  const int tokens = SPLITS ? *plan.tokens - rows.first - all.first_token : 0;
+  const int tokens = SPLITS ? *partials.plan.tokens - partials.rows.first - all.first_token : 0;
   int step = 0;
   while (SPLITS && step + 1 < ladder.count && tokens <= ladder.steps[step + 1].tokens) ++step;
   const Chunks& chunks = ladder.steps[step];
   if (blockIdx.x < chunks.count)
-    exchange_chunks<false>({partial, partial_lse, local_lens, stats, extra_out, extra_stats, plan, rows,
-                            false, SPLITS && are_sent && !step},
-                           chunks, buffer, log2_base, sinks, out, lse);
+    exchange_chunks<false>({partials, SPLITS && partials.are_sent && !step}, chunks, buffer, log2_base, sinks,
+                           out, lse);
   pdl_wait();
   for (int chunk = blockIdx.x; step && chunk < all.count; chunk += gridDim.x) {
     const ChunkVector vec(all, chunk, threadIdx.x);
@@ -193,12 +186,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, MERGE_BLOCKS_PER_SM)
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, MERGE_BLOCKS_PER_SM)
-    exchange_once(View<Elem, 3> partial, View<float, 2> partial_lse, View<int, 1> local_lens,
-                  const Stats* stats, const Elem* extra_out, const Stats* extra_stats, Plan plan, Rows rows,
-                  int are_sent, Chunks chunks, const __grid_constant__ SymmetricBuffer buffer,
-                  float log2_base, View<float, 1> sinks, View<Elem, 3> out, View<float, 2> lse) {
-  if (SPLITS)
-    exchange_chunks<true>(
-        {partial, partial_lse, local_lens, stats, extra_out, extra_stats, plan, rows, false, bool(are_sent)},
-        chunks, buffer, log2_base, sinks, out, lse);
+    exchange_once(const __grid_constant__ Partials partials, Chunks chunks,
+                  const __grid_constant__ SymmetricBuffer buffer, float log2_base, View<float, 1> sinks,
+                  View<Elem, 3> out, View<float, 2> lse) {
+  if (SPLITS) exchange_chunks<true>({partials}, chunks, buffer, log2_base, sinks, out, lse);
 }

@@ -28,18 +28,13 @@ struct Portion {
   }
 };
 
-struct Partials {
-  const View<Elem, 3>& out;        // the first split
-  const View<float, 2>& lse;       // without SPLITS
-  const View<int, 1>& local_lens;  // likewise; may be absent
-  const Stats* stats;              // with SPLITS, as is the rest
-  const Elem* extra_out;
-  const Stats* extra_stats;
-  const Plan& plan;
-  const Rows& rows;
+struct SplitReducer {
+  const Partials& partials;
+  bool are_sent = SPLITS && partials.are_sent;
   bool in_place = false;  // whether a first split that is the only one already lies where it is wanted
-  bool are_sent = false;  // whether attention has put the output of such splits in the outbox
   int turn = 0;           // the block of heads that the first message holds; the others follow in a ring
+  const Plan& plan = partials.plan;
+  const Rows& rows = partials.rows;
 
   // Calls `emit(message, vec, state, is_sent)` once for each vector of this chunk of each message. If it
   // `is_sent`, the state has only its statistics, and a vector that does not lead its row may be skipped.
@@ -73,7 +68,7 @@ struct Partials {
     }
     start();
     if (!vec.exists || (in_place && !is_padding) || (are_sent && !vec.leads_row)) return;
-    const int keys = !SPLITS && local_lens.data ? max(local_lens(vec.token), 0) : -1;
+    const int keys = !SPLITS && partials.local_lens.data ? max(partials.local_lens(vec.token), 0) : -1;
     in_batches<MOST_STATES>((chunks.messages << chunks.log2_vectors) / THREADS, [&](auto batch) {
       constexpr int N = decltype(batch)::size;
       for (int first = portion.first_message; first < chunks.messages; first += N * portion.message_step) {
@@ -82,8 +77,10 @@ struct Partials {
         for (int i = 0; i < N; ++i) {
           const int message = first + i * portion.message_step, head = head_of(chunks, vec, message);
           if (message < chunks.messages)
-            states[i] = {are_sent ? splat(0) : row_of(out, chunks.dim, vec.token, head).load(vec.column),
-                         SPLITS ? stats[vec.token * plan.heads + head] : Stats{lse(vec.token, head)}};
+            states[i] = {
+                are_sent ? splat(0) : row_of(partials.out, chunks.dim, vec.token, head).load(vec.column),
+                SPLITS ? partials.stats[vec.token * plan.heads + head]
+                       : Stats{partials.lse(vec.token, head)}};
         }
 #pragma unroll
         for (int i = 0; i < N; ++i) {
@@ -103,7 +100,7 @@ struct Partials {
     if (!vec.exists) return;
     for (int message = portion.first_message + portion.index % 8 * portion.message_step;
          message < chunks.messages; message += 8 * portion.message_step)
-      prefetch_to_l2(out.at(vec.token, head_of(chunks, vec, message), vec.column));
+      prefetch_to_l2(partials.out.at(vec.token, head_of(chunks, vec, message), vec.column));
   }
 
  private:
@@ -148,13 +145,16 @@ struct Partials {
     const int lanes = 1 << chunks.log2_lanes, pitch = round_up(chunks.dim, VEC);
     const int most = 2 << __any_sync(WHOLE_WARP, splits.count > 2 * lanes) +
                               __any_sync(WHOLE_WARP, splits.count > 4 * lanes);
+    const Elem* extra_out = partials.extra_out;
+    const Stats* extra_stats = partials.extra_stats;
     Merger merger;
     in_batches<MOST_SPLITS>(most, [&](auto batch) {
       constexpr int N = decltype(batch)::size;
       int from = own, row = splits.second_row + own - 1;
-      const Elem* first_out = own ? extra_out + row * pitch
-                                  : reinterpret_cast<const Elem*>(out.data) + 1ll * splits.first_row * pitch;
-      const Stats* first_stats = own ? extra_stats + row : stats + splits.first_row;
+      const Elem* first_out =
+          own ? extra_out + row * pitch
+              : reinterpret_cast<const Elem*>(partials.out.data) + 1ll * splits.first_row * pitch;
+      const Stats* first_stats = own ? extra_stats + row : partials.stats + splits.first_row;
       start();
       for (; from < splits.count; from += N * lanes) {
         State states[N];

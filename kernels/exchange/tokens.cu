@@ -124,7 +124,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
                  const __grid_constant__ Targets targets) {
   __shared__ const char* from[THREADS];
   __shared__ char* to[THREADS];
-  const int part = blockIdx.y, runs = targets.runs[part], run_bytes = targets.run_bytes[part];
+  const auto [data, row_stride, stride, offset, runs, run_bytes, unit] = targets.each[blockIdx.y];
   const long long first = 1ll * blockIdx.x * block_rows, row = first + threadIdx.x;
   const int count = min(rows - first, 1ll * block_rows);
   if (threadIdx.x < count) {
@@ -132,13 +132,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const unsigned position = row + table[spans + span], run = position / interleave, rank = run % ranks;
     const long long source =
         run / ranks * interleave + position % interleave + table[(3 + rank) * spans + span];
-    from[threadIdx.x] =
-        (const char*)recv + rank * slot_bytes + targets.offset[part] + source * runs * run_bytes;
-    to[threadIdx.x] = (char*)targets.data[part] + (row + table[2 * spans + span]) * targets.row_stride[part];
+    from[threadIdx.x] = (const char*)recv + rank * slot_bytes + offset + source * runs * run_bytes;
+    to[threadIdx.x] = (char*)data + (row + table[2 * spans + span]) * row_stride;
   }
   __syncthreads();
-  const long long stride = targets.run_stride[part];
-  switch (targets.unit[part]) {
+  switch (unit) {
     case 16:
       return copy_rows<uint4>(from, to, count, runs, run_bytes, stride);
     case 8:

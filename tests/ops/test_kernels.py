@@ -1,6 +1,7 @@
 """The compiler, its cache and the launcher's checks. None of this needs a GPU."""
 
 import dataclasses
+import re
 import itertools
 import os
 import types
@@ -84,27 +85,9 @@ def test_every_kernel_compiles_for_every_architecture():
 def test_the_launcher_lays_out_structs_as_the_compiler_does(monkeypatch):
     read = compiler.read_source
     checks = ['#include "common/args.cuh"']
-    for name in (
-        "Divisor",
-        "Dealing",
-        "TmaMaps",
-        "SymmetricBuffer",
-        "Chunks",
-        "Ladder",
-        "Plan",
-        "ScheduleParams",
-        "Rows",
-        "Picking",
-        "Scoring",
-        "Bias",
-        "Cache",
-        "Caches",
-        "IndexQueries",
-        "Ranking",
-        "States",
-        "Targets",
-        "Sources",
-    ):
+    names = re.findall(r"^struct (?:alignas\(64\) )?(\w+) {", read("common/args.cuh"), re.MULTILINE)
+    assert {"Divisor", "TmaMaps", "Results"} < set(names)
+    for name in set(names) - {"View"}:
         layout = abi.record_layout(name, FLOAT16)
         checks.append(f"static_assert(sizeof({name}) == {layout.size});")
         for field, offset in zip(layout.names, layout.offsets, strict=True):

@@ -131,7 +131,7 @@ class CudaAttender(CudaPager):
         cache, plan = cache_record(pages.k, pages.v, pages.scales), self._redirected(scheduler.plan)
         inputs = q, divisor(q.shape[2]), where, cache, plan, self._scoring(pages.scales, bias)
         extra_out, extra_stats = launches.scratch(*self.split_scratch)
-        splits, sent = (extra_out, extra_stats, plan, where), None
+        splits, sent = {"extra_out": extra_out, "extra_stats": extra_stats, "plan": plan, "rows": where}, None
         partials = Partials(g.unpadded(out), LOG2_E, stats=stats, splits=splits)
         if outbox and fitted.source.tensor_cores:  # the portable kernel writes no whole vectors
             sent = exchange.outbox_record(partials, outbox, rows.first)

@@ -19,7 +19,7 @@ _send = launcher.loader(kernels.send)
 _combine = launcher.loader(kernels.combine)
 _rows = launcher.loader(kernels.ROWS.program)
 
-_NO_SPLITS = None, None, None, None
+_NO_SPLITS = dict.fromkeys(["extra_out", "extra_stats", "plan", "rows"])
 _NO_QUERIES = None, None, 0, 0, 0, None, 0, None, 0, None, None
 _NO_STORE = None, None, 0, None, None, None
 
@@ -109,13 +109,16 @@ def _cut(partials: Partials, cut: Cut, blocks: int = NOMINAL_BLOCKS) -> Chunks:
 def _kernel(name: str, partials: Partials) -> launcher.Kernel:
     if partials.splits is None:
         return _combine(partials.out.dtype, False)[name]
-    _, _, plan, _ = partials.splits
-    return _combine(partials.out.dtype, True, plan.fields["ranks"])[name]
+    return _combine(partials.out.dtype, True, partials.splits["plan"].fields["ranks"])[name]
 
 
-def _reading(partials: Partials) -> tuple[Any, ...]:
-    """The first arguments of the kernels that start by reading partial results."""
-    return partials.out, partials.lse, partials.local_lens, partials.stats, *(partials.splits or _NO_SPLITS)
+def _reading(partials: Partials) -> Record:
+    """The first argument of the kernels that start by reading partial results."""
+    out, _, lse, local_lens, stats, splits, are_sent = partials
+    fields = splits or _NO_SPLITS
+    return Record(
+        "Partials", out=out, lse=lse, local_lens=local_lens, stats=stats, are_sent=are_sent, **fields
+    )
 
 
 def _writing(partials: Partials, result: Result) -> tuple[Any, ...]:
@@ -134,21 +137,19 @@ def _by_heads(partials: Partials, dim: int) -> Chunks:
 def reduce(launches: LaunchList, partials: Partials, result: Result) -> None:
     chunks = _by_heads(partials, 0 if result.out is None else partials.out.shape[2])
     writing = *_writing(partials, result), result.stats
-    _kernel("reduce", partials)(launches, chunks.blocks, *_reading(partials), chunks.record, *writing)
+    _kernel("reduce", partials)(launches, chunks.blocks, _reading(partials), chunks.record, *writing)
 
 
 def absorb(launches: LaunchList, extra: Partials, main: Partials, stats: Array) -> None:
     chunks = _by_heads(extra, extra.out.shape[2])
     _kernel("absorb", extra)(
-        launches, chunks.blocks, *_reading(extra), chunks.record, main.out, main.stats, stats
+        launches, chunks.blocks, _reading(extra), chunks.record, main.out, main.stats, stats
     )
 
 
 def pack(launches: LaunchList, partials: Partials, cut: Cut, buffer: SymmetricBuffer) -> None:
     chunks, kernel = _cut(partials, cut), _kernel("pack_partials", partials)
-    kernel(
-        launches, chunks.blocks, *_reading(partials), partials.are_sent, chunks.record, buffer_record(buffer)
-    )
+    kernel(launches, chunks.blocks, _reading(partials), chunks.record, buffer_record(buffer))
 
 
 def unpack(
@@ -186,9 +187,9 @@ def outbox_record(partials: Partials, outbox: Outbox, first_row: int) -> Record 
 def exchange_direct(launches: LaunchList, partials: Partials, cut: Cut, buffer: Any, result: Result) -> None:
     channels = buffer.peers.merge_channels
     chunks, steps = _direct_cuts(partials, cut, channels)
-    arguments = partials.are_sent, steps or chunks.record, buffer_record(buffer), *_writing(partials, result)
+    arguments = steps or chunks.record, buffer_record(buffer), *_writing(partials, result)
     kernel = _kernel("exchange" if steps else "exchange_once", partials)
-    kernel(launches, min(chunks.blocks, channels), *_reading(partials), *arguments)
+    kernel(launches, min(chunks.blocks, channels), _reading(partials), *arguments)
 
 
 def rescale(

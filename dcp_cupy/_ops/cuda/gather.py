@@ -21,7 +21,6 @@ from dcp_cupy._step import ragged
 _tokens = launcher.loader(kernels.TOKENS.program)
 _dequantise = launcher.loader(kernels.DEQUANTISE.program)
 _BLOCK_BYTES = 32768
-_TARGET_FIELDS = "data", "row_stride", "run_stride", "offset", "runs", "run_bytes", "unit"
 
 
 def token_blocks(first: Array, second_dim: int) -> int:
@@ -121,7 +120,7 @@ def deinterleave(
     launches: LaunchList, recv: Array, offsets: Sequence[int], spans: Spans, outs: Sequence[Array],
     out_starts: Array,
 ) -> None:  # fmt: skip
-    targets = []
+    targets, widest = [], 1
     for out, offset in zip(outs, offsets, strict=False):
         if not out.size:
             continue
@@ -135,13 +134,17 @@ def deinterleave(
         runs, run_bytes, run_stride = shape
         addresses = out.misalignment, out.strides[0], recv.misalignment, recv.strides[0]
         unit = math.gcd(16, *addresses, run_stride, run_bytes)
-        targets.append((out, out.strides[0], run_stride, offset, runs, run_bytes, unit))
+        target = Record(
+            "Target", data=out, row_stride=out.strides[0], run_stride=run_stride, offset=offset, runs=runs,
+            run_bytes=run_bytes, unit=unit,
+        )  # fmt: skip
+        targets.append(target)
+        widest = max(widest, runs * run_bytes)
 
     kernel = _tokens(FLOAT32)["deinterleave"]  # it moves bytes, so any instantiation will do
     layout, table = spans.layout, _table(spans, out_starts)
     shared = recv, recv.strides[0], table, len(spans.lens), layout.size, layout.interleave, spans.tokens
+    block_rows = min(BLOCK_THREADS, ceil_div(_BLOCK_BYTES, widest))
     for first in range(0, len(targets), MAX_TARGETS):
-        batch = targets[first : first + MAX_TARGETS]
-        record = Record("Targets", **dict(zip(_TARGET_FIELDS, zip(*batch, strict=True), strict=True)))
-        block_rows = min(BLOCK_THREADS, ceil_div(_BLOCK_BYTES, max(each[4] * each[5] for each in batch)))
+        record = Record("Targets", each=(batch := targets[first : first + MAX_TARGETS]))
         kernel(launches, (ceil_div(spans.tokens, block_rows), len(batch)), *shared, block_rows, record)
