@@ -3,11 +3,11 @@
 from typing import Any
 
 import cupy
-import numpy as np
 
 import dcp_cupy as dcp
 from bench import command, timing, tools
 from bench.wire import free_wire_group
+from dcp_cupy._groups.group import context_of
 
 RANKS, WIDTH = 8, 576
 SHAPES = (1, 131072), (16, 16384), (256, 1024)  # requests, tokens in each
@@ -22,11 +22,13 @@ def measure(requests: int, length: int) -> dict[str, Any]:
         if not (out.view(cupy.uint16).reshape(-1, RANKS, WIDTH) == rows.view(cupy.uint16)[:, None]).all():
             raise SystemExit("gather_kv is wrong")
         ours = timing.wall_microseconds(lambda: dcp.gather_kv(rows, lens, group, out=out))
-        # A step's first layer, which also works out the spans: new starts leave the work the same.
-        starts = [np.full(requests, RANKS * step) for step in range(1, 100)]
-        first = timing.wall_microseconds(
-            lambda: dcp.gather_kv(rows, lens, group, starts=starts.pop(), out=out)
-        )
+
+        def first_layer() -> None:
+            """With new lengths it finds no launches, and builds them."""
+            context_of(group).step_calls.clear()
+            dcp.gather_kv(rows, lens, group, out=out)
+
+        first = timing.wall_microseconds(first_layer)
     copy = timing.microseconds({"copy": timing.Timed(lambda: tools.copy(out, spare), 1)})["copy"]
     return {
         "shape": f"{requests}x{length}",

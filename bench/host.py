@@ -84,14 +84,15 @@ def exchanges() -> Iterator[tuple[str, float]]:
             options: dict[str, Any] = {"group": group, "strategy": strategy}
             calls[f"combine, {strategy}"] = functools.partial(dcp.combine, partial, lse, **options)
             calls[f"gather_heads, {strategy}"] = functools.partial(dcp.gather_heads, q, **options)
-        starts = itertools.count(0, RANKS)
+        rows = tools.normal(1000, 576)
+        growing = iter([(rows[:n], [RANKS * n]) for n in range(2, 1000)])
         calls |= {
             "merge_states": lambda: dcp.merge_states([partial] * 2, [lse] * 2),
             "global_topk": lambda: dcp.global_topk(scores, lengths, 2048, group),
             "local_indices": lambda: dcp.local_indices(top, group),
             "all_gather": lambda: group.all_gather(q),
             "gather_kv": lambda: dcp.gather_kv(q, [RANKS], group),
-            "gather_kv, new lengths": lambda: dcp.gather_kv(q, [RANKS], group, starts=[next(starts)]),
+            "gather_kv, new lengths": lambda: dcp.gather_kv(*next(growing), group),
         }
         for what, call in calls.items():
             yield what, timing.host_microseconds(call)

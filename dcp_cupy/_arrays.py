@@ -31,7 +31,12 @@ def ceil_div(a: Any, b: Any) -> Any:
 
 
 def round_up(a: int, multiple: int) -> int:
-    return ceil_div(a, multiple) * multiple
+    return a + -a % multiple
+
+
+def largest(values: Array) -> int:
+    """0 for none. Several times quicker than `max` on a short vector."""
+    return values.item(values.argmax()) if len(values) else 0
 
 
 def reach(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
@@ -128,7 +133,7 @@ def host_lengths(name: str, values: Any) -> Array:
     """A new int64 vector of lengths, each of which fits an int32."""
     array = host_integers(name, values, 1)
     lengths = array.astype(np.int64)
-    if int(np.bitwise_or.reduce(lengths)) >> 31:  # one pass finds both the negative and the huge
+    if largest(lengths.view(UINT64)) > INT32_MAX:  # one pass finds both the negative and the huge
         at = int(np.argmax((array < 0) | (array > INT32_MAX)))
         raise ValueError(f"{name}[{at}] must be from 0 to {INT32_MAX}, got {array[at]}")
     return lengths
@@ -138,19 +143,24 @@ def check_array(
     xp: Any, name: str, array: Any, shape: tuple[int | str, ...] | None, dtype: Any = None
 ) -> None:
     """Checks an array or a Ref. A string in `shape` stands for any size; `dtype` may be a tuple."""
-    if not is_ref(array) and not isinstance(array, xp.ndarray):
+    if not (by_ref := is_ref(array)) and not isinstance(array, xp.ndarray):
         got = f"{type(array).__module__}.{type(array).__name__}".removeprefix("builtins.")
         raise TypeError(f"{name} must be a {xp.__name__} array, got {got}")
     if xp is not np and array.size:
-        gpu, current = array.gpu if is_ref(array) else array.data.device_id, xp.cuda.runtime.getDevice()
+        gpu, current = array.gpu if by_ref else array.data.device_id, xp.cuda.runtime.getDevice()
         if gpu != current:
             raise ValueError(f"{name} must be on GPU {current}, got one on GPU {gpu}")
-    fits = (size == n or type(n) is str for size, n in zip(array.shape, shape or (), strict=True))
-    if shape is not None and not (array.ndim == len(shape) and all(fits)):
+    if shape is not None and array.shape != shape and not _fits(array.shape, shape):
         raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(array.shape)}")
-    allowed = dtype if isinstance(dtype, tuple | list) else (dtype,)
-    if dtype is not None and array.dtype not in allowed:
+    if dtype is not None and array.dtype not in (allowed := dtype if type(dtype) is tuple else (dtype,)):
         raise TypeError(f"{name} must be {' or '.join(map(str, allowed))}, got {array.dtype}")
+
+
+def _fits(shape: Shape, wanted: tuple[int | str, ...]) -> bool:
+    for size, n in zip(shape, wanted, strict=False):
+        if size != n and type(n) is not str:
+            return False
+    return len(shape) == len(wanted)
 
 
 def check_writable(name: str, ref: Any) -> None:

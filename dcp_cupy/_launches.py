@@ -6,13 +6,12 @@ each kind of call, on `Ref`s, and kept in a launch cache. Each call then binds i
 runs the list. Both devices and all strategies work this way.
 """
 
-import contextlib
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from dcp_cupy import _arrays
-from dcp_cupy._arena import Arena, Request, padded_bytes
+from dcp_cupy._arena import ALIGNMENT, Arena, Request
 from dcp_cupy._arrays import (
     FLOAT32,
     Array,
@@ -22,6 +21,7 @@ from dcp_cupy._arrays import (
     check_array,
     check_no_self_overlap,
     check_writable,
+    round_up,
 )
 from dcp_cupy._errors import memory_for
 from dcp_cupy._refs import Ref
@@ -36,15 +36,17 @@ class Slots:
 
     Attributes:
         layouts: all that checks and launches can know of the arguments, but for their addresses.
+        stream: the GPU's current one, once the first kernel has asked for it.
     """
 
-    __slots__ = ("addresses", "arrays", "layouts", "ops")
+    __slots__ = ("addresses", "arrays", "layouts", "ops", "stream")
 
     def __init__(self, ops: Any, arguments: Sequence[Any], after: "Slots | None" = None) -> None:
         """`arguments` may be nested. `after` has earlier ones that never change, such as a cache's."""
         self.ops = ops
-        self.arrays: list[Array] = [*after.arrays] if after else [None]
-        self.addresses: list[int] = [*after.addresses] if after else [0]
+        self.stream: int | None = None
+        self.arrays: list[Array] = after.arrays.copy() if after else [None]
+        self.addresses: list[int] = after.addresses.copy() if after else [0]
         self.layouts: Hashable = (after.layouts, self._add(arguments)) if after else self._add(arguments)
 
     @classmethod
@@ -57,13 +59,12 @@ class Slots:
 
     def _add(self, values: Sequence[Any]) -> Hashable:
         layouts: list[Any] = []
-        ndarray, layout_of = self.ops.ndarray, self.ops.layout_of
         for value in values:
             if value is None:
                 layouts.append(value)
-            elif isinstance(value, ndarray):
+            elif isinstance(value, self.ops.ndarray):
                 self.arrays.append(value)
-                layouts.append(layout_of(value, self.addresses))
+                layouts.append(self.ops.layout_of(value, self.addresses))
             else:  # anything but a sequence will fail its check
                 layouts.append(self._add(value) if isinstance(value, (tuple, list)) else type(value))
         return tuple(layouts)
@@ -86,9 +87,10 @@ class Slots:
         found = []
         for value in values:
             if type(value) is Ref:
-                whole = self.arrays[value.slot]
-                is_given = value.is_whole and whole is not None
-                value = whole if is_given else self.ops.resolve(value, self.addresses[value.slot], whole)
+                if (whole := self.arrays[value.slot]) is not None and value.is_whole:
+                    value = whole
+                else:
+                    value = self.ops.resolve(value, self.addresses[value.slot], whole)
             elif isinstance(value, (tuple, list)):
                 value = getattr(value, "_make", tuple)(self.resolve(value))
             found.append(value)
@@ -142,17 +144,14 @@ class LaunchList:
         """Uninitialised room in the arena for each `(shape, dtype)`, until the enclosing `scope` ends."""
         refs = []
         for shape, dtype in requests:
-            refs.append(Ref.new(SCRATCH, shape, dtype, offset=self._top))
-            self._top += padded_bytes(shape, dtype)
+            refs.append(ref := Ref.new(SCRATCH, shape, dtype, offset=self._top))
+            self._top += round_up(ref.nbytes, ALIGNMENT)
         self.scratch_bytes = max(self.scratch_bytes, self._top)
         return refs
 
-    @contextlib.contextmanager
-    def scope(self, *requests: Request) -> Iterator[list[Ref]]:
-        """Scratch that later launches may use again."""
-        top = self._top
-        yield self.scratch(*requests)
-        self._top = top
+    def scope(self, *requests: Request) -> "_Scope":
+        """Scratch for a `with` block, which later launches may use again."""
+        return _Scope(self, self._top, self.scratch(*requests))
 
     def allocate(self, what: str, shape: Shape, dtype: DType) -> Ref:
         """A new array for each run, outside the arena. `what` names it if memory runs out."""
@@ -177,11 +176,21 @@ class LaunchList:
             launch.run(slots)
 
 
-class _AtOnce(LaunchList):
-    addresses = (0,)  # it stands in for the slots too
+class _Scope(NamedTuple):
+    launches: LaunchList
+    base: int
+    refs: list[Ref]
 
+    def __enter__(self) -> list[Ref]:
+        return self.refs
+
+    def __exit__(self, *_: object) -> None:
+        self.launches._top = self.base
+
+
+class _AtOnce(LaunchList):
     def add(self, launch: Any) -> None:
-        launch.run(self)
+        launch.run(Slots(None, ()))
 
 
 AT_ONCE = _AtOnce()  # for a kernel that is launched one time, on real arrays
@@ -196,6 +205,7 @@ class Call:
         operation: if the call is collective, its name in errors.
         rows: for a layer, the name and the rows of the input that must hold the planned tokens.
         stores: for each cache of a layer, the same of the input that holds its new tokens, or None.
+        is_for_one_step: whether its launches depend on a plan's lengths, and so will be built again.
     """
 
     def __init__(self, check: Check, slots: Slots, arguments: Sequence[Any], options: Sequence[Any]) -> None:
@@ -204,10 +214,12 @@ class Call:
         self.operation: str | None = None
         self.rows: tuple[str, int] | None = None
         self.stores: list[tuple[str, int] | None] = []
-        self._xp, self._launches = slots.ops.xp, LaunchList(len(slots.arrays))
+        self.is_for_one_step = False
+        self._xp, self._results = slots.ops.xp, LaunchList(len(slots.arrays))
+        self._launches: LaunchList | None = None
         # Two slots, the distances between their addresses at which they may overlap, and their names.
         self.apart: list[tuple[int, int, int, int, tuple[str, str]]] = []
-        self._build: Builder | None = check(self, *slots.as_refs(arguments), *options)
+        self._build: Any = check(self, *slots.as_refs(arguments), *options)
 
     def input(self, name: str, array: Any, shape: tuple[int | str, ...] | None, dtype: Any = None) -> Ref:
         check_array(self._xp, name, array, shape, dtype)
@@ -217,7 +229,7 @@ class Call:
     def result(self, name: str, out: Any, shape: Shape, dtype: DType) -> Ref:
         """The caller's `out`, checked, or else a new array for each call."""
         if out is None:
-            return self._launches.allocate(name.replace("out", "the result", 1), shape, dtype)
+            return self._results.allocate(name.replace("out", "the result", 1), shape, dtype)
         others = dict(self.inputs)
         check_writable(name, self.input(name, out, shape, dtype))
         check_no_self_overlap(name, out)
@@ -257,13 +269,18 @@ class Call:
 
     def launches(self) -> LaunchList:
         """The first call builds them, which may set up peer memory together with the other ranks."""
-        if self._build:
-            self._build(launches := self._launches.copy_of_allocations())  # a failure leaves no half list
-            self._launches, self._build = launches, None
+        if self._launches is None:
+            self._build(launches := self._results.copy_of_allocations())  # a failure leaves no half list
+            self._launches = launches
+            if not self.is_for_one_step:
+                self._build = None  # it holds the layer, which holds this
         return self._launches
 
+    def forget_launches(self) -> None:
+        self._launches = None
+
     def run(self, slots: Slots, arena: Arena | None = None) -> Any:
-        (self.launches() if self._build else self._launches).run(slots, arena)
+        (self._launches or self.launches()).run(slots, arena)
         return slots.arrays[out.slot] if type(out := self.returns) is Ref else slots.resolve([out])[0]
 
 
@@ -272,18 +289,25 @@ class LaunchCache:
 
     def __init__(self, ops: Any, capacity: int) -> None:
         self._ops, self._capacity = ops, capacity
-        self.calls: dict[Hashable, Call] = {}
+        self._calls: dict[Hashable, Call] = {}
+        self._latest: tuple[Hashable, Any] = None, None
+
+    def clear(self) -> None:
+        self._calls, self._latest = {}, (None, None)
 
     def find(
         self, check: Check, arguments: Sequence[Any], options: tuple[Any, ...], first: Slots | None = None
     ) -> tuple[Call, Slots]:
         """Checks a call. `first` has arrays that never change; the check gets those before the others."""
         slots = Slots(self._ops, arguments, first)
-        if (call := self.calls.get(key := (check.__name__, slots.layouts, options))) is None:
-            call = Call(check, slots, (first.arrays[1:], *arguments) if first else arguments, options)
-            if len(self.calls) >= self._capacity:
-                del self.calls[next(iter(self.calls))]
-            self.calls[key] = call
+        key, (latest, call) = (check.__name__, options, slots.layouts), self._latest
+        if key != latest:  # layers repeat each other, and comparing is quicker than hashing
+            if (call := self._calls.get(key)) is None:
+                call = Call(check, slots, (first.arrays[1:], *arguments) if first else arguments, options)
+                if len(self._calls) >= self._capacity:
+                    del self._calls[next(iter(self._calls))]
+                self._calls[key] = call
+            self._latest = key, call
         if call.apart:
             call.check_overlaps(slots.addresses)
         return call, slots

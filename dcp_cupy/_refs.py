@@ -1,5 +1,6 @@
 """`Ref`: an array's layout without its address. Calls are checked, and their launches built, on these."""
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -11,27 +12,26 @@ _NOWHERE = host_view(16, (2**62,), 1, None).view(BYTE)
 _MIDDLE = 2**60  # leaves room for negative strides
 
 
+def _of_shadow(name: str) -> Any:
+    return property(operator.attrgetter(f"_shadow.{name}"))
+
+
 class Ref:
     """The array that will be bound to a slot of a launch list, or a view of it.
 
     Attributes:
         offset: in bytes, from the slot's address.
-        misalignment: its address modulo 16.
         is_whole: whether it is that array itself.
         gpu: the GPU that a caller's array lies on.
     """
 
+    __slots__ = ("_origin", "_shadow", "dtype", "gpu", "is_whole", "offset", "shape", "slot", "strides")
+    ndim, size, itemsize, nbytes, flags = map(_of_shadow, ("ndim", "size", "itemsize", "nbytes", "flags"))
+
     def __init__(self, slot: int, shadow: Array, origin: int, offset: int | None, gpu: int | None) -> None:
-        self.slot, self._shadow, self._origin, self.gpu = slot, shadow, origin, gpu
-        self.offset, self.is_whole = offset or 0, offset is None
-        self.misalignment = (origin + self.offset) % 16
-        self.shape, self.strides, self.ndim, self.size = (
-            shadow.shape,
-            shadow.strides,
-            shadow.ndim,
-            shadow.size,
-        )
-        self.dtype, self.itemsize, self.nbytes = shadow.dtype, shadow.itemsize, shadow.nbytes
+        self.slot, self._shadow, self._origin = slot, shadow, origin
+        self.offset, self.is_whole, self.gpu = offset or 0, offset is None, gpu
+        self.shape, self.strides, self.dtype = shadow.shape, shadow.strides, shadow.dtype
 
     @staticmethod
     def new(
@@ -45,8 +45,9 @@ class Ref:
         return Ref(slot, shadow, 16 + _MIDDLE + misalignment, offset, gpu)
 
     @property
-    def flags(self) -> Any:
-        return self._shadow.flags
+    def misalignment(self) -> int:
+        """Its address modulo 16."""
+        return (self._origin + self.offset) % 16
 
     def reach(self) -> tuple[int, int]:
         return reach(self.shape, self.strides, self.dtype.itemsize)
@@ -68,7 +69,16 @@ class Ref:
         """Integers and slices only. The added `...` keeps NumPy from reading a single element."""
         index = index if isinstance(index, tuple) else (index,)
         shadow = self._shadow[index if ... in index else (*index, ...)]
-        return Ref(self.slot, shadow, self._origin, shadow.ctypes.data - self._origin, self.gpu)
+        # Asking NumPy where the view starts would take longer than working it out.
+        offset, axis = self.offset, 0
+        for each in index:
+            if each is ...:
+                axis += self.ndim - (len(index) - 1 - index.count(None))
+            elif each is not None:
+                size = self.shape[axis]
+                first = each.indices(size)[0] if type(each) is slice else int(each) % size
+                offset, axis = offset + first * self.strides[axis], axis + 1
+        return Ref(self.slot, shadow, self._origin, offset, self.gpu)
 
     def reshape(self, *shape: int) -> "Ref":
         return self._view(self._shadow.reshape(shape, copy=False))

@@ -1,6 +1,5 @@
 """A run of global positions from each request, and how the ranks hold them."""
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -25,18 +24,17 @@ class Spans:
 
     def __init__(self, layout: Layout, starts: Array, lens: Array) -> None:
         self.layout, self.starts, self.lens = layout, starts, lens
-        ranks = _RANKS[: layout.size]
-        self.firsts = local_lens(layout, starts, ranks)
-        self.counts = local_lens(layout, starts + lens, ranks) - self.firsts
+        before = local_lens(layout, np.array([[starts], [starts + lens]]), _RANKS[: layout.size])
+        self.firsts, self.counts = before[0], before[1] - before[0]
         self.totals: list[int] = np.add.reduce(self.counts, axis=1).tolist()
         self.tokens = sum(self.totals)
 
-    @functools.cached_property
+    @property
     def offsets(self) -> Array:
         """Where each span starts when they are laid end to end."""
         return starts_of(self.lens)
 
-    @functools.cached_property
+    @property
     def row_shifts(self) -> Array:
         """`[W, requests]`: what turns a local index into a row among its rank's tokens of all spans."""
         return starts_of(self.counts) - self.firsts
@@ -48,7 +46,7 @@ class Spans:
 
     def slot_offsets(self, rows: Sequence[tuple[Shape, DType]]) -> list[int]:
         """Where each kind of row starts in a buffer slot, and last the size of the slot."""
-        offsets = [0]
+        offsets, most = [0], max(self.totals)
         for shape, dtype in rows:
-            offsets.append(round_up(offsets[-1] + max(self.totals) * math.prod(shape) * dtype.itemsize, 16))
+            offsets.append(round_up(offsets[-1] + most * math.prod(shape) * dtype.itemsize, 16))
         return offsets

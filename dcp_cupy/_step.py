@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from dcp_cupy._arrays import INT32_MAX, Array, DType, round_up
+from dcp_cupy._arrays import INT32_MAX, Array, DType, largest, round_up
 from dcp_cupy._constants import NO_WINDOW
 from dcp_cupy._formats import PLAIN, Format
 from dcp_cupy._layout import Layout, local_lens
@@ -105,8 +105,8 @@ class Step:
         self.seq_lens, self.q_lens, self.key_counts, self.masks = seq_lens, q_lens, key_counts, masks
         if key_counts is not None:
             self.table_starts = np.concatenate([[0], key_counts.cumsum()])
-        self.row_ends = q_lens.cumsum()
-        self.tokens = int(self.row_ends[-1]) if len(q_lens) else 0
+        self.row_ends = np.add.accumulate(q_lens)
+        self.tokens = self.row_ends.item(-1) if len(q_lens) else 0
         self.most_queries = largest(q_lens)
         self.store_lens, self.store_ends, self.stores = q_lens, self.row_ends, self.tokens
 
@@ -186,11 +186,6 @@ class Step:
         )
 
 
-def largest(values: Array) -> int:
-    """0 for none. Several times quicker than `max` on a short vector."""
-    return int(values[values.argmax()]) if len(values) else 0
-
-
 def clip_runs(starts: Array, counts: Array, first: int, count: int) -> Array:
     """How much of each run lies before row `first`, and before row `first + count`."""
     return np.clip(np.array([first - starts, first + count - starts]), 0, counts)
@@ -198,7 +193,7 @@ def clip_runs(starts: Array, counts: Array, first: int, count: int) -> Array:
 
 def starts_of(counts: Array) -> Array:
     """Where runs of these lengths start, laid end to end along the last axis."""
-    return counts.cumsum(axis=-1) - counts
+    return np.add.accumulate(counts, -1) - counts
 
 
 def ragged(counts: Array) -> tuple[Array, Array]:

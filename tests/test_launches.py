@@ -4,9 +4,13 @@ import weakref
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import basic_indices
 
 import dcp_cupy as dcp
-from dcp_cupy._launches import HostCall, LaunchList
+from dcp_cupy._launches import Call, HostCall, LaunchList
+from dcp_cupy._refs import Ref
 from tests.support.harness import bits, put, refill, run, wide
 from tests.support.scenario import Counting, row_values
 from tests.support.selection import HEADS, make_indexer
@@ -155,6 +159,45 @@ def test_each_kind_of_call_is_built_once(device, strategy, built):
         return len(calls)
 
     assert sum(run(2, body, device)) == len(built) and all(each.entries for each in built)
+
+
+def test_a_new_plan_has_launches_built_again_but_not_checked_again(device, monkeypatch):
+    checked, real = [], Call.__init__
+    monkeypatch.setattr(
+        Call, "__init__", lambda x, check, *rest: checked.append(check) or real(x, check, *rest)
+    )
+
+    def body(group):
+        layer = Counting(group)
+        for length in (2, 4, 6):
+            q, *kv = map(group.xp.asarray, layer.inputs([length], [2]))
+            layer.plan([length], [2])
+            means = row_values(layer.attn.prefill(q, kv, layer.cache))
+            assert means == pytest.approx([length / 2 - 1, length / 2 - 0.5], rel=3e-3)
+            assert row_values(layer.attn.gather(layer.cache)[1]) == list(range(length))
+
+    run(2, body, device)
+    assert sorted(check.__name__ for check in checked) == ["_check_gather"] * 2 + ["_check_prefill"] * 2
+
+
+def test_the_equal_chunks_of_a_context_share_their_launches(device, built):
+    def body(group):
+        for start in (1, 7, 13, 2):  # the last has its first token on the other rank
+            own = put(group, [p for p in range(start, start + 6) if p % 2 == group.rank])
+            assert wide(dcp.gather_kv(own, [6], group, starts=[start])).tolist() == [*range(start, start + 6)]
+
+    run(2, body, device)
+    assert len(built) == 2 * 2
+
+
+@given(basic_indices((3, 4, 5), allow_newaxis=True), st.sampled_from([None, (-400, 4, 16)]))
+def test_a_view_of_a_ref_lies_where_numpy_puts_it(index, strides):
+    array = np.ndarray((3, 4, 5), "f4", bytes(2000), 1000, strides)
+    ref = Ref.new(1, array.shape, array.dtype, strides)[index]
+    index = index if isinstance(index, tuple) else (index,)
+    view = array[index if ... in index else (*index, ...)]
+    assert (ref.shape, ref.strides) == (view.shape, view.strides)
+    assert not view.size or ref.offset == view.ctypes.data - array.ctypes.data
 
 
 def test_a_launch_list_is_data(device, built):

@@ -132,7 +132,7 @@ class Indexer(TokenMover):
         """
         self._ctx.ready()
         arguments = q, device_floats(self._ctx, "weights", weights), keys, out
-        return self._call(self._calls, self._check_call, cache, arguments, "run")
+        return self._call(self._check_call, cache, arguments, ("run",))
 
     @takes_foreign
     def prefill(
@@ -145,7 +145,7 @@ class Indexer(TokenMover):
         self._ctx.ready()
         self._ctx.refuse_capture("prefill")
         arguments = q, device_floats(self._ctx, "weights", weights), keys, out
-        return self._call(self._step_calls, self._check_call, cache, arguments, "prefill")
+        return self._call(self._check_call, cache, arguments, ("prefill",))
 
     @takes_foreign
     def store(self, keys: Array | Sequence[Array], cache: Cache, *, raw: bool = False) -> None:
@@ -154,7 +154,7 @@ class Indexer(TokenMover):
         With `raw`, they are stored bytes, as `gather` gives them.
         """
         self._ctx.ready()
-        self._call(self._calls, self._check_raw_store if raw else self._check_store, cache, (keys,))
+        self._call(self._check_raw_store if raw else self._check_store, cache, (keys,))
 
     def _check_store(self, call: Call, cache: Any, keys: Array, scales: Scales) -> Builder:
         pages = self._admit(call, cache, scales, self._check_keys(call, keys))
@@ -173,8 +173,10 @@ class Indexer(TokenMover):
         self._collective(call, method)
         call.returns = out = call.result("out", out, (len(q), self.topk), INT32)
 
-        build = self._build_run if method == "run" else self._build_prefill
-        return lambda launches: build(launches, pages, q, weights, keys, out)
+        arrays = pages, q, weights, keys, out
+        if method == "run":
+            return lambda launches: self._build_run(launches, *arrays)
+        return lambda launches: self._build_prefill(launches, self._step_for(call), *arrays)
 
     def _build_run(
         self, launches: LaunchList, pages: Pages, q: Array, weights: Array, new_keys: Array, out: Array
@@ -187,9 +189,10 @@ class Indexer(TokenMover):
             self._select(launches, keys, q[rows], weights[rows], stored, Rows(first, len(q)), out[rows])
 
     def _build_prefill(
-        self, launches: LaunchList, pages: Pages, q: Array, weights: Array, new_keys: Array, out: Array
-    ) -> None:
-        ctx, step, launches.budget = self._ctx, self._planned_exactly(), self._workspace_bytes
+        self, launches: LaunchList, step: Step, pages: Pages, q: Array, weights: Array, new_keys: Array,
+        out: Array,
+    ) -> None:  # fmt: skip
+        ctx, launches.budget = self._ctx, self._workspace_bytes
         if self._gathered is None:
             whole = dataclasses.replace(self._geometry, layout=_ONE_RANK, rank=0, page_size=1, paged=False)
             self._gathered = ctx.ops.scorer(whole, ctx.errors, ctx.log_once)

@@ -152,10 +152,10 @@ class Attention(TokenMover):
         """
         self._ctx.ready()
         sinks, indices, q_scale = self._converted(sinks, indices, q_scale)
-        more = NO_SOURCES if extra == () else Sources.of(self._ctx, extra, for_one_step=False)
+        more = NO_SOURCES if extra == () else Sources.of(self._ctx, extra)
         arguments = q, kv, sinks, indices, rel_bias, more.arrays, out
         options = self._pager.variant, more.options, bool(scatter), bool(return_lse), q_scale
-        return self._call(self._calls, self._check_run, cache, arguments, *options, extra=more.caches)
+        return self._call(self._check_run, cache, arguments, options, more.caches)
 
     def _converted(self, sinks: Any, indices: Any, q_scale: Any) -> tuple[Array, Array, float | None]:
         return (
@@ -243,12 +243,10 @@ class Attention(TokenMover):
         self._ctx.ready()
         self._ctx.refuse_capture("prefill")
         sinks, indices, q_scale = self._converted(sinks, indices, q_scale)
-        more = NO_SOURCES if extra == () else Sources.of(self._ctx, extra, for_one_step=True)
+        more = NO_SOURCES if extra == () else Sources.of(self._ctx, extra)
         arguments = q, kv, up_proj, sinks, indices, rel_bias, more.arrays, out
         options = more.options, bool(return_lse), q_scale
-        return self._call(
-            self._step_calls, self._check_prefill, cache, arguments, *options, extra=more.caches
-        )
+        return self._call(self._check_prefill, cache, arguments, options, more.caches)
 
     def _check_prefill(
         self, call: Call, cache: Any, q: Any, kv: Any, up_proj: Any, sinks: Array, indices: Array,
@@ -271,16 +269,17 @@ class Attention(TokenMover):
         queries = Queries(q, check_q_scale(g, q_scale, scales[0]))
         self._collective(call, "prefill", scales=scales, sinks=sinks is not None, q_scale=queries.scale)
         result = check_merged(call, (rows, heads, widths[1]), g.dtype, sinks, with_lse, out)
+        layers, stores = [self, *(source.attn for source in sources)], LaunchList()
+        for attn, keys in zip(layers, caches, strict=True):  # these launches follow any plan
+            self._ctx.ops.store(stores, Store(attn._pager, keys.pages, keys.kv))
 
         def build(launches: LaunchList) -> None:
             parts = []
-            for attn, keys in zip([self, *(source.attn for source in sources)], caches, strict=True):
+            for attn, keys in zip(layers, caches, strict=True):
                 expands = bool(weights) if isinstance(spec, MLA) else keys.indices is None
-                parts.append(
-                    (attn._prefiller(heads, widths if expands else None), attn._planned_exactly(), keys)
-                )
-                if keys.kv:
-                    self._ctx.ops.store(launches, Store(attn._pager, keys.pages, keys.kv))
+                prefiller = attn._prefiller(heads, widths if expands else None)
+                parts.append((prefiller, attn._step_for(call), keys))
+            launches.entries += stores.entries
             build_prefill(launches, queries, weights, parts, result)
 
         return build
@@ -298,7 +297,7 @@ class Attention(TokenMover):
         With `raw`, they are stored bytes, as `gather` gives them.
         """
         self._ctx.ready()
-        self._call(self._calls, self._check_raw_store if raw else self._check_store, cache, (kv,))
+        self._call(self._check_raw_store if raw else self._check_store, cache, (kv,))
 
     def _check_store(self, call: Call, cache: Any, kv: Any, scales: Scales) -> Builder:
         parts = check_tokens(call, self.spec, kv)

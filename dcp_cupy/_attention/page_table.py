@@ -1,15 +1,19 @@
 """Checks a page table on the host, at a cost that follows the ids in use and not the table's size."""
 
+import contextvars
 import functools
 
 import numpy as np
 
-from dcp_cupy._arrays import INT32_MAX, Array, DType, ceil_div
+from dcp_cupy._arrays import INT32_MAX, Array, DType, ceil_div, largest
 from dcp_cupy._constants import NO_WINDOW
 from dcp_cupy._layout import local_lens
-from dcp_cupy._step import Geometry, Step, largest, ragged
+from dcp_cupy._step import Geometry, Step, ragged
 
 _SMALL = 2**15  # ids, which are read in less time than it takes to pick some of them
+# With its usual buffer, NumPy copies a column out to the width of the rows that it is compared with.
+_UNBUFFERED = contextvars.Context()
+_UNBUFFERED.run(np.setbufsize, 256)
 
 
 def checked_ids(g: Geometry, step: Step, table: Array, width: int) -> Array:
@@ -123,7 +127,8 @@ def _occur_once(ids: Array, request: Array, page: Array) -> bool:
     """True if one quick look shows that no new token's page is in its request's row twice."""
     if ids.ndim == 1 or len(page) * ids.shape[1] > max(ids.size, _SMALL):
         return False
-    return np.count_nonzero(ids[request] == page[:, None]) == len(page)
+    matches = _UNBUFFERED.copy().run(np.equal, ids.take(request, 0), page[:, None])
+    return np.count_nonzero(matches) == len(page)
 
 
 def _lookalikes(flat: Array, starts: Array, request: Array, page: Array) -> Array:

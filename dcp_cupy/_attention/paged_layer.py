@@ -32,7 +32,7 @@ from dcp_cupy._groups.context import Context
 from dcp_cupy._groups.graph import in_graph, recording
 from dcp_cupy._groups.group import Group, context_of
 from dcp_cupy._interop.foreign import takes_foreign
-from dcp_cupy._launches import Call, Check, LaunchCache, Slots
+from dcp_cupy._launches import Call, Check, Slots
 from dcp_cupy._layout import Layout
 from dcp_cupy._masks import Masks
 from dcp_cupy._ops import Attender, Scorer
@@ -90,8 +90,8 @@ class PagedLayer:
         self._kind = kind, g.page_size, g.layout, group.device
         self._workspace_bytes = workspace_bytes or workspace.DEFAULT_BYTES
         self._step: Step | None = None
-        # The launches of `run` follow any plan. Those of calls that move KV hold for one step.
-        self._calls, self._step_calls = ctx.new_launch_cache(4096), ctx.new_launch_cache(256)
+        self._calls = ctx.new_launch_cache(4096)
+        self._built_from_step: list[Call] = []
 
     @takes_foreign
     def plan(
@@ -138,7 +138,8 @@ class PagedLayer:
     def _take_plan(self, step: Step, table: Array, rejected: Array) -> None:
         self._pager.plan(step, table, rejected)
         self._step = step
-        self._step_calls.calls.clear()
+        while self._built_from_step:
+            self._built_from_step.pop().forget_launches()
 
     def _agree_on(self, **options: Any) -> None:
         """The start of a collective construction."""
@@ -153,7 +154,7 @@ class PagedLayer:
             raise ValueError(f"cache was made for {cache._kind}, not for {self._kind}")
 
     def _call(
-        self, calls: LaunchCache, check: Check, cache: Cache, arguments: Any, *options: Hashable,
+        self, check: Check, cache: Cache, arguments: Any, options: tuple[Hashable, ...] = (),
         extra: Sequence[tuple["PagedLayer", Cache]] = (),
     ) -> Any:  # fmt: skip
         """Checks a call, builds or finds its launches, and runs them. Caches that are alike share those.
@@ -162,7 +163,8 @@ class PagedLayer:
         has any further caches, whose arrays are among the arguments.
         """
         self._check_kind(cache)
-        call, slots = calls.find(check, arguments, ((cache.k_scale, cache.v_scale), *options), cache._slots)
+        options = (cache.k_scale, cache.v_scale), *options
+        call, slots = self._calls.find(check, arguments, options, cache._slots)
         self._check_plans(call, cache, extra)
         if (graph := recording.get()) is not None:
             graph._guards[call, cache, *extra] = functools.partial(
@@ -240,8 +242,14 @@ class PagedLayer:
             raise ValueError("plan must be called before run, prefill, store, gather or accept")
         return self._step
 
+    def _step_for(self, call: Call) -> Step:
+        """For building launches that move KV. Unlike those of `run`, they hold only until the next plan."""
+        call.is_for_one_step = True
+        self._built_from_step.append(call)
+        return self._planned_exactly()
+
     def _planned_exactly(self) -> Step:
-        """For calls whose messages are sized by the plan. If only the GPU has all of that, it waits."""
+        """If only the GPU has all of the step, it waits."""
         step, fetch = self._planned(), self._ctx.fetch
         if not step.is_exact:
             step.seq_lens, step.is_exact = fetch(self._pager.lengths()).astype(np.int64), True

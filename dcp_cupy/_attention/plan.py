@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from dcp_cupy import _arrays
-from dcp_cupy._arrays import INT32, INT32_MAX, Array, check_array, host_lengths, is_on_gpu, type_name
+from dcp_cupy._arrays import INT32, INT32_MAX, Array, check_array, host_lengths, is_on_gpu, largest, type_name
 from dcp_cupy._attention.page_table import checked_ids, row_starts
 from dcp_cupy._constants import MAX_TREE
 from dcp_cupy._exchange.arguments import device_integers
 from dcp_cupy._groups.context import Context
 from dcp_cupy._masks import MaskRule
-from dcp_cupy._step import Geometry, Step, largest, ragged
+from dcp_cupy._step import Geometry, Step, ragged
 
 
 def make_step(
@@ -184,8 +184,7 @@ def checked_pairs(pairs: Array, page_counts: Sequence[int]) -> Array:
     return pairs.astype(INT32)
 
 
-def checked_starts(packed: bytes, seq_lens: Array) -> Array:
-    starts = np.frombuffer(packed, np.int64)
+def checked_starts(starts: Array, seq_lens: Array) -> Array:
     check_array(np, "starts", starts, seq_lens.shape)
     if (i := _first(starts > seq_lens)) is not None:
         raise ValueError(f"starts[{i}] is {starts[i]}, but the request has only {seq_lens[i]} tokens")

@@ -12,7 +12,6 @@ from dcp_cupy._formats import Scales
 from dcp_cupy._groups.context import Context
 from dcp_cupy._interop.foreign import takes_foreign
 from dcp_cupy._ops.operands import Pages
-from dcp_cupy._step import Step
 
 if TYPE_CHECKING:
     from dcp_cupy._attention.layer import Attention
@@ -46,7 +45,6 @@ class SourceOptions(NamedTuple):
     attn: "Attention"
     scales: Scales
     variant: int
-    step: Step | None
 
 
 class Sources(NamedTuple):
@@ -57,7 +55,7 @@ class Sources(NamedTuple):
     caches: tuple[tuple["Attention", Cache], ...]
 
     @staticmethod
-    def of(ctx: Context, extra: Any, for_one_step: bool) -> "Sources":
+    def of(ctx: Context, extra: Any) -> "Sources":
         if not isinstance(extra, tuple | list) or not all(isinstance(each, Source) for each in extra):
             raise TypeError(f"extra must be a list or a tuple of Source, got {type_name(extra)}")
         arrays, options = [], []
@@ -67,8 +65,7 @@ class Sources(NamedTuple):
                 raise ValueError(f"extra[{i}] must be on the same group as this layer")
             indices = None if indices is None else device_integers(ctx, f"extra[{i}].indices", indices, 2)
             arrays.append((cache.arrays, kv, indices))
-            step = attn._step if for_one_step else None
-            options.append(SourceOptions(attn, (cache.k_scale, cache.v_scale), attn._pager.variant, step))
+            options.append(SourceOptions(attn, (cache.k_scale, cache.v_scale), attn._pager.variant))
         return Sources(tuple(arrays), tuple(options), tuple((each.attn, each.cache) for each in extra))
 
 

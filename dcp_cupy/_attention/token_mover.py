@@ -147,24 +147,29 @@ class TokenMover(PagedLayer):
         """
         self._ctx.ready()
         self._ctx.refuse_capture("gather")
-        starts = None if starts is None else host_lengths("starts", starts).tobytes()
-        return self._call(self._step_calls, self._check_gather, cache, (), starts, bool(raw))
+        self._check_kind(cache)
+        if starts is not None:
+            starts = checked_starts(host_lengths("starts", starts), self._planned_exactly().seq_lens)
+        packed_starts = starts.tobytes() if starts is not None and starts.any() else None
+        return self._call(self._check_gather, cache, (), (packed_starts, bool(raw)))
 
     def _check_gather(
         self, call: Call, cache: Any, scales: Scales, packed_starts: bytes | None, raw: bool
     ) -> Builder:
-        lengths, pages = self._planned_exactly().seq_lens, self._admit(call, cache, scales, None)
-        starts = np.zeros_like(lengths) if packed_starts is None else checked_starts(packed_starts, lengths)
+        pages = self._admit(call, cache, scales, None)
+        starts = None if packed_starts is None else np.frombuffer(packed_starts, np.int64)
         self._collective(call, "gather", scales=scales, starts=starts, raw=raw)
-        spans = Spans(self.layout, starts, lengths - starts)
         shapes, dtype = (
             (self._shapes, self._stored) if raw else (self._tokens._token_shapes(), self._tokens.dtype)
         )
-        outs = [call.result("the gathered cache", None, (spans.tokens, *x), dtype) for x in shapes.values()]
-        call.returns = outs[0] if isinstance(self._tokens, IndexKeys) and not raw else outs
 
         def build(launches: LaunchList) -> None:
-            launches.budget = self._workspace_bytes
+            lengths, launches.budget = self._step_for(call).seq_lens, self._workspace_bytes
+            first = np.zeros(len(lengths), np.int64) if starts is None else starts
+            spans = Spans(self.layout, first, lengths - first)
+            wholes = [(spans.tokens, *shape) for shape in shapes.values()]
+            outs = [launches.allocate("the gathered cache", shape, dtype) for shape in wholes]
+            call.returns = outs[0] if isinstance(self._tokens, IndexKeys) and not raw else outs
             self._gatherer.whole(launches, pages, spans, outs, raw)
 
         return build

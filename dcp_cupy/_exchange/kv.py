@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from dcp_cupy._arena import Request
-from dcp_cupy._arrays import BYTE, INT32_MAX, Array, DType, Shape, are_arrays, host_lengths, integer
+from dcp_cupy._arrays import BYTE, INT32_MAX, Array, DType, Shape, are_arrays, host_lengths, integer, largest
 from dcp_cupy._groups.context import Context
 from dcp_cupy._groups.group import Group, context_of
 from dcp_cupy._interop.foreign import takes_foreign
 from dcp_cupy._launches import Builder, Call, LaunchList
 from dcp_cupy._layout import Layout
 from dcp_cupy._spans import Spans
+
+_layout = functools.lru_cache(Layout)
 
 
 @takes_foreign
@@ -41,17 +43,21 @@ def gather_kv(
     """
     ctx = context_of(group)
     ctx.refuse_capture("gather_kv")
-    lens = host_lengths("lens", lens)
-    starts = None if starts is None else _one_each("starts", starts, lens)
-    spans = _spans(ctx.size, integer("interleave", interleave), starts, lens.tobytes())
-    out_starts = None if out_starts is None else _one_each("out_starts", out_starts, lens)
-    return ctx.run(*ctx.step_calls.find(_check_gather_kv, (rows, out), (ctx, spans, out_starts)))
+    lens, interleave = host_lengths("lens", lens), integer("interleave", interleave)
+    starts = np.zeros(len(lens), np.int64) if starts is None else _checked_starts(starts, lens)
+    out_starts = None if out_starts is None else _one_each("out_starts", out_starts, lens).tobytes()
+    # The layout repeats with each turn of the ranks, so the equal chunks of a long context share launches.
+    options = ctx, interleave, (starts % (ctx.size * interleave)).tobytes(), lens.tobytes(), out_starts
+    call, slots = ctx.step_calls.find(_check_gather_kv, (rows, out), options)
+    return ctx.run(call, slots, lambda *_: {"starts": starts})
 
 
 def _check_gather_kv(
-    call: Call, rows: Any, out: Any, ctx: Context, spans: Spans, packed_starts: bytes | None
-) -> Builder:
-    several, count = isinstance(rows, tuple | list), spans.totals[ctx.rank]
+    call: Call, rows: Any, out: Any, ctx: Context, interleave: int, starts: bytes, lens: bytes,
+    packed_starts: bytes | None,
+) -> Builder:  # fmt: skip
+    spans = Spans(_layout(ctx.size, interleave), _unpacked(starts), _unpacked(lens))
+    several, count = isinstance(rows, (tuple, list)), spans.totals[ctx.rank]
     parts = {f"[{i}]": part for i, part in enumerate(rows)} if several else {"": rows}
     for index, part in parts.items():
         if call.input(f"rows{index}", part, None).shape[:1] != (count,) or part.dtype.hasobject:
@@ -59,7 +65,7 @@ def _check_gather_kv(
             raise ValueError(f"rows{index} must be {wanted}, got {part.dtype} {list(part.shape)}")
     if several and out is not None and not are_arrays(len(parts), out):
         raise TypeError(f"out must be a tuple of {len(parts)} arrays, as rows is")
-    out_starts = None if packed_starts is None else np.frombuffer(packed_starts, np.int64)
+    out_starts = None if packed_starts is None else _unpacked(packed_starts)
     needed = spans.tokens if out_starts is None else _rows_reached(spans.lens, out_starts)
     outs = []
     for i, (index, part) in enumerate(parts.items()):
@@ -68,8 +74,7 @@ def _check_gather_kv(
         outs.append(call.result(f"out{index}", given, (height, *part.shape[1:]), part.dtype))
     call.returns = tuple(outs) if several else outs[0]
     kinds = [f"{x.dtype} {list(x.shape[1:])}" for x in parts.values()] if ctx.compares_calls else None
-    interleave = spans.layout.interleave
-    call.collective("gather_kv", {}, lens=spans.lens, starts=spans.starts, interleave=interleave, rows=kinds)
+    call.collective("gather_kv", {}, lens=spans.lens, interleave=interleave, rows=kinds)
 
     def build(launches: LaunchList) -> None:
         def pack(packed: Sequence[Array]) -> None:
@@ -87,20 +92,21 @@ def _check_gather_kv(
     return build
 
 
-@functools.lru_cache(maxsize=64)  # every layer of a step gathers the same spans
-def _spans(size: int, interleave: int, packed_starts: bytes | None, packed_lens: bytes) -> Spans:
-    lens = np.frombuffer(packed_lens, np.int64)
-    starts = np.frombuffer(packed_starts or bytes(len(packed_lens)), np.int64)
-    if packed_starts and (starts + lens).max() > INT32_MAX:
-        raise ValueError(f"starts + lens must be at most {INT32_MAX}, got {(starts + lens).max()}")
-    return Spans(Layout(size, interleave), starts, lens)
+def _checked_starts(starts: Any, lens: Array) -> Array:
+    if (end := largest((starts := _one_each("starts", starts, lens)) + lens)) > INT32_MAX:
+        raise ValueError(f"starts + lens must be at most {INT32_MAX}, got {end}")
+    return starts
 
 
-def _one_each(name: str, values: Any, lens: Array) -> bytes:
+def _unpacked(packed: bytes) -> Array:
+    return np.frombuffer(packed, np.int64)
+
+
+def _one_each(name: str, values: Any, lens: Array) -> Array:
     values = host_lengths(name, values)
     if len(values) != len(lens):
         raise ValueError(f"{name} must have an entry for each of {len(lens)} requests, got {len(values)}")
-    return values.tobytes()
+    return values
 
 
 def _rows_reached(lens: Array, out_starts: Array) -> int:
@@ -113,7 +119,10 @@ def _rows_reached(lens: Array, out_starts: Array) -> int:
 
 def scratch_for_spans(spans: Spans, rows: Sequence[tuple[Shape, DType]]) -> tuple[Request, Request]:
     """A send buffer, and a receive buffer unless there is only one rank."""
-    size, slot = spans.layout.size, spans.slot_offsets(rows)[-1]
+    return _buffers(spans.layout.size, spans.slot_offsets(rows)[-1])
+
+
+def _buffers(size: int, slot: int) -> tuple[Request, Request]:
     return ((1, slot), BYTE), ((size if size > 1 else 0, slot), BYTE)
 
 
@@ -124,7 +133,7 @@ def gather_spans(
     """`source` fills dense arrays with this rank's rows for each of `outs`, or is a whole slot already."""
     rows = [(out.shape[1:], out.dtype) for out in outs]
     offsets, count = spans.slot_offsets(rows), spans.totals[ctx.rank]
-    with launches.scope(*scratch_for_spans(spans, rows)) as (send, recv):
+    with launches.scope(*_buffers(ctx.size, offsets[-1])) as (send, recv):
         if callable(source):
             packed = []
             for offset, (shape, dtype) in zip(offsets, rows, strict=False):

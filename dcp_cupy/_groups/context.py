@@ -65,7 +65,8 @@ class Context:
 
     def call(self, check: Check, arguments: Sequence[Any], *options: Hashable) -> Any:
         """Checks a call, builds or finds its launches, and runs them. The check gets this context too."""
-        return self.run(*self.calls.find(check, arguments, (self, *options)))
+        call, slots = self.calls.find(check, arguments, (self, *options))
+        return self.run(call, slots)
 
     def run(self, call: Call, slots: Slots, more_facts: Callable[..., Facts] = lambda *_: {}) -> Any:
         if call.operation:
@@ -177,4 +178,4 @@ class Context:
             self.kept.clear()
             self.arena._release()
             for cache in list(self._caches):
-                cache.calls.clear()
+                cache.clear()

@@ -1,9 +1,9 @@
 """The compiler, its cache and the launcher's checks. None of this needs a GPU."""
 
 import dataclasses
-import re
 import itertools
 import os
+import re
 import types
 from concurrent.futures import ThreadPoolExecutor
 

@@ -6,6 +6,7 @@ address yet, so packing notes a relocation for it, as a linker would.
 """
 
 import functools
+import operator
 import re
 import struct
 from collections.abc import Callable, Sequence
@@ -111,6 +112,7 @@ def record_layout(name: str, elem: DType) -> "Signature":
 
 def _record(name: str, elem: DType) -> _Type:
     layout = record_layout(name, elem)
+    in_order = operator.itemgetter(*layout.names) if len(layout.names) > 1 else lambda x: [*x.values()]
     fields = set(layout.names)
 
     def convert(record: Any, at: int, relocations: Relocations) -> bytes | bytearray:
@@ -123,9 +125,9 @@ def _record(name: str, elem: DType) -> _Type:
             if record.fields.keys() != fields:
                 raise TypeError(f"a {name} has the fields {layout.names}, got {list(record.fields)}")
             packed = bytearray(layout.size)
-            record.packed = packed, layout.pack_into(packed, [record.fields[field] for field in layout.names])
-        if record.packed[1]:
-            relocations += [(at + offset, ref, how) for offset, ref, how in record.packed[1]]
+            record.packed = packed, layout.pack_into(packed, in_order(record.fields))
+        for offset, ref, how in record.packed[1]:
+            relocations.append((at + offset, ref, how))
         return record.packed[0]
 
     return _Type(f"{layout.size}s", convert, layout.alignment)
@@ -174,7 +176,8 @@ class Signature:
     def pack_into(self, buffer: Any, values: Sequence[Any]) -> Relocations:
         if len(values) != len(self.names):
             raise TypeError(f"{self._title}: expected {len(self.names)} arguments, got {len(values)}")
-        packed, relocations = list(values), Relocations()
+        packed = list(values)
+        relocations: Relocations = []
         try:
             for i, convert, at in self._converters:
                 packed[i] = b"" if packed[i] is None else convert(packed[i], at, relocations)

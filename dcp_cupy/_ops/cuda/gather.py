@@ -71,7 +71,8 @@ def read_pages(
 ) -> None:
     (first, second), rank = parts, plan.fields["rank"]
     counts, blocks = spans.counts[rank], token_blocks(first, second.shape[2])
-    table = memory.upload(np.array([counts.cumsum(), -spans.row_shifts[rank], starts]))
+    ends = np.add.accumulate(counts)
+    table = memory.upload(np.array([ends, spans.firsts[rank] + counts - ends, starts]))
     _tokens(first.dtype)["read_pages"](
         launches, blocks, _as_stored(pages), plan, table, len(counts), len(first), *parts
     )
@@ -99,6 +100,8 @@ def move_paths(
 
 def _runs(out: Array) -> tuple[int, int, int] | None:
     """A row of `out` as (runs, bytes in a run, stride between runs), if it is so simple."""
+    if out.flags.c_contiguous:
+        return 1, out.nbytes // len(out), 0
     axes = [axis for axis in zip(out.shape[1:], out.strides[1:], strict=True) if axis[0] > 1]
     run_bytes = out.itemsize
     while axes and axes[-1][1] == run_bytes:
@@ -110,9 +113,9 @@ def _runs(out: Array) -> tuple[int, int, int] | None:
 
 
 def _table(spans: Spans, out_starts: Array) -> Array:
-    table = np.empty((3 + spans.layout.size, len(spans.lens)), np.int64)
-    table[0], table[1] = spans.offsets + spans.lens, spans.starts - spans.offsets
-    table[2], table[3:] = 0 if out_starts is None else out_starts - spans.offsets, spans.row_shifts
+    table, offsets = np.empty((3 + spans.layout.size, len(spans.lens)), np.int64), spans.offsets
+    table[0], table[1] = offsets + spans.lens, spans.starts - offsets
+    table[2], table[3:] = 0 if out_starts is None else out_starts - offsets, spans.row_shifts
     return memory.upload(table)
 
 

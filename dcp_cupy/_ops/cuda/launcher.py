@@ -125,7 +125,9 @@ class KernelLaunch:
 
     def run(self, slots: Slots) -> None:
         words, addresses = self._words, slots.addresses
-        if (place := (addresses[SCRATCH], _current_stream().ptr)) != self._place:
+        if slots.stream is None:
+            slots.stream = _current_stream().ptr
+        if (place := (addresses[SCRATCH], slots.stream)) != self._place:
             self._settle(*place)
         for at, slot, offset in self._pointers:
             words[at] = addresses[slot] + offset
