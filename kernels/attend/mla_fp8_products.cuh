@@ -128,6 +128,6 @@ struct PvProducts {
       }
     });
     named_barrier_sync(PV_BARRIER, 2 * WARPGROUP);
-    write_staged_rows<2 * WARPGROUP>(staged, threadIdx.x - WARPGROUP, plan, split, results);
+    write_staged_rows<2 * WARPGROUP, SIDE>(staged, 0, threadIdx.x - WARPGROUP, {results, plan, split});
   }
 };

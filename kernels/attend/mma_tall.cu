@@ -9,7 +9,7 @@
 #include "attend/mma_products.cuh"
 #include "kv/rows.cuh"
 
-constexpr int THREADS = 32 * WARPS, WORK_ROWS = 16 * WARPS / TEAM_WARPS;
+constexpr int THREADS = 32 * WARPS, TEAM_THREADS = 32 * TEAM_WARPS, WORK_ROWS = 16 * WARPS / TEAM_WARPS;
 constexpr int COPIED_ROWS = TILE_KEYS > 8 * WARPS ? 16 : 8;  // of each tile, by a warp that copies any
 using KeyTile = Tile<TILE_KEYS, QK_DIM>;
 using ValueTile = Tile<TILE_KEYS, V_DIM>;
@@ -46,6 +46,10 @@ static_assert(sizeof(Shared) <= SHARED_BYTES && QueryTile::BYTES <= SHARED_BYTES
                   OutputTile::BYTES <= SHARED_BYTES,
               "as tilings.py reserves");
 
+__device__ inline void sync_team() {
+  TEAM_WARPS > 1 ? named_barrier_sync(1 + threadIdx.x / TEAM_THREADS, TEAM_THREADS) : __syncwarp();
+}
+
 // Every warp of a team adds the same pairs, and so gets the same bits.
 __device__ inline void add_over_team(Shared& shared, Dots& dots) {
 #if TEAM_WARPS > 1
@@ -54,7 +58,7 @@ __device__ inline void add_over_team(Shared& shared, Dots& dots) {
   const auto own = [&](int n) -> float4& { return reinterpret_cast<float4&>(dots[n]); };
 #pragma unroll
   for (int n = 0; n < TILE_KEYS / 8; ++n) shared.dots[warp][n][lane] = own(n);
-  named_barrier_sync(1 + warp / TEAM_WARPS, 32 * TEAM_WARPS);
+  sync_team();
 #pragma unroll
   for (int n = 0; n < TILE_KEYS / 8; ++n) {
     own(n) = add(own(n), shared.dots[warp ^ 1][n][lane]);
@@ -135,10 +139,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const OutputTile staged{shared_address(bytes)};
     const float2 normaliser = normalisers(mine, scoring);
     if (warp % TEAM_WARPS == 0) write_stats(mine, first_row, plan, scoring, split, results);
-    __syncthreads();
-    if (has_rows) stage_output(products, normaliser, staged, first_row);
-    __syncthreads();
-    write_staged_rows<THREADS>(staged, threadIdx.x, plan, split, results);
+    __syncthreads();  // the last tile is done with
+    if (!has_rows) return;
+    stage_output(products, normaliser, staged, first_row);
+    sync_team();
+    write_staged_rows<TEAM_THREADS, 16>(staged, first_row, threadIdx.x % TEAM_THREADS,
+                                        {results, plan, split});
   });
   pdl_wait();
 }

@@ -59,13 +59,14 @@ __device__ inline void write_rows(const TileType& staged, int staged_row, int fi
   }
 }
 
-// THREADS threads, of which this is number `thread`, write the split's rows of a tile of normalised output.
-template <int THREADS, int ROWS, int DIM>
-__device__ inline void write_staged_rows(const Tile<ROWS, DIM>& staged, unsigned thread, const Plan& plan,
-                                         const KvSplit& split, const Results& results) {
+// THREADS threads, of which this is number `thread`, write ROWS rows of a tile of normalised output from
+// `first_row` on, as far as the split has them.
+template <int THREADS, int ROWS, int TILE_ROWS, int DIM>
+__device__ inline void write_staged_rows(const Tile<TILE_ROWS, DIM>& staged, int first_row, unsigned thread,
+                                         const SplitResults& results) {
   constexpr int STEP = THREADS / 8;
-  const int row = thread / 8;
-  write_rows<ceil_div(ROWS, STEP), DIM / VEC>(staged, row, row, STEP, 0, {results, plan, split});
+  const int row = first_row + thread / 8;
+  write_rows<ceil_div(ROWS, STEP), DIM / VEC>(staged, row, row, STEP, 0, results);
 }
 
 // Writes the first VECTORS vectors of a warp's accumulators to their rows, from `column` on. They pass
