@@ -38,6 +38,7 @@ _COMPLAINTS = {
     Status.BAD_LAYER: "a layer's index was not one of the stack's; it stored nothing, and its output is void",
 }
 _SILENT_RANK = int(Status.SILENT_RANK)  # read in every call, and an enum is slow to look up
+_FIRST_COMPLAINT = int(min(_COMPLAINTS))
 _SPIN_SECONDS = 0.02
 
 
@@ -91,10 +92,10 @@ class ErrorState:
 
     def check_values(self) -> None:
         """Raises, once, what kernels found wrong with values that the host could not check."""
-        found = [word for word in _COMPLAINTS if self._words[word]]
-        for word in found:
-            self._words[word] = 0
-        if found:
+        if any(self._words[_FIRST_COMPLAINT:]):
+            found = [word for word in _COMPLAINTS if self._words[word]]
+            for word in found:
+                self._words[word] = 0
             raise ValueError("; ".join(_COMPLAINTS[word] for word in found))
 
     def mark_failed(self, reason: str) -> None:

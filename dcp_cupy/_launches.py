@@ -102,9 +102,16 @@ class HostCall:
 
     def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
         self.function, self.arguments, self._scratch_at = function, arguments, -1
-        self._in_scratch = all(type(each) is Ref and each.slot == SCRATCH for each in arguments)
+        refs = [each for each in arguments if type(each) is Ref]
+        are_two = len(refs) == len(arguments) == 2  # as a collective's are, whose calls must be quick
+        self._in_scratch = are_two and refs[0].slot == refs[1].slot == SCRATCH
+        self._given = (
+            (refs[0].slot, refs[1].slot) if are_two and refs[0].is_whole and refs[1].is_whole else None
+        )
 
     def run(self, slots: Slots) -> None:
+        if self._given and slots.arrays[1] is not None:  # a host may have given only addresses
+            return self.function(slots.arrays[self._given[0]], slots.arrays[self._given[1]])
         if not self._in_scratch:
             return self.function(*slots.resolve(self.arguments))
         if slots.addresses[SCRATCH] != self._scratch_at:  # scratch seldom moves, so its views are kept
@@ -130,8 +137,8 @@ class LaunchList:
     def calls_host(self) -> bool:
         return any(type(each) is HostCall for each in self.entries)
 
-    def add(self, launch: Any) -> None:
-        self.entries.append(launch)
+    def add(self, *launches: Any) -> None:
+        self.entries += launches
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> None:
         self.add(HostCall(function, arguments))
@@ -189,8 +196,10 @@ class _Scope(NamedTuple):
 
 
 class _AtOnce(LaunchList):
-    def add(self, launch: Any) -> None:
-        launch.run(Slots(None, ()))
+    def add(self, *launches: Any) -> None:
+        slots = Slots(None, ())
+        for launch in launches:
+            launch.run(slots)
 
 
 AT_ONCE = _AtOnce()  # for a kernel that is launched one time, on real arrays

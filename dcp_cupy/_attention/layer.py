@@ -151,7 +151,8 @@ class Attention(TokenMover):
             `[T, heads of q, width]`, and with `return_lse` the natural-log `[T, heads of q]` too.
         """
         self._ctx.ready()
-        sinks, indices, q_scale = self._converted(sinks, indices, q_scale)
+        if sinks is not None or indices is not None or q_scale is not None:
+            sinks, indices, q_scale = self._converted(sinks, indices, q_scale)
         more = NO_SOURCES if extra == () else Sources.of(self._ctx, extra)
         arguments = q, kv, sinks, indices, rel_bias, more.arrays, out
         options = self._pager.variant, more.options, bool(scatter), bool(return_lse), q_scale
@@ -279,7 +280,7 @@ class Attention(TokenMover):
                 expands = bool(weights) if isinstance(spec, MLA) else keys.indices is None
                 prefiller = attn._prefiller(heads, widths if expands else None)
                 parts.append((prefiller, attn._step_for(call), keys))
-            launches.entries += stores.entries
+            launches.add(*stores.entries)
             build_prefill(launches, queries, weights, parts, result)
 
         return build

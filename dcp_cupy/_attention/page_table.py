@@ -10,6 +10,7 @@ from dcp_cupy._constants import NO_WINDOW
 from dcp_cupy._layout import local_lens
 from dcp_cupy._step import Geometry, Step, ragged
 
+_FEW = 128  # new tokens, whose pages a set tells apart in less time than sorting does
 _SMALL = 2**15  # ids, which are read in less time than it takes to pick some of them
 # With its usual buffer, NumPy copies a column out to the width of the rows that it is compared with.
 _UNBUFFERED = contextvars.Context()
@@ -35,7 +36,7 @@ def checked_ids(g: Geometry, step: Step, table: Array, width: int) -> Array:
     if len(key):
         column, slot = np.divmod(key, g.page_size)
         page = table[request, column]
-        if len(key) > 1:
+        if len(key) > _FEW or len(set(page.tolist())) < len(key):
             _check_slots(g, page.astype(np.int64), slot)
         if not _occur_once(ids, request, page):
             step.overwrite = _overwrite(g, step, flat, starts, request, page.astype(np.int64), slot)

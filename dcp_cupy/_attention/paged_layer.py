@@ -59,6 +59,7 @@ class Cache:
     v_scale: Scale
     _kind: tuple[Any, ...]  # a cache serves every layer of the same kind
     _slots: Slots
+    _options: tuple[Scales]  # its part of a call's
 
 
 def checked_geometry(ctx: Context, *, page_size: int, interleave: int, **fields: Any) -> Geometry:
@@ -163,8 +164,7 @@ class PagedLayer:
         has any further caches, whose arrays are among the arguments.
         """
         self._check_kind(cache)
-        options = (cache.k_scale, cache.v_scale), *options
-        call, slots = self._calls.find(check, arguments, options, cache._slots)
+        call, slots = self._calls.find(check, arguments, cache._options + options, cache._slots)
         self._check_plans(call, cache, extra)
         if (graph := recording.get()) is not None:
             graph._guards[call, cache, *extra] = functools.partial(
@@ -235,7 +235,7 @@ class PagedLayer:
             pages = ref.shape[0]
         self._pager.prepare(self._pages(refs, scales))
         slots.layouts = sys.intern(repr(slots.layouts))  # quicker to look up than the tuples
-        return Cache(tuple(arrays), len(arrays[0]), *scales, self._kind, slots)
+        return Cache(tuple(arrays), len(arrays[0]), *scales, self._kind, slots, (scales,))
 
     def _planned(self) -> Step:
         if self._step is None:
@@ -274,7 +274,7 @@ class PagedLayer:
         cache: Cache,
         replays: bool = False,
     ) -> None:
-        step = self._planned()
+        step = self._step or self._planned()
         if rows and step.tokens > rows[1]:
             raise ValueError("the plan has {} tokens, but {} has {} rows".format(step.tokens, *rows))
         if stored:

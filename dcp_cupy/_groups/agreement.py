@@ -21,22 +21,25 @@ def agree(
     If a rank brings a `refusal` of its own arguments, every rank raises one too, and the group stays usable.
     If any bring a `remark`, every rank returns the first.
     """
-    if transport.size > 1:
-        digests = transport.share(what, None if refusal else _digest(facts) + _REMARKS * bool(remark))
-        if None in digests:
-            reasons = transport.share(what, refusal and str(refusal))
-            rank = digests.index(None)
-            raise refusal or ValueError(f"rank {rank} refused {what}: {reasons[rank]}")
-        if max(map(len, digests)) > _DIGEST_BYTES:
-            remark = next(filter(None, transport.share(what, remark)))
-            digests = [digest[:_DIGEST_BYTES] for digest in digests]
-        if len(set(digests)) > 1:
-            everyone = transport.share(what, {name: _plain(value) for name, value in facts.items()})
-            rank = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
-            differences = _differences(everyone[0], everyone[rank], rank)
-            transport.errors.fail(f"ranks disagree in {what}: {differences}")
-    if refusal:
-        raise refusal
+    if transport.size == 1:
+        if refusal:
+            raise refusal
+        return remark
+    digests = transport.share(what, None if refusal else _digest(facts) + _REMARKS * bool(remark))
+    if digests.count(digests[0]) == len(digests) and not (refusal or remark):
+        return ""
+    if None in digests:
+        reasons = transport.share(what, refusal and str(refusal))
+        rank = digests.index(None)
+        raise refusal or ValueError(f"rank {rank} refused {what}: {reasons[rank]}")
+    if max(map(len, digests)) > _DIGEST_BYTES:
+        remark = next(filter(None, transport.share(what, remark)))
+        digests = [digest[:_DIGEST_BYTES] for digest in digests]
+    if len(set(digests)) > 1:
+        everyone = transport.share(what, {name: _plain(value) for name, value in facts.items()})
+        rank = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
+        differences = _differences(everyone[0], everyone[rank], rank)
+        transport.errors.fail(f"ranks disagree in {what}: {differences}")
     return remark
 
 

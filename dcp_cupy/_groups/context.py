@@ -70,15 +70,14 @@ class Context:
 
     def run(self, call: Call, slots: Slots, more_facts: Callable[..., Facts] = lambda *_: {}) -> Any:
         if call.operation:
-            self.count(call.operation)
+            self.errors.operation, self._collectives = call.operation, self._collectives + 1
             if self.compares_calls and not self.ops.capturing():
                 facts = {k: f"{x.dtype} {list(x.shape)}" if is_ref(x) else x for k, x in call.alike.items()}
                 self.agree(call.operation, {**facts, **more_facts(call, slots)})
         return call.run(slots, self.arena)
 
-    def count(self, operation: str) -> None:
-        self.errors.operation = operation
-        self._collectives += 1
+    def _count_replay(self) -> None:
+        self.errors.operation, self._collectives = "a graph replay", self._collectives + 1
 
     def agree(self, what: str, facts: Facts, refusal: Exception | None = None, remark: str = "") -> str:
         facts = {"the number of collective calls so far": self._collectives, **facts}
@@ -125,7 +124,7 @@ class Context:
         return self.ops.to_host(array)
 
     def capture(self, fn: Callable[[], Any]) -> Graph:
-        graph = Graph(self.transport, functools.partial(self.count, "a graph replay"))
+        graph = Graph(self.transport, self._count_replay)
         self._join(graph)
         graph._record(self.ops, fn)
         return graph

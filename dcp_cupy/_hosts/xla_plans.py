@@ -66,7 +66,10 @@ class Planner:
         ctx, operands = self._ctx, list[Any]()
         try:
             ctx.errors.check_values()
-            given = {name: self._checkable(name, value, operands) for name, value in arguments.items()}
+            given = {
+                name: x if x is None or type(x) is np.ndarray else self._checkable(name, x, operands)
+                for name, x in arguments.items()
+            }
             step, table, rejected = make_step(ctx, layer._geometry, **given)
             if step.overwrite:
                 raise ValueError(step.overwrite)
@@ -78,16 +81,17 @@ class Planner:
             agree(self._channel, "plan", {}, error)
             raise
         agree(self._channel, "plan", facts_of(step, rejected))
-        self._forget_skipped()
+        if self._pending:
+            self._forget_skipped()
         self._pending.append(
             plan := _Pending(layer, step, table if is_on_gpu(table) else table.copy(), rejected)
         )
         with without_mesh():
-            own, receipt = self._enqueue(_local(token), *operands)
+            own, receipt = self._enqueue(local := _local(token), *operands)
         if isinstance(own, jax.core.Tracer):  # the token was a constant of the function that is being traced
             raise ValueError(IN_JIT)
         plan.receipt = receipt
-        if token.is_fully_addressable:
+        if local is token:
             return step, own
         return step, jax.make_array_from_single_device_arrays(token.shape, token.sharding, [own])
 

@@ -100,9 +100,9 @@ class CudaAttender(CudaPager):
         return self._schedulers[size][sparse]
 
     def takes_as_it_lies(self, array: Array) -> bool:
-        *outer, (_, step) = zip(array.shape, array.strides, strict=True)
-        strides = [stride for size, stride in outer if size > 1]
-        return step == array.itemsize and not array.misalignment and not any(x % 16 for x in strides)
+        *outer, step = array.strides
+        strides = [stride for size, stride in zip(array.shape, outer, strict=False) if size > 1]
+        return step == array.itemsize and math.gcd(16, array.misalignment, *strides) == 16
 
     def multiplies_in_fp8(self, pages: Pages, picks: Picks | None) -> bool:
         sparse = picks is not None

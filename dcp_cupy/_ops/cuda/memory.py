@@ -102,7 +102,7 @@ def upload(table: Array) -> Array:
     words = table.reshape(-1).view(INT32)
     staged, copied, address = stage = _stages.take(len(words))
     staged[: len(words)] = words
-    stream, target = cupy.cuda.get_current_stream(), cupy.empty(table.shape, table.dtype)
+    stream, target = cupy.cuda.get_current_stream(), cupy.ndarray(table.shape, table.dtype)
     target.data.copy_from_host_async(address, table.nbytes, stream)
     copied.record(stream)
     _stages.give_back(target.data.device_id, [stage])

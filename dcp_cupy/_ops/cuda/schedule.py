@@ -7,7 +7,7 @@ import numpy as np
 
 from dcp_cupy._arrays import Array, ceil_div
 from dcp_cupy._constants import CTA_RANGE_WORDS, WORK_TILE_WORDS
-from dcp_cupy._launches import LaunchList, Slots
+from dcp_cupy._launches import AT_ONCE, LaunchList
 from dcp_cupy._ops.cuda import kernels, launcher, memory, tilings
 from dcp_cupy._ops.cuda.abi import Record, divisor
 from dcp_cupy._ops.cuda.tilings import Tiling
@@ -71,4 +71,4 @@ class Scheduler:
             arguments = *lengths, self.plan, self._params[variant], self._scratch
             self._kernels["schedule"](self._launches, chunks, *arguments)
             self._kernels["publish"](self._launches, 1)
-        self._launches.run(Slots(None, ()), None)
+        AT_ONCE.add(*self._launches.entries)

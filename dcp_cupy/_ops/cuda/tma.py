@@ -17,21 +17,20 @@ _MOST_STRIDE = 2**40
 def maps(k: Array, v: Array, tma_rows: int, paged: bool) -> Record | None:
     """For aligned Refs of [pages, page size, KV heads, width]. None if TMA cannot walk them."""
     refs = (k, v) if paged else (k.swapaxes(0, 1), v.swapaxes(0, 1))
-    if not k.size or not all(0 < stride < _MOST_STRIDE for ref in refs for stride in _strides(ref)):
+    k_map, v_map = [_encoder(ref.shape, ref.strides, tma_rows) for ref in refs]
+    if not (k.size and k_map and v_map):
         return None
-    k_map, v_map = (Derived(ref, _encoder(ref.shape, _strides(ref), tma_rows)) for ref in refs)
-    return Record("TmaMaps", k=k_map, v=v_map, rows=tma_rows, padding=())
-
-
-def _strides(ref: Array) -> tuple[int, ...]:
-    """Of the KV heads, the slots and the pages. An axis of one may say anything, so it gets a valid one."""
-    return tuple(ref.strides[axis] if ref.shape[axis] > 1 else 16 for axis in (2, 1, 0))
+    return Record("TmaMaps", k=Derived(k, k_map), v=Derived(v, v_map), rows=tma_rows, padding=())
 
 
 @functools.lru_cache(maxsize=64)
-def _encoder(*layout: Any) -> Callable[[int], Any]:
+def _encoder(shape: Shape, strides: Shape, tma_rows: int) -> Callable[[int], Any] | None:
     """Encoding takes longer than a launch, so the map of each layer's cache is kept."""
-    return functools.lru_cache(maxsize=1024)(functools.partial(_encode, *layout))
+    # Those of the KV heads, the slots and the pages. An axis of one may say anything, so it gets a valid one.
+    strides = tuple(strides[axis] if shape[axis] > 1 else 16 for axis in (2, 1, 0))
+    if not all(0 < stride < _MOST_STRIDE for stride in strides):
+        return None
+    return functools.lru_cache(maxsize=1024)(functools.partial(_encode, shape, strides, tma_rows))
 
 
 def _encode(shape: Shape, strides: Shape, tma_rows: int, address: int) -> Any:
