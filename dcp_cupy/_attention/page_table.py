@@ -128,7 +128,7 @@ def _occur_once(ids: Array, request: Array, page: Array) -> bool:
     """True if one quick look shows that no new token's page is in its request's row twice."""
     if ids.ndim == 1 or len(page) * ids.shape[1] > max(ids.size, _SMALL):
         return False
-    matches = _UNBUFFERED.copy().run(np.equal, ids.take(request, 0), page[:, None])
+    matches = _UNBUFFERED.copy().run(np.equal, ids[request], page[:, None])
     return np.count_nonzero(matches) == len(page)
 
 

@@ -92,7 +92,7 @@ class PagedLayer:
         self._workspace_bytes = workspace_bytes or workspace.DEFAULT_BYTES
         self._step: Step | None = None
         self._calls = ctx.new_launch_cache(4096)
-        self._built_from_step: list[Call] = []
+        self._built_from_step: set[Call] = set()
 
     @takes_foreign
     def plan(
@@ -245,7 +245,7 @@ class PagedLayer:
     def _step_for(self, call: Call) -> Step:
         """For building launches that move KV. Unlike those of `run`, they hold only until the next plan."""
         call.is_for_one_step = True
-        self._built_from_step.append(call)
+        self._built_from_step.add(call)
         return self._planned_exactly()
 
     def _planned_exactly(self) -> Step:

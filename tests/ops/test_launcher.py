@@ -39,7 +39,7 @@ def test_each_run_binds_its_own_addresses(launcher):
     launch = launcher.KernelLaunch(kernel, (1, 1), (first[2::3], scratch, 7, maps))
 
     for addresses in ([0x1000, 0x2000, 0x3000], [0x1000, 0x5000, 0x4000], [0x6000, 0x5000, 0x4000]):
-        launch.run(SimpleNamespace(addresses=addresses))
+        launch.run(SimpleNamespace(addresses=addresses, stream=None))
         table = struct.unpack("4Q", ctypes.string_at(launcher._launch.call_args.args[2], 32))
         view, pointer, count, packed_maps = map(ctypes.string_at, table, (16, 8, 4, 256))
         assert struct.unpack("Qq", view) == (addresses[1] + 8, 12)
@@ -52,7 +52,7 @@ def test_a_launch_follows_the_current_stream(launcher):
     launch = launcher.KernelLaunch(kernel, (1, 1), (7,))
     for stream in (5, 5, 9):
         launcher._current_stream.return_value.ptr = stream
-        launch.run(SimpleNamespace(addresses=[0]))
+        launch.run(SimpleNamespace(addresses=[0], stream=None))
         assert launcher._launch.call_args.args[0] == stream
 
 
