@@ -6,8 +6,7 @@
 //   unpack_partials   a receive buffer -> the merged output
 //   exchange          pack and unpack in one launch, over peer memory
 //   exchange_once     the same without loops, for splits so few that a thread has one vector at most
-#include "exchange/lamport.cuh"
-#include "exchange/partials.cuh"
+#include "exchange/receive.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS, MERGE_BLOCKS_PER_SM)
     reduce(const __grid_constant__ Partials partials, Chunks chunks, float log2_base, View<float, 1> sinks,
@@ -87,44 +86,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, MERGE_BLOCKS_PER_SM)
   deliver(merger.result(), vec, chunks.dim, log2_base, out, lse);
 }
 
-// Statistics travel with the sign of their sum set if no vectors come with them. The sum may be NaN.
-__device__ inline uint2 to_bits(const Stats& x, bool with_vectors) {
-  return {__float_as_uint(x.peak), __float_as_uint(x.sum) & 0x7fffffff | unsigned(!with_vectors) << 31};
-}
-__device__ inline Stats from_bits(uint2 bits) { return {__uint_as_float(bits.x), __uint_as_float(bits.y)}; }
-__device__ inline bool has_vectors(const Stats& x) { return __float_as_int(x.sum) >= 0; }
-__device__ inline bool arrived(const Stats& x) {
-  return arrived(uint2{__float_as_uint(x.peak), __float_as_uint(x.sum)});
-}
-
-// Waits for one vector from each of N ranks, and merges them.
-template <int N>
-__device__ void receive(LamportChannel& channel, int first, int ranks, const ChunkVector& vec,
-                        Merger& merger) {
-  State states[N];
-  channel.await([&] {
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      states[i] = {{}, {LOWEST, -0.f}};  // empty, and with no vectors to wait for
-      if (first + i < ranks)
-        states[i] = {channel.peek_vector(first + i, vec.vector_at),
-                     from_bits(channel.peek_pair(first + i, vec.stats_at))};
-    }
-    int missing = -1;
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const State& state = states[i];
-      const bool is_there = arrived(state.stats) & (!has_vectors(state.stats) | arrived(state.out));
-      missing = is_there ? missing : first + i;
-    }
-    return missing;
-  });
-#pragma unroll
-  for (int i = 0; i < N; ++i)
-    if (has_vectors(states[i].stats)) channel.reset_vector(first + i, vec.vector_at);
-  merger.add(states);
-}
-
 template <bool ONCE>
 __device__ void exchange_chunks(SplitReducer reducer, const Chunks& chunks, const SymmetricBuffer& buffer,
                                 float log2_base, const View<float, 1>& sinks, const View<Elem, 3>& out,
@@ -145,20 +106,17 @@ __device__ void exchange_chunks(SplitReducer reducer, const Chunks& chunks, cons
           }
         });
     if (!SPLITS && chunk + gridDim.x < chunks.count) reducer.prefetch(chunks, chunk + gridDim.x);
-    const ChunkVector vec(chunks, chunk, thread_index());
-    if (vec.exists) {
-      Merger merger(log2_base);
-      in_batches<MOST_STATES>(buffer.ranks, [&](auto batch) {
-        constexpr int N = decltype(batch)::size;
-        for (int first = 0; first < buffer.ranks; first += N)
-          receive<N>(channel, first, buffer.ranks, vec, merger);
-      });
-      if (sinks.data) merger.add_sink(sinks(vec.head));
-      deliver(channel.failed ? State::not_a_number() : merger.result(), vec, chunks.dim, log2_base, out, lse);
+    const Receiver receiver(chunks, chunk, buffer.ranks);
+    if (receiver.in_warp) {
+      Merger merger = receiver.merge(channel, log2_base);
+      const bool failed = __any_sync(WHOLE_WARP, channel.failed);
+      if (const ChunkVector& vec = receiver.vec; receiver.delivers()) {
+        if (sinks.data) merger.add_sink(sinks(vec.head));
+        deliver(failed ? State::not_a_number() : merger.result(), vec, chunks.dim, log2_base, out, lse);
+      }
     }
     __syncthreads();  // a row's threads share its statistics
-    for (int rank = 0; vec.exists && vec.leads_row && rank < buffer.ranks; ++rank)
-      channel.reset_pair(rank, vec.stats_at);
+    receiver.reset_stats(channel);
     return true;
   });
 }
