@@ -140,8 +140,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const float2 normaliser = normalisers(mine, scoring);
     if (warp % TEAM_WARPS == 0) write_stats(mine, first_row, plan, scoring, split, results);
     __syncthreads();  // the last tile is done with
-    if (!has_rows) return;
-    stage_output(products, normaliser, staged, first_row);
+    if (has_rows) stage_output(products, normaliser, staged, first_row);
     sync_team();
     write_staged_rows<TEAM_THREADS, 16>(staged, first_row, threadIdx.x % TEAM_THREADS,
                                         {results, plan, split});

@@ -33,17 +33,19 @@ __device__ inline void store_result(uint4* to, uint4 v) {
 
 // Eight lanes copy VECTORS vectors from each of ROWS rows, `step` apart, of a tile of normalised output. The
 // rows start at `staged_row` there, and at `first_row` in the split, whose vectors start at `first_vector`.
+// The whole warp must call it.
 template <int ROWS, int VECTORS, class TileType>
 __device__ inline void write_rows(const TileType& staged, int staged_row, int first_row, int step,
                                   int first_vector, const SplitResults& results) {
   constexpr int PIECES = ceil_div(VECTORS, OUTBOX_PIECE);
+  static_assert(ROWS * PIECES <= 8, "each lane finds where one piece goes");
   const unsigned own = thread_index() % 8;
+  const int row = min(first_row + int(own / PIECES % ROWS) * step, results.split.rows - 1);
+  const long long found = (long long)results.out(row, first_vector + own % PIECES * OUTBOX_PIECE);
   uint4* to[ROWS][PIECES];
 #pragma unroll
-  for (int i = 0; i < ROWS * PIECES; ++i) {
-    const int row = min(first_row + i / PIECES * step, results.split.rows - 1);
-    to[i / PIECES][i % PIECES] = results.out(row, first_vector + i % PIECES * OUTBOX_PIECE) + own;
-  }
+  for (int i = 0; i < ROWS * PIECES; ++i)
+    to[i / PIECES][i % PIECES] = (uint4*)__shfl_sync(WHOLE_WARP, found, i, 8) + own;
 #pragma unroll
   for (int i = 0; i < ROWS; ++i) {
     if (first_row + i * step >= results.split.rows) break;
