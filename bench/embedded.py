@@ -70,7 +70,9 @@ def from_jax(s: Shape, in_scan: bool, peers: Any) -> command.Times:
             group.synchronize()
             return outs[-1].get()
 
-        @functools.partial(jax.jit, donate_argnums=1, compiler_options={"xla_gpu_graph_min_graph_size": 1})
+        @functools.partial(
+            jax.jit, donate_argnums=(0, 1), compiler_options={"xla_gpu_graph_min_graph_size": 1}
+        )
         def step(token: Any, caches: Any, q: Any, kv: Any) -> Any:
             def layer(index: Any, carry: Any) -> Any:
                 return layers.run(carry[2], carry[1], index, q, kv)
@@ -121,11 +123,9 @@ def from_c(peers: Any) -> command.Times:
                 attn.plan(*batch)
                 graph.replay()
 
-        samples = []
+        samples, this_python = [], {"DCP_PYTHON": sys.executable, "PYTHONPATH": os.pathsep.join(sys.path)}
         for _ in range(3):
-            said = subprocess.check_output(
-                program, env=os.environ | {"DCP_PYTHON": sys.executable}, timeout=120
-            )
+            said = subprocess.check_output(program, env=os.environ | this_python, timeout=120)
             own = timing.microseconds({"own": timing.Timed(steps, 200)}, rounds=1)["own"]
             samples.append((float(re.findall(rb"a step takes (\S+) us", said)[0]), own))
         return dict(zip(("ours", "peer our own graph"), np.median(samples, axis=0).tolist(), strict=True))
