@@ -41,9 +41,13 @@ def largest(values: Array) -> int:
 
 def reach(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
     """Where an array's bytes start and end, from its address."""
-    steps = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
-    below = sum([step for step in steps if step < 0])
-    return below, sum(steps) - below + itemsize
+    low, high = 0, itemsize
+    for size, stride in zip(shape, strides, strict=True):
+        if (step := (size - 1) * stride) < 0:
+            low += step
+        else:
+            high += step
+    return low, high
 
 
 def host_view(address: int, shape: Shape, itemsize: int, strides: Shape | None, owner: Any = None) -> Array:
