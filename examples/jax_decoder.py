@@ -26,7 +26,7 @@ def make_weights() -> tuple[Any, list[list[Any]]]:
     return rng.standard_normal((2, VOCABULARY, HIDDEN), "f4"), layers
 
 
-@functools.partial(jax.jit, static_argnames="layers", donate_argnames="caches")
+@functools.partial(jax.jit, static_argnames="layers", donate_argnames=("token", "caches"))
 def step(layers: dcpj.Layers, weights: Any, token: Any, caches: Any, words: Any) -> tuple[Any, Any, Any]:
     """Gives the next word. `token` is no word of the text: it keeps the calls of `dcpj` in order."""
     (embedding, head), stacked = weights
