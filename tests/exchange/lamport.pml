@@ -1,5 +1,5 @@
-/* The Lamport protocol of kernels/exchange/lamport.cuh, as `exchange_chunks` and `receive` in combine.cu use
- * it, and attention through outbox.cuh. test_protocol.py has spin try every order of events in it.
+/* The Lamport protocol of kernels/exchange/lamport.cuh, as combine.cu and receive.cuh use it, and attention
+ * through outbox.cuh. test_protocol.py has spin try every order of events in it.
  *
  * Two ranks go through ROUNDS rounds on one channel. In any round, a rank's vector may go ahead from
  * attention, go with the statistics, or be left out for an empty shard. Every store is delayed, the resets of
