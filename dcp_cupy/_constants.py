@@ -11,6 +11,7 @@ INDEX_QUERIES = 4  # of a request, that share the indexer's pass over its keys
 MAX_TREE = 64  # nodes of a draft tree, and tokens of an accepted path
 MAX_CACHES = 32  # that one launch of `accept` moves tokens in
 MAX_CTAS = 1024  # of an attention kernel
+MAX_SCHEDULES = 5  # of a layer: three for dense attention, and two for sparse
 MAX_STATES = 32  # that one launch of `merge_states` takes
 MAX_TARGETS = 4  # arrays that one launch of `deinterleave` fills
 

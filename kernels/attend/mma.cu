@@ -7,6 +7,9 @@
 // tile. A warp holds 16 rows. When a work tile has too few rows for all warps, the warps divide each tile's
 // keys instead, each with a softmax of its own, and merge at the end of the split.
 //
+// With many work tiles of up to 16 rows, two blocks of half the warps share an SM. One then reads on while
+// the other starts or ends a split.
+//
 // The pipeline does not drain between splits. A split's queries take a stage as a tile does, so the next
 // split is on its way while this one ends:
 //

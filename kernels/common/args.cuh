@@ -138,7 +138,6 @@ struct Plan {
 
 // What plan/schedule.cu needs to know of the attention kernel that it schedules.
 struct ScheduleParams {
-  int ctas;
   int lines;
   int chunk_rows;
   int grain;        // keys are cut at multiples of this, and costs are counted in these
@@ -149,6 +148,17 @@ struct ScheduleParams {
   int window;
   int first_head;  // head h reads KV head (first_head + h) / heads_per_kv
   int heads_per_kv;
+};
+
+struct Schedule {
+  Plan plan;
+  ScheduleParams params;
+  unsigned long long* scratch;  // a word for each row
+};
+
+// One for each of a layer's attention kernels.
+struct Schedules {
+  Schedule each[MAX_SCHEDULES];
 };
 
 // The rows of a batch that one launch takes. Its arrays start at row `first`.

@@ -1,5 +1,5 @@
 // Makes a step's stream-K schedule from its lengths and masks. common/work.cuh reads it. A block here
-// schedules one chunk of the batch's rows.
+// schedules one chunk of the batch's rows for one attention kernel.
 //
 // Attention is divided into work tiles: a run of one request's query tokens, times a group of heads. Tiles
 // differ in cost, since requests differ in length. So, as in stream-K, the tiles' keys are laid end to end
@@ -157,7 +157,7 @@ struct Scheduler {
   }
 
   __device__ void write_ranges(const int2* cuts) const {
-    if (threadIdx.x >= params.ctas) return;
+    if (threadIdx.x >= plan.ctas) return;
     const int line = threadIdx.x / line_ctas, block = threadIdx.x % line_ctas;
     CtaRange range = {};
     if (line < params.lines && cuts[block].x < runs * per_run) {
@@ -166,7 +166,7 @@ struct Scheduler {
                {work_tile_index(line, to.x), to.y},
                work_tile(line, from.x)};
     }
-    reinterpret_cast<CtaRange*>(plan.ranges)[blockIdx.x * params.ctas + threadIdx.x] = range;
+    reinterpret_cast<CtaRange*>(plan.ranges)[blockIdx.x * plan.ctas + threadIdx.x] = range;
   }
 
   // Tells the merge where each row's splits lie. `order` is twice each CTA's first tile, plus 1 if an earlier
@@ -186,8 +186,8 @@ struct Scheduler {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    schedule(const int* words, int requests, const int* masks, Plan plan, ScheduleParams params,
-             unsigned long long* scratch) {
+    schedule(const int* words, int requests, const int* masks, const __grid_constant__ Schedules schedules) {
+  const auto& [plan, params, scratch] = schedules.each[blockIdx.y];
   __shared__ int2 cuts[THREADS];
   __shared__ unsigned order[THREADS];
   const Lengths lengths{words, requests};
@@ -198,9 +198,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
                       scratch + blockIdx.x * params.chunk_rows,
                       first_row,
                       plan.heads / plan.work_heads.value / params.lines,
-                      params.ctas / params.lines};
-  for (int row = blockIdx.x * THREADS + threadIdx.x; plan.table && row < plan.header[STORES];
-       row += gridDim.x * THREADS)
+                      plan.ctas / params.lines};
+  const int stores = plan.table && blockIdx.y == 0 ? plan.header[STORES] : 0;  // all plans share the slots
+  for (int row = blockIdx.x * THREADS + threadIdx.x; row < stores; row += gridDim.x * THREADS)
     reinterpret_cast<Slot*>(plan.slots)[row] = lengths.slot_of_new_token(plan, row);
   const int end_row = first_row + min(tokens - first_row, params.chunk_rows);
   scheduler.list_queries(lengths, reinterpret_cast<const Mask*>(masks), end_row);

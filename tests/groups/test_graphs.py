@@ -71,6 +71,29 @@ def test_variants_under_a_graph(device, strategy, options):
     run(2, body, device)
 
 
+@pytest.mark.parametrize("captured_with", [1, 3, 9], ids=["thin", "short", "tall"])
+def test_a_graph_follows_steps_of_every_kind(device, captured_with):
+    """It keeps the kernel for the step that it was captured with."""
+    steps = (1,) * 12, (20, *[0] * 10, 1), (4, 3, 2, *[1] * 9)
+    s = Scenario(2, (700, *range(11)), steps, heads_per_kv=8)
+    requests_of(s)
+
+    def body(group):
+        attn, cache, table = set_up(s, group)
+        q, k, v, *_ = batch(s, s.context, [0] * 12, 21)
+        buffers = [group.xp.asarray(x.copy()) for x in (mine(group, q), k, v)]
+        attn.plan([700], [captured_with], table[:1])
+        graph = group.capture(lambda: attn.run(buffers[0], None, cache, return_lse=True))
+        for q_lens, seq_lens in zip(s.steps, s.context + np.cumsum(s.steps, axis=0), strict=True):
+            q, k, v, out, lse = batch(s, seq_lens, q_lens, 21)
+            refill(buffers, (mine(group, q), k, v))
+            attn.plan(seq_lens, q_lens, table)
+            attn.store(buffers[1:], cache)
+            assert_close(*graph.replay(), mine(group, out), mine(group, lse))
+
+    run(2, body, device)
+
+
 def test_growth_under_a_graph(device, strategy):
     def body(group):
         partial, lse = put(group, np.full((64, 2, 512), group.rank)), put(group, np.zeros((64, 2)))

@@ -10,6 +10,7 @@ from dcp_cupy._arrays import BFLOAT16, FLOAT16
 from dcp_cupy._formats import FORMATS, Format, find_format, names_for
 from dcp_cupy._ops.cpu import codecs
 from dcp_cupy._ops.cuda import compiler, dispatch, kernels
+from dcp_cupy._ops.cuda.dispatch import SHORT, TALL, THIN
 from dcp_cupy._ops.cuda.tilings import SHARED_KIB, Device
 from tests.support.harness import geometry_of
 
@@ -102,9 +103,45 @@ def test_a_kernel_waits_for_the_one_before_it_exactly_if_it_is_launched_with_pdl
 )
 def test_the_first_kernel_that_fits_is_chosen(gpu, spec, options, names, why):
     g = geometry_of(spec, **options)
-    tall, short = dispatch.for_steps(gpu, g)
+    tall, short, _ = dispatch.for_steps(gpu, g)
     assert f"{tall.source.name} {short.source.name}" == names and why in tall.why
     assert tall.why in " ".join(dispatch.describe(gpu, g).values())
+
+
+@pytest.mark.parametrize("arch", [80, 89, 90, 100, 120])
+@pytest.mark.parametrize("kv_format", [None, "fp8"])
+def test_two_ctas_of_a_thin_step_fit_one_sm(arch, kv_format):
+    gpu = Device(arch, 132, 1024 * SHARED_KIB[arch])
+    for dim in (32, 64, 96, 128):
+        thin = dispatch.for_steps(gpu, geometry_of(dcp.GQA(8, 1, dim, kv_format=kv_format)))[THIN]
+        assert thin.tiling.ctas == 2 * gpu.sms and dict(thin.tiling.defines)["WARPS"] <= 4
+        assert 2 * (thin.program.shared_bytes + 2048) <= gpu.shared_bytes + 1024
+
+
+@pytest.mark.parametrize(
+    ("planned", "batch", "options", "expected"),
+    [
+        (THIN, 64, {}, THIN),
+        (THIN, 4, {}, THIN),
+        (THIN, 3, {}, SHORT),  # six work tiles
+        (THIN, 129, {}, SHORT),  # some request must have over 16 rows
+        (THIN, 257, {}, TALL),
+        (THIN, 64, {"rel_bias": True}, SHORT),
+        (SHORT, 64, {}, SHORT),
+        (TALL, 64, {}, TALL),
+        (TALL, 257, {"max_topk": 1}, THIN),
+    ],
+)
+def test_a_launch_takes_the_kernel_that_suits_the_plan_and_the_batch(planned, batch, options, expected):
+    g = geometry_of(dcp.GQA(16, 2, 128), max_requests=64, **options)
+    assert dispatch.kind_of_launch(g, planned, batch, has_bias=g.rel_bias) == expected
+
+
+@pytest.mark.parametrize("gpu", [H100, A100])
+def test_the_kernels_of_gqa_do_not_depend_on_its_head_counts(gpu):
+    """So one `dcp-cupy warmup` serves them all."""
+    few, many = (dispatch.for_attention(gpu, geometry_of(dcp.GQA(heads, 1, 128))) for heads in (4, 64))
+    assert few == many
 
 
 def layers_in_multiples_of_32(dtype):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import dcp_cupy as dcp
-from dcp_cupy._ops.cuda.kernels import ATTENTION
+from dcp_cupy._ops.cuda.kernels import ATTENTION, MMA
 from tests.support.harness import bits, host, put, run, wide
 from tests.support.scenario import Counting, Scenario, play, requests_of, row_values
 from tests.support.selection import HEADS, check_topk, make_indexer
@@ -23,6 +23,7 @@ ROWS, TALL, BOTH = {"sm90_mla_rows"}, {"mma_tall"}, {"mma_tall", "mma"}
 # What differs from GQA, and the files of kernels/attend/ that then run on Hopper, and elsewhere from sm_80.
 CASES = {
     "tall and short steps": ({}, {"sm90_gqa", "mma"}, BOTH),
+    "thin steps": ({"kv_heads": 4, "steps": ((1, 2), (1, 1))}, {"mma"}, {"mma"}),
     "small pages, a window and ALiBi": (
         {"page_size": 4, "window": 200, "alibi": True},
         {"sm90_gqa_rows", "mma"},
@@ -75,13 +76,15 @@ CASES = {
 @pytest.fixture
 def ran(monkeypatch):
     """The kernels that have been launched: the file's name for attention, and else the kernel's own."""
-    from dcp_cupy._ops.cuda.launcher import KernelLaunch
+    from dcp_cupy._ops.cuda.launcher import KernelLaunch, device
 
     names, real = set(), KernelLaunch.run
 
     def run_and_note(launch, slots):
         kernel = launch.kernel
         names.add(PurePath(kernel.program.path).stem if kernel.name == "attend" else kernel.name)
+        if kernel.name == "attend" and kernel.program.path == MMA.path and launch._grid[0] > device().sms:
+            names.add("paired CTAs")
         real(launch, slots)
 
     monkeypatch.setattr(KernelLaunch, "run", run_and_note)
@@ -100,6 +103,7 @@ def test_attention(name, ran):
     assert ran & loops == (on_hopper if arch == 90 else elsewhere if arch >= 80 else {"portable"})
     assert {"schedule", "publish", "send", "reduce"} <= ran
     assert ("move_paths" in ran, "absorb" in ran) == (scenario.mask == "tree", bool(scenario.extra))
+    assert name != "thin steps" or arch < 80 or "paired CTAs" in ran
     assert name != "prefill" or {"read_pages", "deinterleave", "dequantise", "accumulate"} <= ran
 
 
@@ -120,7 +124,7 @@ def test_exchanges(strategy, ran):
         "a2a": {"pack_partials", "unpack_partials"},
         "ag_rs": {"reduce", "rescale"},
     }
-    assert ran - {"mma", "portable", "schedule", "publish"} == {
+    assert ran - {"mma", "paired CTAs", "portable", "schedule", "publish"} == {
         "send",
         "copy",
         "merge_states",

@@ -29,13 +29,11 @@ def schedule(seq_lens, q_lens, heads_per_kv, kv_heads, tiling):
     )
     table = np.arange(len(q_lens) * (max(seq_lens) // 32 + 1)).reshape(len(q_lens), -1)
     pager = CudaPager(geometry, for_device("cuda").new_error_state(10))
-    scheduler = Scheduler(geometry, (tiling,), pager.plan_record)
-    scheduler.schedule(
-        pager.upload(*make_step(None, geometry, seq_lens, q_lens, table, None)), sum(q_lens), 0
-    )
-    arrays = scheduler.plan.fields
+    scheduler = Scheduler({"other": (geometry, MLA_TILING), "ours": (geometry, tiling)}, pager.plan_record)
+    scheduler.schedule(pager.upload(*make_step(None, geometry, seq_lens, q_lens, table, None)), sum(q_lens))
+    arrays = scheduler.plans["ours"].fields
     return types.SimpleNamespace(
-        work_heads=scheduler.work_heads,
+        work_heads=arrays["work_heads"].fields["value"],
         ranges=arrays["ranges"].get().reshape(tiling.ctas, -1),
         tiles=arrays["work_tiles"].get().reshape(-1, 8),
         splits=arrays["splits"].get().reshape(geometry.max_tokens, -1, 2),

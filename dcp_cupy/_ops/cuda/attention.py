@@ -14,22 +14,22 @@ from dcp_cupy._formats import has_head_scales
 from dcp_cupy._launches import LaunchList
 from dcp_cupy._ops.cuda import capture, dispatch, exchange, launcher, memory, tma
 from dcp_cupy._ops.cuda.abi import Record, dealing, divisor
-from dcp_cupy._ops.cuda.dispatch import SHORT_ROWS, Choice
+from dcp_cupy._ops.cuda.dispatch import TALL, Choice
 from dcp_cupy._ops.cuda.gather import cache_record, head_scales, split_scales
 from dcp_cupy._ops.cuda.paging import CudaPager
 from dcp_cupy._ops.cuda.schedule import Scheduler
 from dcp_cupy._ops.operands import LOG2_E, Outbox, Pages, Partials, Picks, Rows, Warn
 from dcp_cupy._step import Geometry, Step
 
-_TALL, _SHORT = 0, 1  # the variants
 _FALLBACK = "attention falls to the portable kernel, which is many times slower, since {}"
 
 
 class CudaAttender(CudaPager):
-    """It has a schedule for dense attention and, if that is wanted, one for sparse.
+    """It has kernels for dense attention and, if that is wanted, for sparse.
 
     Attributes:
-        choices: for each of those, the kernel of each variant.
+        choices: for each of those, the kernel for each kind of step.
+        variant: the kind of the planned step.
         given_scales: [KV heads, 2] on the GPU, in the place of every cache's own; see `redirect`.
     """
 
@@ -39,28 +39,27 @@ class CudaAttender(CudaPager):
     def __init__(self, geometry: Geometry, errors: ErrorState, warn: Warn) -> None:
         super().__init__(geometry, errors)
         g, device = geometry, launcher.device()
-        self._kinds, self._warn, self.variant = dispatch.kinds(g), warn, _TALL
+        self._kinds, self._warn, self.variant = dispatch.kinds(g), warn, TALL
         self.choices = [dispatch.for_steps(device, kind) for kind in self._kinds]
-        self._schedulers = {g.chunk_rows: self._new_schedulers(g.chunk_rows)}  # by the rows in a chunk
-        self._work_heads = self._schedulers[g.chunk_rows][0].work_heads
-        self.plan_record = self._schedulers[g.chunk_rows][0].plan
+        self._schedulers = {g.chunk_rows: self._new_scheduler(g.chunk_rows)}  # by the rows in a chunk
+        self.plan_record = self._schedulers[g.chunk_rows].plans[False, TALL]
         for program in dispatch.for_attention(device, g):
             launcher.load(program)
-        if slow := [tall for tall, _ in self.choices if not tall.source.tensor_cores]:
+        if slow := [tall for tall, *_ in self.choices if not tall.source.tensor_cores]:
             warn(_FALLBACK.format(slow[0].why))
-        if g.paged and (ctas := self.choices[0][_TALL].tiling.ctas) < device.sms // 2:
+        if g.paged and (ctas := self.choices[0][TALL].tiling.ctas) < device.sms // 2:
             warn(f"workspace_bytes has room for the KV splits of only {ctas} of the {device.sms} SMs")
-        rows = max((tall.tiling.ctas - 1) * tall.tiling.work_rows for tall, _ in self.choices)
+        rows = max((x.tiling.ctas - 1) * x.tiling.work_rows for each in self.choices for x in each)
         self.split_scratch: tuple[Request, ...] = ((rows, g.padded_v_dim), g.dtype), ((rows, 2), FLOAT32)
         self._slopes = g.scoring.slopes and cupy.asarray(g.scoring.slopes, FLOAT32)
 
-    def _new_schedulers(self, chunk_rows: int) -> list[Scheduler]:
-        return [
-            Scheduler(
-                dataclasses.replace(kind, chunk_rows=chunk_rows), [x.tiling for x in pair], self.plan_record
-            )
-            for kind, pair in zip(self._kinds, self.choices, strict=True)
-        ]
+    def _new_scheduler(self, chunk_rows: int) -> Scheduler:
+        loops = {
+            (sparse, variant): (dataclasses.replace(kind, chunk_rows=chunk_rows), choice.tiling)
+            for sparse, kind in enumerate(self._kinds)
+            for variant, choice in enumerate(self.choices[sparse])
+        }
+        return Scheduler(loops, self.plan_record)
 
     def redirect(self, pages: Mapping[str, Array], scales: Array) -> None:
         """Its launches will read these fields of a `Plan`, and any scales, from these arrays."""
@@ -73,31 +72,28 @@ class CudaAttender(CudaPager):
     def prepare(self, pages: Pages) -> None:
         if has_head_scales(pages.scales):
             head_scales(pages.scales)
-        for sparse, pair in enumerate(self.choices):
-            for choice in pair:
+        for sparse, each in enumerate(self.choices):
+            for choice in each:
                 launcher.load(self._fitted(choice, sparse, pages)[0].program)
 
     def variant_for(self, step: Step) -> int:
-        return _SHORT if step.most_queries * self._work_heads <= SHORT_ROWS else _TALL
+        return dispatch.kind_of_step(step.most_queries * self.geometry.head_group)
 
     def plan(self, step: Step, table: Array = None, rejected: Array = None) -> None:
-        lengths, self.variant = self.upload(step, table, rejected), self.variant_for(step)
-        self._latest = lengths, step.tokens, self.variant
-        for schedulers in self._schedulers.values():
-            for scheduler in schedulers:
-                scheduler.schedule(*self._latest)
+        self._latest, self.variant = (self.upload(step, table, rejected), step.tokens), self.variant_for(step)
+        for scheduler in self._schedulers.values():
+            scheduler.schedule(*self._latest)
 
-    def _scheduler(self, rows: Rows, sparse: bool) -> Scheduler:
-        """A source must take its rows in the main layer's chunks, so it may need a further schedule."""
+    def _scheduler(self, rows: Rows) -> Scheduler:
+        """A source must take its rows in the main layer's chunks, so it may need further schedules."""
         own = self.geometry.chunk_rows
         size = rows.per_chunk if rows.per_chunk and rows.batch > min(own, rows.per_chunk) else own
         if size not in self._schedulers:
             if capture.capturing():
                 raise ValueError("this call with extra must be made once before it is captured by hand")
-            self._schedulers[size] = self._new_schedulers(size)
-            for scheduler in self._schedulers[size]:
-                scheduler.schedule(*self._latest)
-        return self._schedulers[size][sparse]
+            self._schedulers[size] = self._new_scheduler(size)
+            self._schedulers[size].schedule(*self._latest)
+        return self._schedulers[size]
 
     def takes_as_it_lies(self, array: Array) -> bool:
         *outer, step = array.strides
@@ -106,7 +102,7 @@ class CudaAttender(CudaPager):
 
     def multiplies_in_fp8(self, pages: Pages, picks: Picks | None) -> bool:
         sparse = picks is not None
-        return self._fitted(self.choices[sparse][_TALL], sparse, pages)[0].fp8_products
+        return self._fitted(self.choices[sparse][TALL], sparse, pages)[0].fp8_products
 
     def picking(self, picks: Picks) -> Record:
         g, (count, width) = self.geometry, picks.indices.shape
@@ -121,14 +117,12 @@ class CudaAttender(CudaPager):
         stats: Array, picks: Picks | None = None, bias: Array = None, outbox: Outbox | None = None,
     ) -> Partials:  # fmt: skip
         g, sparse = self.geometry, picks is not None
-        scheduler, where = self._scheduler(rows, sparse), self._rows(rows, picks)
-        # A graph follows any later plan, so a batch with too many rows for a short step never counts as one.
-        if rows.batch * scheduler.work_heads > SHORT_ROWS * g.max_requests:
-            variant = _TALL
-        choice = self.choices[sparse][variant]
+        variant = dispatch.kind_of_launch(self._kinds[sparse], variant, rows.batch, bias is not None)
+        choice, where = self.choices[sparse][variant], self._rows(rows, picks)
+        plan = self._redirected(self._scheduler(rows).plans[sparse, variant])
         fitted, *maps = self._fitted(choice, sparse, pages, bias is not None)
         kernel = launcher.load(fitted.program)["attend"]
-        cache, plan = cache_record(pages.k, pages.v, pages.scales), self._redirected(scheduler.plan)
+        cache = cache_record(pages.k, pages.v, pages.scales)
         inputs = q, divisor(q.shape[2]), where, cache, plan, self._scoring(pages.scales, bias)
         extra_out, extra_stats = launches.scratch(*self.split_scratch)
         splits, sent = {"extra_out": extra_out, "extra_stats": extra_stats, "plan": plan, "rows": where}, None

@@ -5,16 +5,27 @@ import os
 from typing import NamedTuple
 
 from dcp_cupy._arena import ALIGNMENT
-from dcp_cupy._arrays import FLOAT16
+from dcp_cupy._arrays import FLOAT16, ceil_div
 from dcp_cupy._constants import STATS_BYTES
 from dcp_cupy._formats import FP8
 from dcp_cupy._ops.cuda import kernels, tilings
 from dcp_cupy._ops.cuda.compiler import Program
-from dcp_cupy._ops.cuda.kernels import ATTENTION, MMA, PORTABLE, SCORERS, AttentionSource, ScorerSource
+from dcp_cupy._ops.cuda.kernels import (
+    ATTENTION,
+    MMA,
+    MMA_PAIRED,
+    PORTABLE,
+    SCORERS,
+    AttentionSource,
+    ScorerSource,
+)
 from dcp_cupy._ops.cuda.tilings import Device, Tiling
 from dcp_cupy._step import Geometry
 
-SHORT_ROWS = 32  # a step is short if no request has more query rows than this for a KV head
+# Kinds of step, by the most query rows that any request has for a KV head.
+TALL, SHORT, THIN = range(3)
+SHORT_ROWS, THIN_ROWS = 32, 16
+_LEAST_THIN_TILES = 8  # with fewer work tiles, twice the CTAs would cut each into too many splits
 _WIDEST = {"GQA": 512, "MLA": 1024}
 
 
@@ -89,16 +100,31 @@ def choose(device: Device, g: Geometry) -> Choice:
     raise ValueError(f"no kernel takes kv_format {g.format.name!r} on this GPU")
 
 
-def for_steps(device: Device, g: Geometry) -> tuple[Choice, Choice]:
-    """The kernels for tall steps and for short ones. Either can follow the other's schedule."""
+def for_steps(device: Device, g: Geometry) -> tuple[Choice, Choice, Choice]:
+    """The kernels for tall, short and thin steps. Each is right for any step."""
     tall = choose(device, g)
-    if tall.source.tall and not _unmet_needs(MMA, device, g):
-        short = instantiate(MMA, device, g, "these have few rows, and are bound by reading")
-        if g.max_topk:  # a work tile is then one token
-            return short, short
-        if short.tiling.work_rows == tall.tiling.work_rows:
-            return tall, short
-    return tall, tall
+    if not tall.source.tall or _unmet_needs(MMA, device, g):
+        return tall, tall, tall
+    short = instantiate(MMA, device, g, "these have few rows, and are bound by reading")
+    if device.arch == 90 and short.tiling.work_rows < tall.tiling.work_rows and not g.max_topk:
+        return tall, tall, tall  # such wide heads leave MMA few warps, and wgmma then reads faster
+    thin = instantiate(MMA_PAIRED, device, g, short.why) if MMA_PAIRED.tiling(device, g) else short
+    return short if g.max_topk else tall, short, thin  # a sparse work tile is one token
+
+
+def kind_of_step(rows: int) -> int:
+    return THIN if rows <= THIN_ROWS else SHORT if rows <= SHORT_ROWS else TALL
+
+
+def kind_of_launch(g: Geometry, planned: int, batch: int, has_bias: bool) -> int:
+    """A graph follows any later plan, so the rows of its `batch` have a say besides the `planned` kind."""
+    if g.max_topk:
+        kind = kind_of_step(g.head_group)
+    else:
+        kind = min(planned, kind_of_step(ceil_div(batch * g.head_group, g.max_requests)))
+    # A bias slows the CTA that has a request's last keys, so that one needs all of its SM's warps.
+    may_pair = not has_bias and batch * g.q_heads >= _LEAST_THIN_TILES * g.head_group
+    return kind if may_pair else min(kind, SHORT)
 
 
 def for_odd_cache(device: Device, g: Geometry) -> Choice:
@@ -113,7 +139,7 @@ def kinds(g: Geometry) -> list[Geometry]:
 def describe(device: Device, g: Geometry) -> dict[str, str]:
     found = {}
     for kind in kinds(g):
-        tall, short = for_steps(device, kind)
+        tall, short, _ = for_steps(device, kind)
         steps = "steps with indices" if kind.max_topk else "dense steps"
         if short is not tall:
             found[f"{steps} of up to {SHORT_ROWS} query rows for a request and KV head"] = short

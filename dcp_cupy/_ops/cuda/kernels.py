@@ -1,7 +1,8 @@
 """The table of kernels: what each file of kernels/ takes, and how it is launched."""
 
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 
 from dcp_cupy._arrays import FLOAT32, DType
@@ -107,6 +108,8 @@ ATTENTION = (
         widths=("any width", lambda g: True), tiling=tilings.portable, how="no tensor cores",
     ),
 )  # fmt: skip
+# Two CTAs of half the size share an SM, so that one reads on while the other starts or ends a split.
+MMA_PAIRED = replace(MMA, tiling=functools.partial(tilings.mma, per_sm=2))
 
 
 @dataclass(frozen=True, kw_only=True)

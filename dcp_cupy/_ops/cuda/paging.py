@@ -7,7 +7,7 @@ import cupy
 import numpy as np
 
 from dcp_cupy._arrays import INT32, Array, is_on_gpu
-from dcp_cupy._constants import HEADER_WORDS, MASK_WORDS, QUERY_WORDS, SLOT_WORDS
+from dcp_cupy._constants import HEADER_WORDS, MASK_WORDS, SLOT_WORDS
 from dcp_cupy._error_state import ErrorState
 from dcp_cupy._launches import AT_ONCE, LaunchList
 from dcp_cupy._masks import MaskRule
@@ -37,12 +37,11 @@ class CudaPager:
         self._lengths = self._uploader.words[HEADER_WORDS:]
         self.plan_record = Record(
             "Plan",
-            **dict.fromkeys(["ranges", "work_tiles", "splits", "work_heads"]),
+            **dict.fromkeys(["ranges", "work_tiles", "queries", "splits", "work_heads"]),
             tokens=cupy.zeros(1, INT32),
             table=self._uploader.words[self._table_at :] if g.paged else None,
             header=self._uploader.words,
             slots=words(SLOT_WORDS * g.max_tokens),
-            queries=words(QUERY_WORDS * g.max_tokens),
             status=memory.seen_from_device(errors.status),
             ranks=g.layout.size,
             rank=g.rank,

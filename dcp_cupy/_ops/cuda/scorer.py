@@ -25,8 +25,8 @@ class CudaScorer(CudaPager):
         self._prepare, self._score = prepare["prepare"], score["score"]
         self._tiling = dispatch.scorer_tiling(device, geometry)
         self._head_groups = round_up(self._heads, tilings.held_heads(geometry)) // 8
-        self._scheduler = Scheduler(self.geometry, [self._tiling], self.plan_record)
-        self.plan_record = self._scheduler.plan
+        self._scheduler = Scheduler({"score": (self.geometry, self._tiling)}, self.plan_record)
+        self.plan_record = self._scheduler.plans["score"]
         launcher.load(kernels.TOPK.program())
         if needs := dispatch.tensor_cores_need(device, geometry):
             warn(f"the indexer scores without tensor cores, which is slow; they need {' and '.join(needs)}")
@@ -39,7 +39,7 @@ class CudaScorer(CudaPager):
             )
 
     def plan(self, step: Step, table: Array = None, rejected: Array = None) -> None:
-        self._scheduler.schedule(self.upload(step, table, rejected), step.tokens, 0)
+        self._scheduler.schedule(self.upload(step, table, rejected), step.tokens)
 
     def store(self, launches: LaunchList, pages: Pages, keys: Array) -> None:
         self._launch_prepare(launches, self._queries(None, None), None, None, None, keys, pages)

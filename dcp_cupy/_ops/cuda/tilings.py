@@ -1,10 +1,9 @@
 """The heuristics: how each main loop tiles a layer on a device. None means that it does not fit."""
 
-import itertools
 import math
 from typing import NamedTuple
 
-from dcp_cupy._arrays import round_up
+from dcp_cupy._arrays import ceil_div, round_up
 from dcp_cupy._constants import INDEX_QUERIES, MAX_CTAS
 from dcp_cupy._formats import index_bytes
 from dcp_cupy._step import Geometry
@@ -12,6 +11,7 @@ from dcp_cupy._step import Geometry
 # The most shared memory that one CTA may have, on each architecture.
 SHARED_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
 _SMALL_BYTES = 1024  # of shared memory, for a kernel's barriers and factors
+_RESERVED_BYTES = 1024  # of an SM's shared memory, that CUDA takes for each CTA
 _MMA_REGISTERS = 216  # of a thread's 255, that queries, scores and outputs may take
 
 
@@ -86,21 +86,33 @@ def sm90_mla_any(device: Device, g: Geometry) -> Tiling | None:
     return tiling if tiling.shared_bytes <= device.shared_bytes else None
 
 
-def mma(device: Device, g: Geometry) -> Tiling | None:
+def mma(device: Device, g: Geometry, per_sm: int = 1) -> Tiling | None:
+    """`per_sm` CTAs share an SM's 8 warps and its shared memory."""
     packed = 2 if g.format.name else 1  # values in 16 bits
     staged = _row_bytes(max(g.qk_dim, g.v_dim))  # queries and outputs pass through a stage too
     key_bytes = max(_row_bytes(g.qk_dim // packed) + _row_bytes(g.v_dim // packed), staged)
-    for warps, stages in itertools.product((8, 4, 2), range(1 + 2 * packed, 1, -1)):
-        if (shared_bytes := stages * 16 * warps * key_bytes) <= device.shared_bytes - _SMALL_BYTES:
+    room = (device.shared_bytes + _RESERVED_BYTES) // per_sm - _RESERVED_BYTES - _SMALL_BYTES
+    tiles_in_flight = ceil_div(_bytes_in_flight(device), 16 * 8 * 2 * (g.qk_dim + g.v_dim) // packed)
+    for warps in (n for n in (8, 4, 2) if n * per_sm <= 8):
+        ahead = min(2 * packed, tiles_in_flight) if warps * per_sm == 8 else 2 * packed
+        if (stages := min(1 + ahead, room // (16 * warps * key_bytes))) >= 2:
+            tiling = Tiling(per_sm * device.sms, 16 * warps, 8 * warps, 16)
             defines = ("WARPS", warps), ("STAGES", stages)
-            return Tiling(device.sms, 16 * warps, 8 * warps, 16, shared_bytes=shared_bytes, defines=defines)
+            return tiling._replace(shared_bytes=stages * 16 * warps * key_bytes, defines=defines)
     return None
 
 
+def _bytes_in_flight(device: Device) -> int:
+    """What an SM with 8 warps must have asked for to keep the memory busy.
+
+    More only queues, and the queues serve the SMs unevenly, so that the last one ends later.
+    """
+    return 2**16 if device.arch < 100 else 2**17
+
+
 def mma_tall(device: Device, g: Geometry) -> Tiling | None:
-    """It has as many warps as `mma`, where that fits, so that either can follow the other's schedule."""
-    short = mma(device, g) if max(g.qk_dim, g.v_dim) <= 256 else None
-    warps = short.work_rows // 16 if short else 8
+    """Where registers or shared memory cannot hold 16 rows for each warp, a team of warps shares them."""
+    warps = 8
     held = round_up(g.qk_dim, 16) // 4 + round_up(g.v_dim, 16) // 2  # registers for 16 rows, in and out
     staged = 16 * warps * _row_bytes(max(g.qk_dim, g.v_dim))  # queries and outputs pass through shared memory
     least_team = max(held / (_MMA_REGISTERS - 16 // 2), staged / device.shared_bytes)
