@@ -4,39 +4,42 @@
 #include "exchange/lamport.cuh"
 #include "exchange/partials.cuh"
 
+__device__ inline uint2 bits_of(const Stats& x) { return {__float_as_uint(x.peak), __float_as_uint(x.sum)}; }
+
 // Statistics travel with the sign of their sum set if no vectors come with them. The sum may be NaN.
 __device__ inline uint2 to_bits(const Stats& x, bool with_vectors) {
-  return {__float_as_uint(x.peak), __float_as_uint(x.sum) & 0x7fffffff | unsigned(!with_vectors) << 31};
+  return {bits_of(x).x, bits_of(x).y & 0x7fffffff | unsigned(!with_vectors) << 31};
 }
 __device__ inline Stats from_bits(uint2 bits) { return {__uint_as_float(bits.x), __uint_as_float(bits.y)}; }
 __device__ inline bool has_vectors(const Stats& x) { return __float_as_int(x.sum) >= 0; }
-__device__ inline bool arrived(const Stats& x) {
-  return arrived(uint2{__float_as_uint(x.peak), __float_as_uint(x.sum)});
-}
+__device__ inline bool arrived(const Stats& x) { return arrived(bits_of(x)); }
 
-// A thread's part in receiving a chunk. In a short step, some of the lanes that shared a vector's splits now
-// share its ranks, so that all are polled in one trip to L2.
+// A thread's part in receiving a chunk. If the block has threads to spare, several lanes share a vector's
+// ranks, so that all are polled in one trip to L2.
 class Receiver {
   static constexpr int MOST_LANES = SPLITS && MOST_STATES > 2 ? 8 : 1;
-  const Portion portion;
-  const int apart, lanes;  // that share a vector
+  const int log2_lanes, apart = 32 >> log2_lanes;  // of those that share a vector
+  const int thread = thread_index(), own = thread % 32 >> 5 - log2_lanes, first_vector = thread / 32 * apart;
   int first_rank, end_rank;
+
+  __device__ static int log2_lanes_for(const Chunks& chunks, int ranks) {
+    return MOST_LANES > 1 ? 31 - __clz(min(min(THREADS >> chunks.log2_vectors, ranks), MOST_LANES)) : 0;
+  }
 
  public:
   const ChunkVector vec;
-  const bool in_warp = portion.first_message == 0;  // whether any thread of its warp receives
+  const bool in_warp;  // whether any thread of its warp receives
 
   __device__ Receiver(const Chunks& chunks, unsigned chunk, int ranks)
-      : portion(chunks),
-        apart(32 >> chunks.log2_lanes),
-        lanes(MOST_LANES > 1 ? min(1 << chunks.log2_lanes, MOST_LANES) : 1),
-        vec(chunks, chunk, portion.index) {
-    const int each = ranks + lanes - 1 >> __ffs(lanes) - 1;
-    first_rank = portion.split * each;
-    end_rank = in_warp && vec.exists ? min(first_rank + each, ranks) : 0;
+      : log2_lanes(log2_lanes_for(chunks, ranks)),
+        vec(chunks, chunk, first_vector + (thread & apart - 1)),
+        in_warp(first_vector >> chunks.log2_vectors == 0) {
+    const int each = ranks + (1 << log2_lanes) - 1 >> log2_lanes;
+    first_rank = own * each;
+    end_rank = vec.exists ? min(first_rank + each, ranks) : 0;
   }
 
-  __device__ bool delivers() const { return vec.exists && portion.split == 0; }
+  __device__ bool delivers() const { return vec.exists && own == 0; }
 
   // The whole warp must call it. The result is complete in the lanes that deliver.
   __device__ Merger merge(LamportChannel& channel, float log2_base) const {
@@ -45,7 +48,7 @@ class Receiver {
       constexpr int N = decltype(batch)::size;
       for (int first = first_rank; first < end_rank; first += N) receive<N>(channel, first, merger);
     });
-    merger.join_lanes(apart, apart * lanes);
+    merger.join_lanes(apart);
     return merger;
   }
 
