@@ -13,6 +13,7 @@ MAX_CACHES = 32  # that one launch of `accept` moves tokens in
 MAX_CTAS = 1024  # of an attention kernel
 MAX_SCHEDULES = 5  # of a layer: three for dense attention, and two for sparse
 MAX_STATES = 32  # that one launch of `merge_states` takes
+TABLE_WORDS = 128  # of a table that travels with a kernel's arguments
 MAX_TARGETS = 4  # arrays that one launch of `deinterleave` fills
 
 BLOCK_THREADS = 256  # in the kernels that move and merge data

@@ -17,15 +17,16 @@ class Spans:
     """Request i's positions `starts[i]` up to `starts[i] + lens[i]`.
 
     Attributes:
-        firsts: `[W, requests]`, the local index of each rank's first token of each span.
+        firsts, local_ends: `[W, requests]`, where each span starts and ends among each rank's tokens.
         counts: `[W, requests]`, how many tokens of it the rank has.
         totals: how many tokens each rank has in all.
     """
 
     def __init__(self, layout: Layout, starts: Array, lens: Array) -> None:
-        self.layout, self.starts, self.lens = layout, starts, lens
-        before = local_lens(layout, np.array([[starts], [starts + lens]]), _RANKS[: layout.size])
-        self.firsts, self.counts = before[0], before[1] - before[0]
+        self.layout, self.starts, self.lens, self.ends = layout, starts, lens, starts + lens
+        before = local_lens(layout, np.array((starts, self.ends))[:, None], _RANKS[: layout.size])
+        self.firsts, self.local_ends = before[0], before[1]
+        self.counts = self.local_ends - self.firsts
         self.totals: list[int] = np.add.reduce(self.counts, axis=1).tolist()
         self.tokens = sum(self.totals)
 
@@ -37,7 +38,7 @@ class Spans:
     @property
     def row_shifts(self) -> Array:
         """`[W, requests]`: what turns a local index into a row among its rank's tokens of all spans."""
-        return starts_of(self.counts) - self.firsts
+        return np.add.accumulate(self.counts, 1) - self.local_ends
 
     def only_rows(self, first: int, count: int) -> "Spans":
         """What falls in these rows when the spans are laid end to end."""

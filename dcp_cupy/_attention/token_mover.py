@@ -147,7 +147,6 @@ class TokenMover(PagedLayer):
         """
         self._ctx.ready()
         self._ctx.refuse_capture("gather")
-        self._check_kind(cache)
         if starts is not None:
             starts = checked_starts(host_lengths("starts", starts), self._planned_exactly().seq_lens)
         packed_starts = starts.tobytes() if starts is not None and starts.any() else None

@@ -44,12 +44,13 @@ def gather_kv(
     ctx = context_of(group)
     ctx.refuse_capture("gather_kv")
     lens, interleave = host_lengths("lens", lens), integer("interleave", interleave)
-    starts = np.zeros(len(lens), np.int64) if starts is None else _checked_starts(starts, lens)
+    starts = None if starts is None else _checked_starts(starts, lens)
     out_starts = None if out_starts is None else _one_each("out_starts", out_starts, lens).tobytes()
     # The layout repeats with each turn of the ranks, so the equal chunks of a long context share launches.
-    options = ctx, interleave, (starts % (ctx.size * interleave)).tobytes(), lens.tobytes(), out_starts
+    in_turn = bytes(lens.nbytes) if starts is None else (starts % (ctx.size * interleave)).tobytes()
+    options = ctx, interleave, in_turn, lens.tobytes(), out_starts
     call, slots = ctx.step_calls.find(_check_gather_kv, (rows, out), options)
-    return ctx.run(call, slots, lambda *_: {"starts": starts})
+    return ctx.run(call, slots, lambda *_: {"starts": np.zeros_like(lens) if starts is None else starts})
 
 
 def _check_gather_kv(

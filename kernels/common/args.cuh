@@ -280,6 +280,16 @@ struct States {
   int count;
 };
 
+// Numbers from the host. A few travel with the arguments, which spares the host an upload.
+struct Table {
+  const long long* uploaded;  // null if they are all in `own`
+  long long own[TABLE_WORDS];
+};
+
+__device__ inline const long long* words_of(const Table& table) {
+  return table.uploaded ? table.uploaded : table.own;
+}
+
 struct Strided;  // bytes of an array that need not be contiguous
 
 // An array that gathered rows go to. A row is `runs` runs of contiguous bytes.

@@ -8,16 +8,17 @@
 constexpr int THREADS = BLOCK_THREADS;
 
 // Copies this rank's tokens of some spans from its pages to `first` and `second`, [rows, heads, width].
-// `table` is [3, spans]: ends; what makes a row a local index; where the request's page ids start.
+// The table is [3, spans]: ends; what makes a row a local index; where the request's page ids start.
 // A page that the cache does not have, as one freed behind a window, gives zeros. If the step
 // needs such a page, plan/amend.cu has left word of it.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    read_pages(Cache cache, Plan plan, const long long* table, int spans, int rows, View<Elem, 3> first,
-               View<Elem, 3> second) {
+    read_pages(Cache cache, Plan plan, const __grid_constant__ Table given, int spans, int rows,
+               View<Elem, 3> first, View<Elem, 3> second) {
   const auto [row, head, is_first, dim, column] =
       TokenVector(cache.heads, cache.k_dim, cache.v_dim, 1ll * blockIdx.x * THREADS + threadIdx.x);
   if (threadIdx.x == 0 && plan.header[TOP_PAGE] >= cache.pages) report(plan.status, PAGE_OUTSIDE);
   if (row >= rows) return;
+  const long long* table = words_of(given);
   const int span = first_above(table, spans, row), key = row + table[spans + span];
   const int page = plan.table[table[2 * spans + span] + key / plan.page_size], slot = key % plan.page_size;
   uint4 data = splat(0);
@@ -116,11 +117,11 @@ __device__ void copy_rows(const char* const* from, char* const* to, int rows, in
 }
 
 // Copies `rows` gathered rows from the receive buffer to target blockIdx.y, `block_rows` of them a block.
-// `table` is [3 + ranks, spans]: ends; what makes a row a position; what makes it a row of the target;
+// The table is [3 + ranks, spans]: ends; what makes a row a position; what makes it a row of the target;
 // and for each rank, what makes a local index a row of its slot.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    deinterleave(const unsigned char* recv, long long slot_bytes, const long long* table, int spans,
-                 int ranks, int interleave, long long rows, int block_rows,
+    deinterleave(const unsigned char* recv, long long slot_bytes, const __grid_constant__ Table given,
+                 int spans, int ranks, int interleave, long long rows, int block_rows,
                  const __grid_constant__ Targets targets) {
   __shared__ const char* from[THREADS];
   __shared__ char* to[THREADS];
@@ -128,6 +129,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const long long first = 1ll * blockIdx.x * block_rows, row = first + threadIdx.x;
   const int count = min(rows - first, 1ll * block_rows);
   if (threadIdx.x < count) {
+    const long long* table = words_of(given);
     const int span = first_above(table, spans, row);
     const unsigned position = row + table[spans + span], run = position / interleave, rank = run % ranks;
     const long long source =

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import dcp_cupy as dcp
@@ -38,6 +38,14 @@ KINDS = [
 
 
 @settings(max_examples=50)
+@example(
+    ranks=3,
+    interleave=3,
+    requests=[(i, i % 7) for i in range(40)],
+    kinds=KINDS[:2],
+    strides="dense",
+    with_gaps=True,
+)
 @given(
     st.integers(1, 8),
     st.sampled_from([1, 3, 16]),

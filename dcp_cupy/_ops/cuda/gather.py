@@ -1,5 +1,6 @@
 """Launches the kernels that move whole tokens of a cache."""
 
+import functools
 import math
 import operator
 from collections.abc import Iterator, Sequence
@@ -8,13 +9,14 @@ from typing import Any
 import cupy
 import numpy as np
 
-from dcp_cupy._arrays import FLOAT32, Array, ceil_div
-from dcp_cupy._constants import BLOCK_THREADS, MAX_CACHES, MAX_TARGETS
+from dcp_cupy._arrays import BYTE, FLOAT32, Array, ceil_div
+from dcp_cupy._constants import BLOCK_THREADS, MAX_CACHES, MAX_TARGETS, TABLE_WORDS
 from dcp_cupy._formats import UNSCALED, Format, Scales, has_head_scales
 from dcp_cupy._launches import LaunchList
 from dcp_cupy._ops.cuda import kernels, launcher, memory
 from dcp_cupy._ops.cuda.abi import Record
 from dcp_cupy._ops.operands import Moves, Pages
+from dcp_cupy._refs import Ref
 from dcp_cupy._spans import Spans
 from dcp_cupy._step import ragged
 
@@ -66,13 +68,19 @@ def _in_batches(caches: Sequence[Pages]) -> Iterator[tuple[int, int, Record]]:
         yield first, len(some), Record("Caches", each=some)
 
 
+def _table(words: Array) -> Record:
+    if words.size > TABLE_WORDS:
+        return Record("Table", uploaded=memory.upload(words), own=None)
+    return Record("Table", uploaded=None, own=words.ravel().tolist())
+
+
 def read_pages(
     launches: LaunchList, pages: Pages, plan: Record, starts: Array, spans: Spans, parts: Sequence[Array]
 ) -> None:
     (first, second), rank = parts, plan.fields["rank"]
     counts, blocks = spans.counts[rank], token_blocks(first, second.shape[2])
     ends = np.add.accumulate(counts)
-    table = memory.upload(np.array([ends, spans.firsts[rank] + counts - ends, starts]))
+    table = _table(np.array([ends, spans.local_ends[rank] - ends, starts]))
     _tokens(first.dtype)["read_pages"](
         launches, blocks, _as_stored(pages), plan, table, len(counts), len(first), *parts
     )
@@ -112,11 +120,23 @@ def _runs(out: Array) -> tuple[int, int, int] | None:
     return runs, run_bytes, stride
 
 
-def _table(spans: Spans, out_starts: Array) -> Array:
-    table, offsets = np.empty((3 + spans.layout.size, len(spans.lens)), np.int64), spans.offsets
-    table[0], table[1] = offsets + spans.lens, spans.starts - offsets
-    table[2], table[3:] = 0 if out_starts is None else out_starts - offsets, spans.row_shifts
-    return memory.upload(table)
+def _shifts(spans: Spans, out_starts: Array) -> Record:
+    table = np.zeros((3 + spans.layout.size, len(spans.lens)), np.int64)
+    table[0] = ends = np.add.accumulate(spans.lens)
+    table[1], table[3:] = spans.ends - ends, spans.row_shifts
+    if out_starts is not None:
+        table[2] = out_starts + spans.lens - ends
+    return _table(table)
+
+
+@functools.lru_cache(maxsize=256)  # steps differ in their lengths, but seldom in these
+def _targets(*targets: tuple[int, ...]) -> Record:
+    """Each is a Ref's slot and offset, and then the other fields of a `Target`."""
+    names, each = ("row_stride", "run_stride", "offset", "runs", "run_bytes", "unit"), []
+    for slot, offset, *fields in targets:
+        data = Ref.new(slot, (), BYTE, offset=offset)
+        each.append(Record("Target", data=data, **dict(zip(names, fields, strict=True))))
+    return Record("Targets", each=each)
 
 
 def deinterleave(
@@ -137,17 +157,13 @@ def deinterleave(
         runs, run_bytes, run_stride = shape
         addresses = out.misalignment, out.strides[0], recv.misalignment, recv.strides[0]
         unit = math.gcd(16, *addresses, run_stride, run_bytes)
-        target = Record(
-            "Target", data=out, row_stride=out.strides[0], run_stride=run_stride, offset=offset, runs=runs,
-            run_bytes=run_bytes, unit=unit,
-        )  # fmt: skip
-        targets.append(target)
+        targets.append((out.slot, out.offset, out.strides[0], run_stride, offset, runs, run_bytes, unit))
         widest = max(widest, runs * run_bytes)
 
     kernel = _tokens(FLOAT32)["deinterleave"]  # it moves bytes, so any instantiation will do
-    layout, table = spans.layout, _table(spans, out_starts)
+    layout, table = spans.layout, _shifts(spans, out_starts)
     shared = recv, recv.strides[0], table, len(spans.lens), layout.size, layout.interleave, spans.tokens
     block_rows = min(BLOCK_THREADS, ceil_div(_BLOCK_BYTES, widest))
     for first in range(0, len(targets), MAX_TARGETS):
-        record = Record("Targets", each=(batch := targets[first : first + MAX_TARGETS]))
+        record = _targets(*(batch := targets[first : first + MAX_TARGETS]))
         kernel(launches, (ceil_div(spans.tokens, block_rows), len(batch)), *shared, block_rows, record)

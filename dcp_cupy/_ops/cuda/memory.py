@@ -69,10 +69,21 @@ def layout_of(array: Array, addresses: list[int]) -> tuple[Any, ...]:
 
 def resolve(ref: Ref, address: int, owner: Array) -> Array:
     """The view does not hold `owner`: the stream has its work before the call that owns it returns."""
-    return _kept_view(address + ref.offset, ref.shape, ref.dtype, ref.strides, None)
+    return _kept_view(address + ref.offset, ref.shape, ref.dtype, ref.strides)
 
 
-_kept_view = functools.lru_cache(maxsize=4096)(view)
+@functools.lru_cache(maxsize=4096)
+def _kept_view(address: int, shape: Shape, dtype: DType, strides: Shape) -> Array:
+    if not all(shape):
+        return cupy.empty(shape, dtype)
+    memory = _all_memory(cupy.cuda.runtime.getDevice())
+    return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, address - memory.ptr), strides)
+
+
+@functools.cache
+def _all_memory(device: int) -> Any:
+    """It spares each view that holds nothing alive a memory object of its own."""
+    return cupy.cuda.UnownedMemory(ALIGNMENT, 2**62, None, device)
 
 
 class _Stages:
