@@ -7,11 +7,9 @@ It needs JAX, `cc` and the CUDA toolkit.
 import functools
 import os
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -24,18 +22,6 @@ from bench.shapes import SHAPES, Shape
 from bench.wire import free_wire_group
 
 LAYERS, STEPS = 32, 30
-Steps = Callable[[int], Any]  # takes that many, and waits for the last
-
-
-def microseconds(contenders: dict[str, Steps]) -> command.Times:
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(5):
-        for name, steps in contenders.items():
-            steps(5)
-            start = time.perf_counter()
-            steps(STEPS)
-            samples[name].append(1e6 * (time.perf_counter() - start) / STEPS)
-    return {name: statistics.median(times) for name, times in samples.items()}
 
 
 def from_jax(s: Shape, in_scan: bool, peers: Any) -> command.Times:
@@ -89,7 +75,9 @@ def from_jax(s: Shape, in_scan: bool, peers: Any) -> command.Times:
 
         if own_steps(1).tobytes() != jax_steps(1).tobytes():
             raise SystemExit("JAX's result differs from that of our own graph")
-        return microseconds({"ours": jax_steps, "peer our own graph": own_steps})
+        ways = {"ours": jax_steps, "peer our own graph": own_steps}
+        timed = {name: timing.Timed(functools.partial(steps, STEPS), STEPS) for name, steps in ways.items()}
+        return timing.step_microseconds(timed, rounds=5)
 
 
 def from_c(peers: Any) -> command.Times:

@@ -6,9 +6,7 @@ A step is timed by the wall clock: the plan, the graph's replay, and the wait fo
 import contextlib
 import dataclasses
 import importlib
-import statistics
 import sys
-import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -84,14 +82,8 @@ def one_rank(config: dict[str, Any], tp: int, dcp: int, context: int) -> Iterato
 
 def step_microseconds(contenders: Mapping[str, Iterator[Any]]) -> dict[str, float]:
     """The median time of a step. The contenders take turns, and each timed step follows an untimed one."""
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(2 * timing.ROUNDS + 1):
-        for name, steps in contenders.items():
-            next(steps)
-            start = time.perf_counter()
-            next(steps)
-            samples[name].append(1e6 * (time.perf_counter() - start))
-    return {name: statistics.median(times) for name, times in samples.items()}
+    steps = {name: timing.Timed(each.__next__, 1) for name, each in contenders.items()}
+    return timing.step_microseconds(steps, 2 * timing.ROUNDS + 1)
 
 
 def whole_model(context: int = 32768) -> dict[str, Any]:

@@ -84,6 +84,18 @@ def wall_microseconds(call: Call) -> float:
     return statistics.median(samples[2:])
 
 
+def step_microseconds(contenders: Mapping[str, Timed], rounds: int) -> dict[str, float]:
+    """As `microseconds`, but by the wall clock, for replays that themselves wait for their results."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, (replay, calls) in contenders.items():
+            replay()
+            start = time.perf_counter()
+            replay()
+            samples[name].append(1e6 * (time.perf_counter() - start) / calls)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
 def _reader(nbytes: int) -> Call:
     """A kernel that only reads this much random data."""
     data, sink = tools.normal(nbytes // 2), cupy.zeros(1, cupy.uint32)
