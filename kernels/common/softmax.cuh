@@ -144,11 +144,11 @@ struct Merger {
     for (int i = 0; i < VEC; ++i) total[i] *= factor;
   }
 
-  // Joins the mergers of lanes, as `sum_over_lanes` picks them. The whole warp must call it.
-  __device__ void join_lanes(int low, int high = 32) {
-    if (low == high) return;
-    shrink(softmax.raise(max_over_lanes(softmax.peak, low, high)));
-    for (int bit = low; bit < high; bit *= 2) {
+  // Joins the mergers of lanes that are a multiple of `apart` from each other. The whole warp must call it.
+  __device__ void join_lanes(int apart) {
+    if (apart == 32) return;
+    shrink(softmax.raise(max_over_lanes(softmax.peak, apart, 32)));
+    for (int bit = apart; bit < 32; bit *= 2) {
       softmax.sum += __shfl_xor_sync(WHOLE_WARP, softmax.sum, bit);
 #pragma unroll
       for (int i = 0; i < VEC; ++i) total[i] += __shfl_xor_sync(WHOLE_WARP, total[i], bit);

@@ -30,13 +30,13 @@ class Scheduler:
     def __init__(self, loops: Mapping[Any, tuple[Geometry, Tiling]], plan: Record) -> None:
         schedules = {loop: _new_schedule(*loop, plan) for loop in dict.fromkeys(loops.values())}
         self.plans = {name: schedules[loop].fields["plan"] for name, loop in loops.items()}
-        self._all, self._count = Record("Schedules", each=list(schedules.values())), len(schedules)
+        self._all = Record("Schedules", each=list(schedules.values()))
         [self._chunk_rows] = {g.chunk_rows for g, _ in schedules}
         self._kernels = launcher.load(kernels.SCHEDULE.program())
 
     def schedule(self, lengths: tuple[Array, int, Array], tokens: int) -> None:
         """`lengths` is what `CudaPager.upload` returns."""
-        grid = ceil_div(max(1, tokens), self._chunk_rows), self._count
+        grid = ceil_div(max(1, tokens), self._chunk_rows), len(self._all.fields["each"])
         if (sizes := (*grid, lengths[1], id(lengths[2]))) != self._sizes:  # most steps repeat the last one's
             self._sizes, self._launches = sizes, LaunchList()
             self._kernels["schedule"](self._launches, grid, *lengths, self._all)
