@@ -99,7 +99,7 @@ def test_damage_gives_values_or_fails_the_group(rank, data):
 
 NO_FRAMES = {
     "a pickle": framed(pickle.dumps(print)),
-    "deep nesting": framed(b"[" * 5000 + b"]" * 5000),
+    "deep nesting": framed(b"[" * 100_000),  # left open, since the deepest that parses differs by Python
     "a long number": framed(b"9" * 5000),
     "bytes left over": framed(b"null", b"ab"),
     **{
